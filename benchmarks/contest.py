@@ -24,7 +24,10 @@ class Terms:
 
     @classmethod
     def given(cls) -> "Terms":
-        return cls(**json.loads(sys.argv[1]))
+        terms = cls(**json.loads(sys.argv[1]))
+        if terms.device == "cuda" and terms.config["trainer"]["tf32"]:
+            torch.set_float32_matmul_precision("high")
+        return terms
 
 
 class Stopwatch:

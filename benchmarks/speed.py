@@ -20,9 +20,15 @@ from steadytrain.stability.precision import DTYPES
 from steadytrain_recipes.asr_ctc.recipe import EMBEDDED
 from timing import Setup, machine, seconds
 
-# diffusers fixes the MLP at four times the width, and the peers have no Muon.
+# diffusers fixes the MLP: ungated, and four times the width.
 SETTINGS = {
-    "dit": ["model=dit_mini", "model.mlp_ratio=4", "data.image_size=28", "model.patch_size=4"],
+    "dit": [
+        "model=dit_mini",
+        "model.mlp_ratio=4",
+        "model.swiglu=false",
+        "data.image_size=28",
+        "model.patch_size=4",
+    ],
     "asr_ctc": ["data.cache_mb=0"],
 }
 PEERS = {"dit": ("diffusers", "images"), "asr_ctc": ("lightning", "seconds of audio")}
@@ -103,7 +109,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100, help="timed, after a warm-up")
     args = parser.parse_args()
     print(f"{machine()}, {args.precision}, {'compiled' if args.compile else 'eager'}")
-    shared = ["optim=adamw", "optim.lr=1e-3", "trainer.max_steps=100000"]
+    shared = ["optim=adamw", "optim.lr=1e-3", "trainer.max_steps=100000"]  # the peers lack Muon
     shared += [f"trainer.{key}={getattr(args, key)}" for key in ("device", "precision", "compile")]
     shared += [f"data.workers={4 * (args.device == 'cuda')}"]
     with tempfile.TemporaryDirectory() as scratch:

@@ -2,9 +2,11 @@
 
 import itertools
 import platform
+import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -62,6 +64,12 @@ def ratio(measured: Work, baseline: Work, batches: Sequence[list[Batch]]) -> str
     return f"{median:.3f}x (quartiles {low:.2f}-{high:.2f})"
 
 
+def _processor() -> str:
+    listing = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", listing.read_text() if listing.exists() else "")
+    return named[1] if named else platform.machine()
+
+
 def machine() -> str:
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else platform.machine()
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else _processor()
     return f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads"

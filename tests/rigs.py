@@ -54,7 +54,8 @@ class Rescale(Hook):
     def on_start(self, trainer):
         module = trainer.model.get_submodule(self.module)
         module.weight.mul_(self.factor)
-        module.bias.mul_(self.factor) if self.bias is None else module.bias.fill_(self.bias)
+        if module.bias is not None:
+            module.bias.mul_(self.factor) if self.bias is None else module.bias.fill_(self.bias)
 
 
 class BadValue(Hook):

@@ -1,5 +1,6 @@
 """Composition, overrides, and the messages for mistakes."""
 
+import re
 import subprocess
 import sys
 
@@ -23,7 +24,7 @@ def config(*overrides, config_dir=None):
     "pick", [f"{group}={option}" for group in GROUPS for option in GROUPS[group]]
 )
 def test_every_shipped_config_is_valid_and_survives_storing(pick):
-    is_speech = any(word in pick for word in ("asr", "conformer", "spoken", "an4", "wav2vec2"))
+    is_speech = re.search("asr|conformer|spoken|an4|wav2vec2|librispeech", pick)
     chosen = config(f"recipe={'asr_ctc' if is_speech else 'dit'}", pick, "data.root=corpus")
     assert load_recipe(chosen.to_values()).config.to_values() == chosen.to_values()
 

@@ -44,13 +44,20 @@ def test_targets_are_the_published_ones():
     )
 
 
+@pytest.mark.parametrize(("timesteps", "share"), [("uniform", 0.46), ("logit_normal", 0.68)])
+def test_the_share_of_timesteps_in_the_middle_of_the_path(timesteps, share):
+    objective, rng = DiffusionConfig(timesteps=timesteps).build(), np.random.default_rng(0)
+    drawn = np.array([objective.draw_timestep(rng) for _ in range(5000)])
+    assert np.mean(abs(drawn - 500) < 231) == pytest.approx(share, abs=0.02)
+
+
 def test_the_target_implies_the_clean_data(objective):
     clean, at = torch.randn(3, 2, 2), torch.tensor([0.0, 400.0, 900.0])
     noised, target = objective.noised_and_target(clean, torch.randn(3, 2, 2), at)
     torch.testing.assert_close(objective.clean_from(noised, target, at), clean, atol=1e-4, rtol=0)
 
 
-def test_samplers_reach_the_data_and_ode_does_so_sooner(objective):
+def test_samplers_reach_the_data_and_those_of_second_order_sooner(objective):
     noise = torch.linspace(-2, 2, 9)[:, None]
 
     def error(sampler, steps):
@@ -59,13 +66,26 @@ def test_samplers_reach_the_data_and_ode_does_so_sooner(objective):
 
     assert error("ddim", 1000) < 0.02
     assert error("ode", 100) < 0.02
-    assert error("ode", 25) < error("ddim", 50)
+    assert error("multistep", 100) < 0.02
+    assert max(error("ode", 25), error("multistep", 50)) < error("ddim", 50)
 
 
 @pytest.mark.parametrize("guidance", [0, 1, 3])
 def test_guidance_moves_from_the_unconditional_mean_past_the_conditional(objective, guidance):
     found = sample_gaussian(objective, torch.zeros(1, 1), guidance=guidance, steps=100)
     assert found.item() == pytest.approx(guidance, abs=0.03)
+
+
+def test_guidance_spares_the_noisiest_steps():
+    unconditioned = []
+
+    def predict(noised, timesteps, conditioned):
+        unconditioned.extend([] if conditioned else timesteps.tolist())
+        return noised
+
+    config = SamplingConfig(sampler="multistep", steps=4, guidance=2, guidance_below=600)
+    sample(predict, torch.ones(1, 1), DiffusionConfig().build(), config)
+    assert unconditioned == [500, 250]
 
 
 @pytest.mark.parametrize("limit", [None, 1.0])

@@ -80,8 +80,16 @@ def test_qk_norm_bounds_attention():
         attention = nn.SelfAttention(16, 2, Stability(), qk_norm).requires_grad_(False)
         before = attention(x)
         attention.qkv.weight[:32] *= 100
-        attention.qkv.bias[:32] *= 100
         assert (relative_error(attention(x), before) < 1e-3) == qk_norm
+
+
+def test_swiglu_is_gated_and_costs_no_more_parameters():
+    plain, gated = nn.FeedForward(96, 192), nn.FeedForward(96, 192, swiglu=True)
+    assert len({sum(p.numel() for p in mlp.parameters()) for mlp in (plain, gated)}) == 1
+    x = torch.randn(3, 96)
+    assert (gated(x) != gated.out.bias).all()
+    gated.gate.weight.data.zero_()
+    assert (gated(x) == gated.out.bias).all()
 
 
 def test_rotary_attention_sees_only_relative_positions():
@@ -132,3 +140,12 @@ def test_rounded_products_overflow_where_native_fp16_does():
         rounded = run()
     torch.testing.assert_close(rounded, run())
     assert all(part.isinf().any() and part.isfinite().any() for part in rounded)
+
+
+@pytest.mark.parametrize("share", [0.0, 0.1, 0.5, 1.0])
+def test_dropout_drops_its_share_of_each_column_and_keeps_the_mean(share):
+    dropout, ones = nn.Dropout(share), torch.ones(20_000, 7)
+    dropped = dropout(ones)
+    assert (dropped == 0).float().mean(0).tolist() == pytest.approx([share] * 7, abs=0.015)
+    assert dropped.mean() == pytest.approx(float(share < 1), abs=0.01)
+    assert torch.equal(dropout.eval()(ones), ones)

@@ -59,6 +59,12 @@ def test_compiling_changes_no_gradient(cli, recipe, graphs):
     assert found[1] == pytest.approx(found[0], rel=1e-4)
 
 
+def test_compiled_blocks_take_new_lengths_without_recompiling(cli, graphs):
+    run = cli.train("asr_ctc", COMPILE, "trainer.log_every=1", steps=30)
+    assert len({row["train/loss"] for row in run.metrics}) == 30
+    assert len(graphs) <= 2  # for the first shape, and for any
+
+
 def test_a_compiled_model_is_diagnosed_and_healed(cli, graphs):
     dies = ["trainer.precision=fp16", "stability=none", *hook("LargeGates"), COMPILE, RECOMPUTE]
     run = cli.train("dit", *dies, "stability.heal=true", "stability.inf_check=warn")

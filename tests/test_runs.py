@@ -34,7 +34,7 @@ def test_the_run_folder(cli, recipe):
     assert [event.step for event in events.Scalars("valid/loss")] == [3, 6, 7]
     assert {"step-00000006", "step-00000007"} <= {p.name for p in run.dir.glob("checkpoints/*")}
     assert not (run.dir / "checkpoints/step-00000005").exists()
-    assert "optimizer/blocks.0.attention.qkv.bias/exp_avg" in run.state
+    assert "optimizer/blocks.0.attention.out.bias/exp_avg" in run.state
     scored, final = json.loads(cli("eval", run.dir, "--json").out), run.summary["metrics"]
     assert {name: scored[name] for name in final} == pytest.approx(final)
 

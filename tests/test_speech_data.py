@@ -7,12 +7,21 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+import torchaudio
 from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import REPO, write_manifest
 from steadytrain import InputError
-from steadytrain.data import AudioCache, Clip, SpeechDataConfig, TextConfig, read_audio, read_speech
+from steadytrain.data import (
+    Clip,
+    MemoryCache,
+    SpeechDataConfig,
+    TextConfig,
+    read_audio,
+    read_speech,
+    resample,
+)
 from steadytrain.data.speech import headers
 
 SHARED = REPO.parent / "shared/data"
@@ -144,11 +153,19 @@ def test_the_sphinx_layout(tmp_path, suffix):
 
 
 def test_the_audio_cache_is_bounded(folder):
-    cache = AudioCache(16_000, megabytes=0.1)  # room for one clip of 64 kB
+    cache = MemoryCache(lambda clip: read_audio(clip, 16_000), 0.1)  # room for one clip of 64 kB
     first, second = Clip(folder / "audio/a b.wav"), Clip(folder / "audio/a b.wav", 0.1)
-    assert cache.read(first) is cache.read(first)
-    assert cache.read(second) is not cache.read(second)
-    assert torch.equal(cache.read(second), cache.read(first)[1600:])
+    assert cache[first] is cache[first]
+    assert cache[second] is not cache[second]
+    assert torch.equal(cache[second], cache[first][1600:])
+
+
+@pytest.mark.parametrize("length", [1, 999, 100_000])
+@pytest.mark.parametrize("rates", [(90, 100), (110, 100), (44_100, 16_000), (8_000, 16_000)])
+def test_resampling_is_torchaudios(rates, length):
+    audio = torch.randn(length)
+    expected = torchaudio.transforms.Resample(*rates)(audio)
+    torch.testing.assert_close(resample(audio, *rates), expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs the real corpora in ../shared/data")

@@ -7,4 +7,4 @@ defaults:
 trainer:
   max_steps: null
   max_minutes: 9
-  validate_every: 500
+  validate_every: 1000

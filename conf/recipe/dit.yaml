@@ -14,7 +14,7 @@ trainer:
   validate_every: 350
 
 optim:
-  lr: 3.0e-3
+  lr: 6.0e-3
   weight_decay: 0.01
 
 schedule:
@@ -26,8 +26,9 @@ ema:
 
 diffusion:
   objective: flow # flow, epsilon or v
+  timesteps: logit_normal # or uniform
 
 sampling:
-  sampler: ode # ode or ddim
+  sampler: multistep # multistep, ode or ddim
   steps: 16
   guidance: 1.0

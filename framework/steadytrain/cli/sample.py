@@ -29,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--per-class", type=int, default=8, metavar="N", help="8 by default")
     parser.add_argument("--guidance", type=float, metavar="G", help="1 is unguided")
     parser.add_argument("--steps", type=int, metavar="N", help="steps of the sampler")
-    parser.add_argument("--sampler", help="ode or ddim")
+    parser.add_argument("--sampler", help="multistep, ode or ddim")
     parser.add_argument("--seed", type=int, metavar="N", help="picks the noise")
     parser.add_argument("--device", help="auto, cpu, cuda or cuda:N")
     parser.add_argument("--vae", metavar="DIR", help="where a latent model's VAE has moved to")

@@ -48,6 +48,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from steadytrain.config.overrides import expand_sweep
+    from steadytrain.training.heap import keep_freed_memory
     from steadytrain.training.ranks import joined
     from steadytrain.training.run_folder import config_yaml
 
@@ -56,6 +57,7 @@ def run(args: Namespace) -> int:
     if args.cfg:
         print("---\n".join(config_yaml(recipe.config) for recipe in recipes), end="")
         return 0
+    keep_freed_memory()
     with joined(recipes[0].config.trainer) as ranks:
         _assign_folders(recipes, jobs, args.multirun, ranks)
         status, sweep = 0, recipes[0].config.run.dir.parent

@@ -65,8 +65,10 @@ def apply(values: Mapping[str, Any], overrides: Sequence[Override]) -> dict[str,
     result = copy.deepcopy(dict(values))
     for override in overrides:
         for displaced in _DISPLACES.get(override.key_or_group, []):
-            if override.value() is not None:
-                _holder(result, displaced)[displaced.rpartition(".")[2]] = None
+            holder, name = _holder(result, displaced), displaced.rpartition(".")[2]
+            follows = f"${{{override.key_or_group}}}" in str(holder.get(name))
+            if override.value() is not None and not follows:
+                holder[name] = None
     for override in overrides:
         key, value = override.key_or_group, override.value()
         holder, name = _holder(result, key), key.rpartition(".")[2]

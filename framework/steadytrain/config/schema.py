@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -47,6 +48,8 @@ class TrainerConfig(Section):
     max_minutes: PositiveFloat | None = None
     """Drives the schedule if `max_steps` is null, and otherwise only stops the run."""
     precision: Precision = "fp32"
+    tf32: bool = False
+    """On CUDA, let fp32 matrix products round their operands to TF32's 10-bit mantissa."""
     device: str = "auto"
     accumulate: PositiveInt = 1
     """Split each batch into this many micro-batches, to save memory."""
@@ -96,6 +99,8 @@ class DataConfig(Section):
     """Picks the held-out share. It is apart from `seed`, so that seeds share a validation set."""
     workers: NonNegativeInt = 0
     """Processes that prepare batches. Their number does not change the batches."""
+    cache_mb: NonNegativeFloat = 512.0
+    """Decoded training samples to keep in memory, in each loading process."""
     max_unreadable: NonNegativeInt = 100
     """Samples that may turn out unreadable, and be left out, before the run stops."""
 

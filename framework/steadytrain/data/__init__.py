@@ -1,7 +1,6 @@
 """Datasets, batches, and readers for speech and images."""
 
 from steadytrain.data.audio import (
-    AudioCache,
     Clip,
     audio_header,
     import_torchaudio,
@@ -18,6 +17,7 @@ from steadytrain.data.images import (
     to_picture,
     to_pixels,
 )
+from steadytrain.data.memory_cache import MemoryCache
 from steadytrain.data.problems import Inspection, Problem, Problems
 from steadytrain.data.recording import Recording
 from steadytrain.data.speech import (
@@ -32,13 +32,13 @@ from steadytrain.data.text import numbered_lines
 
 __all__ = [
     "ArrayCache",
-    "AudioCache",
     "Batch",
     "Clip",
     "Dataset",
     "ImageCorpus",
     "ImageDataConfig",
     "Inspection",
+    "MemoryCache",
     "Problem",
     "Problems",
     "Recording",

@@ -21,6 +21,7 @@ AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".opus", ".ogg", ".sph")
 MAX_CLIP_SECONDS = 1800
 RATES = range(1000, 768_001)
 _BLOCK_SECONDS = 30
+_WINDOWS = 8192  # resampled at once: they overlap, so their copy is far larger than the audio
 
 
 class Clip(NamedTuple):
@@ -102,30 +103,17 @@ def too_long(name: str) -> str:
 def resample(audio: Tensor, rate: int, new_rate: int) -> Tensor:
     if rate == new_rate:
         return audio
-    with torch.autocast(audio.device.type, enabled=False):
-        return _resampler(rate, new_rate)(audio)
-
-
-class AudioCache:
-    """Keeps decoded clips until it is full; the rest are read each time they are needed.
-
-    Nothing is evicted: in shuffled epochs no clip is likelier to come next than another.
-    """
-
-    def __init__(self, sample_rate: int, megabytes: float) -> None:
-        self._sample_rate = sample_rate
-        self._free_bytes = megabytes * 1e6
-        self._clips: dict[Clip, Tensor] = {}
-
-    def read(self, clip: Clip) -> Tensor:
-        """Do not change the result in place."""
-        if clip in self._clips:
-            return self._clips[clip]
-        audio = read_audio(clip, self._sample_rate)
-        if audio.nbytes <= self._free_bytes:
-            self._clips[clip] = audio
-            self._free_bytes -= audio.nbytes
+    # torchaudio's filter, as one matrix product: its convolution is set up anew for each length.
+    sinc = _resampler(rate, new_rate)
+    if sinc.orig_freq == sinc.new_freq:
         return audio
+    padded = torch.nn.functional.pad(audio, (sinc.width, sinc.width + sinc.orig_freq))
+    windows = padded.unfold(-1, sinc.kernel.shape[-1], sinc.orig_freq)
+    with torch.autocast(audio.device.type, enabled=False):
+        parts = [part.contiguous() @ sinc.kernel[:, 0].T for part in windows.split(_WINDOWS, -2)]
+    return torch.cat(parts, -2).flatten(-2)[
+        ..., : -(-audio.shape[-1] * sinc.new_freq // sinc.orig_freq)
+    ]
 
 
 @functools.lru_cache(maxsize=32)

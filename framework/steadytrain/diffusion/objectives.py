@@ -22,10 +22,12 @@ class DiffusionConfig(Section):
     """Flow matching, or DDPM that predicts the noise or the velocity."""
     betas: Literal["linear", "cosine"] = "linear"
     """The noise schedule of DDPM."""
+    timesteps: Literal["uniform", "logit_normal"] = "uniform"
+    """How flow matching draws them. `logit_normal` favours the middle of the path."""
 
     def build(self) -> "Objective":
         if self.objective == "flow":
-            return FlowMatching()
+            return FlowMatching(self.timesteps)
         return EpsilonDdpm(self.betas) if self.objective == "epsilon" else VelocityDdpm(self.betas)
 
 
@@ -65,8 +67,11 @@ class Objective(ABC):
 class FlowMatching(Objective):
     """A straight path from data to noise; the target is its direction."""
 
+    def __init__(self, timesteps: str) -> None:
+        self._is_uniform = timesteps == "uniform"
+
     def draw_timestep(self, rng: np.random.Generator) -> float:
-        return rng.uniform(0, TIMESTEPS)
+        return TIMESTEPS * (rng.random() if self._is_uniform else 1 / (1 + math.exp(rng.normal())))
 
     def sampling_timesteps(self, steps: int) -> Tensor:
         return torch.linspace(TIMESTEPS, 0, steps + 1)[:-1]

@@ -1,4 +1,4 @@
-"""From noise to data. Both samplers are deterministic, and work with every objective."""
+"""From noise to data. All samplers are deterministic, and work with every objective."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -12,11 +12,14 @@ from steadytrain.diffusion.objectives import TIMESTEPS, Objective
 
 
 class SamplingConfig(Section):
-    sampler: Literal["ode", "ddim"] = "ode"
-    """`ode` is Heun's method: two model calls a step. `ddim` makes one, and is Euler on a flow."""
+    sampler: Literal["ode", "ddim", "multistep"] = "ode"
+    """`ddim` is Euler's method on a flow. `multistep` is of second order at the same cost, and
+    `ode`, Heun's method, with two model calls a step."""
     steps: int = Field(16, ge=1, le=TIMESTEPS)
     guidance: NonNegativeFloat = 1.0
     """Classifier-free guidance. 1 is unguided."""
+    guidance_below: float = Field(TIMESTEPS, ge=0, le=TIMESTEPS)
+    """Guide only at timesteps up to this. Guiding nearly pure noise costs variety."""
 
 
 def sample(
@@ -31,7 +34,7 @@ def sample(
     def estimate(x: Tensor, timestep: Tensor) -> tuple[Tensor, Tensor]:
         timesteps = timestep.expand(len(x))
         prediction = predict(x, timesteps, True).float()
-        if config.guidance != 1:
+        if config.guidance != 1 and timestep <= config.guidance_below:
             prediction = predict(x, timesteps, False).float().lerp(prediction, config.guidance)
         clean = objective.clean_from(x, prediction, timestep)
         if limit is not None:
@@ -39,16 +42,20 @@ def sample(
         alpha, sigma = objective.levels(timestep, x)
         return clean, (x - alpha * clean) / sigma
 
-    x = noise
+    x, before = noise, None
     timesteps = objective.sampling_timesteps(config.steps).to(noise.device)
     for now, following in pairwise(timesteps):
         clean, noise = estimate(x, now)
         alpha, sigma = objective.levels(now, x)
         next_alpha, next_sigma = objective.levels(following, x)
         x = next_alpha * clean + next_sigma * noise
+        # Divided by alpha + sigma, any path is a straight flow with slope noise - clean.
+        slope, scale = noise - clean, next_alpha + next_sigma
+        stride = next_sigma / scale - sigma / (alpha + sigma)
         if config.sampler == "ode":
-            # Divided by alpha + sigma, any path is a straight flow with slope noise - clean.
             next_clean, next_noise = estimate(x, following)
-            stride = next_sigma - sigma * (next_alpha + next_sigma) / (alpha + sigma)
-            x = x + stride * ((next_noise - next_clean) - (noise - clean)) / 2
+            x = x + scale * stride * (next_noise - next_clean - slope) / 2
+        elif config.sampler == "multistep" and before:  # Adams-Bashforth
+            x = x + scale * stride**2 / before[1] * (slope - before[0]) / 2
+        before = slope, stride
     return estimate(x, timesteps[-1])[0]

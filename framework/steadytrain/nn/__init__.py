@@ -3,6 +3,7 @@
 from steadytrain.nn.attention import FeedForward, SelfAttention, rotary_angles
 from steadytrain.nn.ctc import CtcLosses, ctc_frames_needed, ctc_loss
 from steadytrain.nn.dit import DiTBlock, DiTOutput
+from steadytrain.nn.dropout import Dropout
 from steadytrain.nn.modulation import Modulation, TimestepEmbedding, modulate
 from steadytrain.nn.norms import GroupNorm, LayerNorm, RMSNorm
 from steadytrain.nn.residual import ResidualAdd
@@ -11,6 +12,7 @@ __all__ = [
     "CtcLosses",
     "DiTBlock",
     "DiTOutput",
+    "Dropout",
     "FeedForward",
     "GroupNorm",
     "LayerNorm",

@@ -1,4 +1,4 @@
-"""The two branches of a transformer block."""
+"""The two branches of a transformer block. The shift of the norm before each serves as a bias."""
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ class SelfAttention(nn.Module):
     def __init__(self, width: int, heads: int, stability: Stability, qk_norm: bool = False) -> None:
         super().__init__()
         self.heads = heads
-        self.qkv = nn.Linear(width, 3 * width)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.query_norm = RMSNorm(width // heads, stability) if qk_norm else None
         self.key_norm = RMSNorm(width // heads, stability) if qk_norm else None
         self.out = nn.Linear(width, width)
@@ -37,13 +37,19 @@ class SelfAttention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, width: int, hidden: int) -> None:
+    """With `swiglu` it has two thirds of `hidden` units, gated, and so about as many parameters."""
+
+    def __init__(self, width: int, hidden: int, swiglu: bool = False) -> None:
         super().__init__()
-        self.hidden = nn.Linear(width, hidden)
+        if swiglu:
+            hidden = max(round(hidden / 12), 1) * 8  # tensor cores want multiples of 8
+        self.hidden = nn.Linear(width, hidden, bias=False)
+        self.gate = nn.Linear(width, hidden, bias=False) if swiglu else None
         self.out = nn.Linear(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.out(functional.silu(self.hidden(x)))
+        hidden = functional.silu(self.hidden(x))
+        return self.out(hidden if self.gate is None else hidden * self.gate(x))
 
 
 def rotary_angles(length: int, head_width: int, device: torch.device) -> Tensor:

@@ -13,7 +13,13 @@ class DiTBlock(nn.Module):
     """Starts as the identity, because its gates start at zero."""
 
     def __init__(
-        self, width: int, heads: int, hidden: int, stability: Stability, qk_norm: bool = False
+        self,
+        width: int,
+        heads: int,
+        hidden: int,
+        stability: Stability,
+        qk_norm: bool = False,
+        swiglu: bool = False,
     ) -> None:
         super().__init__()
         self.modulation = Modulation(width, 6, stability)
@@ -21,7 +27,7 @@ class DiTBlock(nn.Module):
         self.attention = SelfAttention(width, heads, stability, qk_norm)
         self.attention_add = ResidualAdd(stability)
         self.mlp_norm = LayerNorm(width, stability, affine=False)
-        self.mlp = FeedForward(width, hidden)
+        self.mlp = FeedForward(width, hidden, swiglu)
         self.mlp_add = ResidualAdd(stability)
 
     def forward(self, x: Tensor, condition: Tensor, mask: Tensor | None = None) -> Tensor:

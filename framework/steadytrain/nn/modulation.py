@@ -46,4 +46,4 @@ class Modulation(nn.Module):
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     """`x * (1 + scale) + shift`. `1 + scale` has the dtype that `Modulation` gave it."""
-    return x * (1 + scale) + shift
+    return (x * (1 + scale)).add_(shift)

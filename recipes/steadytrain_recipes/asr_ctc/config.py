@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import NonNegativeFloat, PositiveFloat, SerializeAsAny
+from pydantic import PositiveFloat, SerializeAsAny
 
 from steadytrain import Config
 from steadytrain.data import SpeechDataConfig, TextConfig
@@ -19,8 +19,6 @@ class AsrDataConfig(SpeechDataConfig):
     """Audio in a batch, padding included, before speed perturbation."""
     hold_out: Literal["utterances", "speakers"] = "utterances"
     """What `valid_share` is a share of."""
-    cache_mb: NonNegativeFloat = 512.0
-    """Decoded training audio to keep in memory, in each loading process."""
 
 
 class AsrConfig(Config):

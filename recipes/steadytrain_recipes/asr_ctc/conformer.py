@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from steadytrain import Stability
 from steadytrain.nn import (
+    Dropout,
     FeedForward,
     GroupNorm,
     LayerNorm,
@@ -136,7 +137,7 @@ class ConformerBlock(nn.Module):
         self.last_mlp = FeedForward(width, hidden)
         self.last_mlp_add = ResidualAdd(stability)
         self.norm = LayerNorm(width, stability)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def forward(self, x: Tensor, mask: Tensor, angles: Tensor) -> Tensor:
         drop = self.dropout

@@ -1,6 +1,7 @@
 """Utterances as batches of waveforms, tokens and SpecAugment masks."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from steadytrain import InputError
-from steadytrain.data import AudioCache, Batch, Dataset, Utterance, Utterances
+from steadytrain.data import Batch, Dataset, MemoryCache, Utterance, Utterances, read_audio
 from steadytrain.nn import ctc_frames_needed
 from steadytrain_recipes.asr_ctc.config import AsrConfig
 from steadytrain_recipes.asr_ctc.encoders import Encoder
@@ -26,7 +27,8 @@ class SpeechDataset(Dataset):
     ) -> None:
         self._frames = encoder.frames
         self._utterances, self._tokenizer, self._config = utterances, tokenizer, config
-        self._cache = AudioCache(config.features.sample_rate, config.data.cache_mb * is_train)
+        read = partial(read_audio, sample_rate=config.features.sample_rate)
+        self._audio = MemoryCache(read, config.data.cache_mb * is_train)
         self.batch_size = config.data.batch_seconds
         self.sizes = utterances.seconds
         if is_train and config.data.hold_out == "speakers":
@@ -58,7 +60,7 @@ class SpeechDataset(Dataset):
 
     def _row(self, utterance: Utterance, rng: np.random.Generator | None) -> dict[str, Tensor]:
         try:
-            audio = self._cache.read(utterance.clip)
+            audio = self._audio[utterance.clip]
         except InputError as error:
             raise InputError(f"{utterance.source}: {error}") from None
         tokens, _ = self._tokenizer.encode(utterance.text)

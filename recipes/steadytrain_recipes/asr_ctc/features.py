@@ -37,20 +37,20 @@ class LogMel(nn.Module):
         self.hop = config.hop
         self.floor = 10 ** (-config.dynamic_range_db / 10)
         window = config.sample_rate // _WINDOWS_PER_SECOND
-        self.mel = import_torchaudio().transforms.MelSpectrogram(
-            config.sample_rate,
-            n_fft=1 << (window - 1).bit_length(),
-            win_length=window,
-            hop_length=config.hop,
-            n_mels=config.mels,
-            pad_mode="constant",  # zeros, as in a batch; reflection would differ alone and padded
+        size, transforms = 1 << (window - 1).bit_length(), import_torchaudio().transforms
+        # Padded with zeros, as in a batch; reflection would differ alone and padded.
+        self.spectrum = transforms.Spectrogram(
+            size, window, config.hop, power=None, pad_mode="constant"
         )
+        self.mel = transforms.MelScale(config.mels, config.sample_rate, n_stft=size // 2 + 1)
 
     def forward(self, audio: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
         """From zero-padded audio to (batch, frames, mels), zero past each length. Always fp32."""
         frames = samples // self.hop + 1
         with torch.autocast(audio.device.type, enabled=False):
-            power = self.mel(audio).mT
+            # Not `abs`, whose square root takes longer than the transform.
+            parts = torch.view_as_real(self.spectrum(audio)).square()
+            power = self.mel(parts[..., 0] + parts[..., 1]).mT
             real = length_mask(frames, power.shape[1])[..., None]
             peak = (power * real).amax((1, 2), keepdim=True).clamp(min=1e-20)
             logs = (power / peak + self.floor).log() * real

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from steadytrain import InputError
-from steadytrain.data import Batch, Dataset, ImageCorpus, to_pixels
+from steadytrain.data import Batch, Dataset, ImageCorpus, MemoryCache, to_pixels
 from steadytrain.diffusion import Objective
 from steadytrain.errors import abridge
 from steadytrain_recipes.dit.config import DitDataConfig
@@ -66,10 +66,12 @@ class ImageDataset(Dataset):
         objective: Objective,
         config: DitDataConfig,
         latents: Latents | None,
+        is_train: bool,
     ) -> None:
         self._corpus, self._images, self._latents = corpus, images, latents
         self._objective, self._config = objective, config
         self._class_numbers = {name: number for number, name in enumerate(images.classes)}
+        self._pixels = MemoryCache(self._read, config.cache_mb * is_train)
         self.batch_size = config.batch_size
         if unknown := set(corpus.labels) - set(images.classes):
             raise InputError(
@@ -94,6 +96,9 @@ class ImageDataset(Dataset):
         ids = [self._corpus.ids[index] for index in indices]
         return Batch(ids, tensors, files=[self._corpus.file(index) for index in indices])
 
+    def _read(self, index: int) -> np.ndarray:
+        return to_pixels(self._corpus.picture(index), self._images.size, self._images.channels)
+
     def _row(self, index: int, rng: np.random.Generator, training: bool) -> dict[str, object]:
         label = self._class_numbers[self._corpus.labels[index]]
         if training and rng.random() < self._config.label_dropout:
@@ -102,9 +107,7 @@ class ImageDataset(Dataset):
         if self._latents:
             pixels = self._latents.draw(index, flipped, rng)
         else:
-            size, channels = self._images.size, self._images.channels
-            pixels = to_pixels(self._corpus.picture(index), size, channels)
-            pixels = pixels[..., ::-1] if flipped else pixels
+            pixels = self._pixels[index][..., :: -1 if flipped else 1]
         return {
             "images": pixels,
             "labels": label,

@@ -22,6 +22,8 @@ class DiTModelConfig(Component):
     """Null: the smallest, from 2 up, that cuts the image into 8 by 8 patches or fewer."""
     qk_norm: bool = False
     """Normalise queries and keys, which bounds the attention logits."""
+    swiglu: bool = False
+    """Gate the MLP, at the same number of parameters."""
 
     @model_validator(mode="after")
     def _sizes_fit(self) -> Self:
@@ -55,13 +57,13 @@ class DiT(nn.Module):
     ) -> None:
         super().__init__()
         width, patch_values = config.width, channels * patch**2
-        self.patch = patch
+        self.patch, hidden = patch, width * config.mlp_ratio
         self.embed = nn.Linear(patch_values, width)
         self.positions = nn.Parameter(_sinusoid_positions(grid, width))
         self.timestep = TimestepEmbedding(width, stability)
         self.label = nn.Embedding(classes + 1, width)  # the last stands for "no label"
         self.blocks = nn.ModuleList(
-            DiTBlock(width, config.heads, width * config.mlp_ratio, stability, config.qk_norm)
+            DiTBlock(width, config.heads, hidden, stability, config.qk_norm, config.swiglu)
             for _ in range(config.depth)
         )
         self.output = DiTOutput(width, patch_values, stability)

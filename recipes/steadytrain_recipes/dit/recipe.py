@@ -94,7 +94,7 @@ class Dit(Recipe[DitConfig]):
         if self.vae and self.latent:
             flips = data.flip and split == "train"
             latents = Latents(corpus, self.vae, self.latent, self.images.size, flips)
-        return ImageDataset(corpus, self.images, self.objective, data, latents)
+        return ImageDataset(corpus, self.images, self.objective, data, latents, split == "train")
 
     def inspect(self, split: SplitName) -> Inspection | None:
         problems = Problems(self.config.data.skip_bad_samples)
