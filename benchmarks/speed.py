@@ -106,7 +106,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--compile", action="store_true", help="each block, for all contenders")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=100, help="timed, after a warm-up")
+    parser.add_argument("--steps", type=int, default=50, help="timed, after a warm-up")
     args = parser.parse_args()
     print(f"{machine()}, {args.precision}, {'compiled' if args.compile else 'eager'}")
     shared = ["optim=adamw", "optim.lr=1e-3", "trainer.max_steps=100000"]  # the peers lack Muon

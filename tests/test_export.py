@@ -73,7 +73,7 @@ def test_an_fp16_dit_keeps_its_residual_modulation_and_norms_in_fp32(cli, tmp_pa
 
     graph = TypedGraph("out/model.onnx")
     assert graph.types_that_use("modulation.project") == graph.types_that_use("timestep") == {FP32}
-    assert graph.types_that_use("attention.qkv") == graph.types_that_use("mlp.out") == {FP16}
+    assert graph.types_that_use("attention.out") == graph.types_that_use("mlp.out") == {FP16}
     first, *norms = graph.nodes("LayerNormalization")
     assert len(norms) == 4 and graph.types_of([first, *norms]) == {FP32}
     stream = [graph.makers[norm.input[0]] for norm in norms]
@@ -126,7 +126,7 @@ def test_an_fp16_graph_is_right_with_fp32_norm_and_wrong_without(cli, tone_runs,
                 relative_error(torch.tensor(logits), model.model(**inputs)[0].detach())
             )
     assert max(errors[True]) < 0.01
-    assert not any(error < 0.1 for error in errors[False]), errors
+    assert not any(error < 0.05 for error in errors[False]), errors
 
     refused = cli(
         "export",

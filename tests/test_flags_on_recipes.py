@@ -49,9 +49,9 @@ def test_fp32_norm_saves_a_large_half_precision_stream(cli, recipe, symptom):
     """The squares overflow. In the DiT the norms then give finite zeros, so no step looks bad."""
     rig = hook("Rescale", module=FIRST_LINEAR[recipe], factor=3000)
     fault = [FP16, *rig, "stability.fp32_residual=false"]
-    off = cli.train(recipe, *fault, "stability.fp32_norm=false", steps=STEPS)
+    off = cli.train(recipe, *fault, "stability.fp32_norm=false", steps=2 * STEPS)
     assert_dies(off) if symptom == "dies" else assert_stalls(off, recipe)
-    assert_learns(cli.train(recipe, *fault, steps=STEPS), recipe)
+    assert_learns(cli.train(recipe, *fault, steps=2 * STEPS), recipe)
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,10 @@ from helpers import tone_words
 ONE_STEP = ["trainer.max_steps=1", "model.depth=1", "data.workers=0", "run.dir=run"]
 
 
-def millions_of_parameters(depth):
+def millions_of_parameters(depth, device):
     recipe = steadytrain.load("run").recipe
     recipe.config.model.depth = depth
-    with torch.device("meta"):
+    with torch.device(device):
         return sum(p.numel() for p in recipe.build_model().parameters()) / 1e6
 
 
@@ -30,7 +30,7 @@ def test_librispeech(cli, tmp_path):
     result.dir = tmp_path / "run"
     assert "3 train, 1 valid, 1 test" in result.err
     assert result.metrics[0]["train/grad_norm"] > 0
-    assert millions_of_parameters(17) == pytest.approx(110, rel=0.02)
+    assert millions_of_parameters(17, "cpu") == pytest.approx(110, rel=0.02)
 
 
 def test_imagenet256(cli, tmp_path):
@@ -48,4 +48,4 @@ def test_imagenet256(cli, tmp_path):
     result.dir = tmp_path / "run"
     assert result.metrics[0]["train/grad_norm"] > 0
     assert result.weights["positions"].shape == (256, 1152)
-    assert millions_of_parameters(28) == pytest.approx(672, rel=0.01)
+    assert millions_of_parameters(28, "meta") == pytest.approx(672, rel=0.01)

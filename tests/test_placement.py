@@ -50,7 +50,8 @@ def test_recomputing_changes_no_gradient(cli, recipe, precision):
 
 
 def test_compiling_changes_no_gradient(cli, recipe, graphs):
-    settings = FLAGS[1:]
+    # Compiled dropout draws other numbers.
+    settings = [*FLAGS[1:], *(["model.dropout=0"] if recipe == "asr_ctc" else [])]
     found = []
     for more in ([], [COMPILE, RECOMPUTE]):
         run = cli.train(recipe, *settings, *more, "trainer.log_every=1", steps=3)

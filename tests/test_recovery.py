@@ -47,8 +47,8 @@ def test_a_falling_noisy_loss_has_not_diverged_whatever_its_sign(offset):
 
 def test_spike_factor(cli, recipe):
     fault = ["optim=adamw", "optim.lr=1e-2", "stability.clip_norm=null", *hook("Spike", step=12)]
-    off = cli.train(recipe, *fault, "stability.spike_factor=null", steps=120)
-    on = cli.train(recipe, *fault, steps=120)
+    off = cli.train(recipe, *fault, "stability.spike_factor=null", steps=180)
+    on = cli.train(recipe, *fault, steps=180)
     assert off.summary["metrics"]["valid/loss"] > 1.3 * on.summary["metrics"]["valid/loss"]
     assert on.summary["skipped_steps"] == on.summary["spikes"] == 1
     assert "Step 12: skipped as a spike, because its gradient norm" in on.err

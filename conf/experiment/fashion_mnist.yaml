@@ -8,3 +8,6 @@ trainer:
   max_steps: null
   max_minutes: 9
   validate_every: 1000
+
+sampling:
+  guidance: 1.8

@@ -30,6 +30,10 @@ schedule:
 ema:
   decay: 0.9999
 
+diffusion:
+  timesteps: uniform
+
 sampling:
   steps: 250
   guidance: 1.5
+  guidance_below: 1000

@@ -32,3 +32,4 @@ sampling:
   sampler: multistep # multistep, ode or ddim
   steps: 16
   guidance: 1.0
+  guidance_below: 750 # 1000 guides every step

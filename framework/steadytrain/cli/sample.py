@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 
 _KEYS = {
     "guidance": "sampling.guidance",
+    "guidance_below": "sampling.guidance_below",
     "steps": "sampling.steps",
     "sampler": "sampling.sampler",
     "seed": "seed",
@@ -28,6 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--per-class", type=int, default=8, metavar="N", help="8 by default")
     parser.add_argument("--guidance", type=float, metavar="G", help="1 is unguided")
+    parser.add_argument("--guidance-below", type=float, metavar="T", help="1000 guides all steps")
     parser.add_argument("--steps", type=int, metavar="N", help="steps of the sampler")
     parser.add_argument("--sampler", help="multistep, ode or ddim")
     parser.add_argument("--seed", type=int, metavar="N", help="picks the noise")
