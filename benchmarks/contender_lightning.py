@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
-from contest import WARM_UP, Stopwatch, Terms
+from contest import Stopwatch, Terms
 from steadytrain.data import read_speech
 from steadytrain.recipe import load_recipe
 from steadytrain.seeding import order_rng
@@ -95,7 +95,7 @@ def main(terms: Terms) -> None:
     batches = (epoch[number].tolist() for epoch in epochs for number in range(len(epoch)))
     loader = DataLoader(
         Speech(recipe),
-        batch_sampler=list(itertools.islice(batches, WARM_UP + terms.steps)),
+        batch_sampler=list(itertools.islice(batches, terms.warm_up + terms.steps)),
         collate_fn=collate,
         num_workers=recipe.config.data.workers,
         pin_memory=terms.device == "cuda",

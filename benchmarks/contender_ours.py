@@ -1,4 +1,4 @@
-"""For speed.py: the whole trainer or, with `bare`, a plain loop on batches that are ready."""
+"""For speed.py: the trainer, with more overrides, or `bare`: a plain loop on ready batches."""
 
 import itertools
 import sys
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from contest import WARM_UP, Stopwatch, Terms
+from contest import Stopwatch, Terms
 from steadytrain import Hook, Recipe
 from steadytrain.cli import main as steadytrain
 from steadytrain.data import Batch
@@ -71,8 +71,7 @@ if __name__ == "__main__":
 
     stopwatch = Stopwatch(terms)
     if sys.argv[2:] == ["bare"]:
-        bare_loop(recipe, WARM_UP + terms.steps)
+        bare_loop(recipe, terms.warm_up + terms.steps)
     with tempfile.TemporaryDirectory() as run:
-        steadytrain(
-            ["train", *terms.overrides, f"run.dir={run}", "hooks.t._target_=__main__.Timed"]
-        )
+        timed = [f"run.dir={run}", "hooks.t._target_=__main__.Timed"]
+        steadytrain(["train", *terms.overrides, *sys.argv[2:], *timed])

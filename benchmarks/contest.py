@@ -10,8 +10,6 @@ import torch
 
 from memory import resident_megabytes
 
-WARM_UP = 20
-
 
 @dataclass
 class Terms:
@@ -20,7 +18,11 @@ class Terms:
     config: dict[str, Any]
     """Its whole config, from which a peer takes sizes, batch, precision and data."""
     device: str
+    warm_up: int
     steps: int
+    """Those that are timed."""
+    turn: int
+    """How many of them a contender takes before the next has the machine."""
 
     @classmethod
     def given(cls) -> "Terms":
@@ -31,26 +33,29 @@ class Terms:
 
 
 class Stopwatch:
-    """Make it after the imports, and call it after each step with the images or seconds."""
+    """Make it after the imports, and call it after each step with the images or seconds.
+
+    After the warm-up and after each turn, it prints what it measured and waits for a line.
+    """
 
     def __init__(self, terms: Terms) -> None:
-        self._is_cuda, self._last = terms.device == "cuda", terms.steps
-        self._imported_mb, self._steps, self._amount = resident_megabytes(), 0, 0.0
+        self._is_cuda, self._terms = terms.device == "cuda", terms
+        self._imported_mb, self._steps = resident_megabytes(), 0
+        self._amount, self._started = 0.0, self._now()
 
     def __call__(self, amount: float) -> None:
-        """Prints the result and ends the process once enough steps are timed."""
-        self._steps += 1
-        self._amount += amount * (self._steps > WARM_UP)
-        if self._steps == WARM_UP:
-            self._started = self._now()
-        if self._steps == WARM_UP + self._last:
-            seconds, peak = self._now() - self._started, resident_megabytes("VmHWM")
-            used = peak - self._imported_mb
-            if self._is_cuda:
-                used = torch.cuda.max_memory_allocated() / 1e6
-            result = {"rate": self._amount / seconds, "step": seconds / self._last}
-            print(json.dumps(result | {"process_mb": peak, "training_mb": used}), flush=True)
+        self._steps, self._amount = self._steps + 1, self._amount + amount
+        if (timed := self._steps - self._terms.warm_up) < 0 or timed % self._terms.turn:
+            return
+        seconds, peak = self._now() - self._started, resident_megabytes("VmHWM")
+        used = peak - self._imported_mb
+        if self._is_cuda:
+            used = torch.cuda.max_memory_allocated() / 1e6
+        result = {"amount": self._amount, "seconds": seconds}
+        print(json.dumps(result | {"process_mb": peak, "training_mb": used}), flush=True)
+        if not sys.stdin.readline():
             sys.exit(0)
+        self._amount, self._started = 0.0, self._now()
 
     def _now(self) -> float:
         if self._is_cuda:

@@ -64,7 +64,10 @@ def audio_header(clip: Clip) -> tuple[float, int]:
 def read_audio(clip: Clip, sample_rate: int) -> Tensor:
     """Mono fp32 samples. Only the clip's part of the file is decoded."""
     samples, rate = read_channels(clip)
-    return resample(torch.from_numpy(samples).mean(1), rate, sample_rate)
+    channels = torch.from_numpy(samples)
+    return resample(
+        channels.mean(1) if channels.shape[1] > 1 else channels[:, 0], rate, sample_rate
+    )
 
 
 def audio_blocks(clip: Clip) -> Iterator[Tensor]:

@@ -10,7 +10,8 @@ _LARGEST_BLOCK_ON_THE_HEAP = 2**25  # glibc's limit. It stops rising to it once 
 
 def keep_freed_memory() -> None:
     """It holds for the whole process, so only the command line calls it."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_TRIM_THRESHOLD, _MOST_BYTES_KEPT_FREE)
-        mallopt(_M_MMAP_THRESHOLD, _LARGEST_BLOCK_ON_THE_HEAP)
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_TRIM_THRESHOLD, _MOST_BYTES_KEPT_FREE)
+    libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_BLOCK_ON_THE_HEAP)

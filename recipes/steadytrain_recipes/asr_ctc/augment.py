@@ -4,10 +4,8 @@ from typing import Annotated
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
-from torch import Tensor
 
 from steadytrain import Section
-from steadytrain.data import resample
 
 
 class AugmentConfig(Section):
@@ -19,8 +17,8 @@ class AugmentConfig(Section):
     time_mask_frames: NonNegativeInt = 10
     """The longest mask, in frames of 10 ms. None covers over a fifth of its utterance."""
 
-    def change_speed(self, audio: Tensor, rng: np.random.Generator) -> Tensor:
-        return resample(audio, round(100 * rng.choice(self.speeds)), 100)
+    def speed_percent(self, rng: np.random.Generator) -> int:
+        return round(100 * self.speeds[int(rng.random() * len(self.speeds))])
 
     def kept_bins(self, mels: int, rng: np.random.Generator) -> np.ndarray:
         return _kept(mels, self.frequency_masks, int(self.frequency_mask_share * mels), rng)
@@ -32,7 +30,8 @@ class AugmentConfig(Section):
 
 def _kept(size: int, masks: int, widest: int, rng: np.random.Generator) -> np.ndarray:
     kept = np.ones(size, bool)
-    for width in rng.integers(widest + 1, size=masks):
-        start = rng.integers(size - width + 1)
+    for of_widths, of_starts in rng.random((masks, 2)).tolist():  # one draw: each call is slow
+        width = int(of_widths * (widest + 1))
+        start = int(of_starts * (size - width + 1))
         kept[start : start + width] = False
     return kept

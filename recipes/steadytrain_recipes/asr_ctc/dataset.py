@@ -1,7 +1,6 @@
 """Utterances as batches of waveforms, tokens and SpecAugment masks."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 import torch
@@ -9,7 +8,16 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from steadytrain import InputError
-from steadytrain.data import Batch, Dataset, MemoryCache, Utterance, Utterances, read_audio
+from steadytrain.data import (
+    Batch,
+    Clip,
+    Dataset,
+    MemoryCache,
+    Utterance,
+    Utterances,
+    read_audio,
+    resample,
+)
 from steadytrain.nn import ctc_frames_needed
 from steadytrain_recipes.asr_ctc.config import AsrConfig
 from steadytrain_recipes.asr_ctc.encoders import Encoder
@@ -27,8 +35,7 @@ class SpeechDataset(Dataset):
     ) -> None:
         self._frames = encoder.frames
         self._utterances, self._tokenizer, self._config = utterances, tokenizer, config
-        read = partial(read_audio, sample_rate=config.features.sample_rate)
-        self._audio = MemoryCache(read, config.data.cache_mb * is_train)
+        self._audio = MemoryCache(self._read, config.data.cache_mb * is_train)
         self.batch_size = config.data.batch_seconds
         self.sizes = utterances.seconds
         if is_train and config.data.hold_out == "speakers":
@@ -58,24 +65,30 @@ class SpeechDataset(Dataset):
             on_host=("tokens", "token_counts", "frames"),
         )
 
+    def _read(self, wanted: tuple[Clip, int]) -> Tensor:
+        clip, speed_percent = wanted
+        if speed_percent == 100:
+            return read_audio(clip, self._config.features.sample_rate)
+        return resample(self._audio[clip, 100], speed_percent, 100)
+
     def _row(self, utterance: Utterance, rng: np.random.Generator | None) -> dict[str, Tensor]:
+        augment, features = self._config.augment, self._config.features
+        tokens, _ = self._tokenizer.encode(utterance.text)
+        speed = augment.speed_percent(rng) if rng else 100
         try:
-            audio = self._audio[utterance.clip]
+            audio = self._audio[utterance.clip, speed]
+            # Speed must not decide whether it can be aligned: the start-up count would lie.
+            shorter = min(len(audio), (len(audio) - 1) * speed // 100)
+            if speed != 100 and self._frames(shorter) < ctc_frames_needed(tokens):
+                audio = self._audio[utterance.clip, 100]
         except InputError as error:
             raise InputError(f"{utterance.source}: {error}") from None
-        tokens, _ = self._tokenizer.encode(utterance.text)
         row = {"audio": audio, "tokens": torch.tensor(tokens, dtype=torch.long)}
         if rng is None:
             return row
 
-        augment, features = self._config.augment, self._config.features
-        changed, needed = augment.change_speed(audio, rng), ctc_frames_needed(tokens)
-        # Speed must not decide whether an utterance can be aligned: the start-up count would lie.
-        if self._frames(min(len(audio), len(changed))) >= needed:
-            audio = changed
         frames, seconds = features.frames(len(audio)), len(audio) / features.sample_rate
         return row | {
-            "audio": audio,
             "kept_frames": torch.from_numpy(augment.kept_frames(frames, seconds, rng)),
             "kept_bins": torch.from_numpy(augment.kept_bins(features.mels, rng)),
         }
