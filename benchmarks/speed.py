@@ -140,7 +140,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--compile", action="store_true", help="each block, for all contenders")
-    parser.add_argument("--rounds", type=int, default=3, help=f"of {TIMED_STEPS} timed steps")
+    parser.add_argument("--rounds", type=int, default=5, help=f"of {TIMED_STEPS} timed steps")
     args = parser.parse_args()
     print(f"{machine()}, {args.precision}, {'compiled' if args.compile else 'eager'}")
     shared = ["optim=adamw", "optim.lr=1e-3", "trainer.max_steps=100000"]  # the peers lack Muon

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from steadytrain import InputError
 from steadytrain.data import (
@@ -52,10 +51,10 @@ class SpeechDataset(Dataset):
             self._row(utterance, rng if training else None)
             for utterance, rng in zip(utterances, rngs, strict=True)
         ]
-        tensors = {name: pad_sequence([row[name] for row in rows], True) for name in rows[0]}
-        tensors["samples"] = torch.tensor([len(row["audio"]) for row in rows])
-        tensors["token_counts"] = torch.tensor([len(row["tokens"]) for row in rows])
-        tensors["frames"] = self._frames(tensors["samples"])
+        tensors = {name: _padded([row[name] for row in rows]) for name in rows[0]}
+        samples, counts = np.array([[len(row[key]) for row in rows] for key in ("audio", "tokens")])
+        lengths = {"samples": samples, "token_counts": counts, "frames": self._frames(samples)}
+        tensors |= {name: torch.from_numpy(values) for name, values in lengths.items()}
         return Batch(
             ids=[utterance.id for utterance in utterances],
             tensors=tensors,
@@ -71,27 +70,36 @@ class SpeechDataset(Dataset):
             return read_audio(clip, self._config.features.sample_rate)
         return resample(self._audio[clip, 100], speed_percent, 100)
 
-    def _row(self, utterance: Utterance, rng: np.random.Generator | None) -> dict[str, Tensor]:
+    def _row(self, utterance: Utterance, rng: np.random.Generator | None) -> dict[str, np.ndarray]:
         augment, features = self._config.augment, self._config.features
         tokens, _ = self._tokenizer.encode(utterance.text)
         speed = augment.speed_percent(rng) if rng else 100
         try:
             audio = self._audio[utterance.clip, speed]
             # Speed must not decide whether it can be aligned: the start-up count would lie.
-            shorter = min(len(audio), (len(audio) - 1) * speed // 100)
+            shorter = (audio.numel() - 1) * min(speed, 100) // 100
             if speed != 100 and self._frames(shorter) < ctc_frames_needed(tokens):
                 audio = self._audio[utterance.clip, 100]
         except InputError as error:
             raise InputError(f"{utterance.source}: {error}") from None
-        row = {"audio": audio, "tokens": torch.tensor(tokens, dtype=torch.long)}
+        row = {"audio": audio.numpy(), "tokens": np.array(tokens, np.int64)}
         if rng is None:
             return row
 
-        frames, seconds = features.frames(len(audio)), len(audio) / features.sample_rate
+        samples = len(row["audio"])
+        frames, seconds = features.frames(samples), samples / features.sample_rate
         return row | {
-            "kept_frames": torch.from_numpy(augment.kept_frames(frames, seconds, rng)),
-            "kept_bins": torch.from_numpy(augment.kept_bins(features.mels, rng)),
+            "kept_frames": augment.kept_frames(frames, seconds, rng),
+            "kept_bins": augment.kept_bins(features.mels, rng),
         }
+
+
+def _padded(rows: list[np.ndarray]) -> Tensor:
+    """In NumPy, whose small copies cost a fraction of torch's."""
+    padded = np.zeros((len(rows), max(map(len, rows))), rows[0].dtype)
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(row)] = row
+    return torch.from_numpy(padded)
 
 
 def _speaker(utterance: Utterance) -> str:
