@@ -17,6 +17,10 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 # With torch and transformers imported, full collections are slow.
 gc.set_threshold(100_000)
+# torch lists its constructors for `with torch.device` once. If that is while transformers has
+# swapped `linspace` for its own, the real one ignores the device ever after.
+with torch.device("cpu"):
+    torch.empty(0)
 
 
 def pytest_runtest_setup(item):
