@@ -16,7 +16,7 @@ from steadytrain.recipe import load_recipe
 from steadytrain.stability.precision import autocast, fast_products
 from steadytrain.training.device import pick_device
 from steadytrain.training.ema import Ema
-from steadytrain.training.heap import keep_freed_memory
+from steadytrain.training.heap import keep_few_kernels, keep_freed_memory
 from steadytrain.training.placement import Placement
 from steadytrain.training.splits import load_splits
 
@@ -42,6 +42,7 @@ class Timed(Hook):
 def bare_loop(recipe: Recipe[Any], steps: int) -> None:
     """The same model, optimizer, clipping, EMA and heap, with no check and no read of the loss."""
     keep_freed_memory()
+    keep_few_kernels()
     config, split = recipe.config, load_splits(recipe, ["train", "valid"])["train"]
     device, precision = pick_device(config.trainer), config.trainer.precision
     loads = Loader(config.seed, 1, 0, device).for_training(split, Position())

@@ -82,3 +82,15 @@ def test_the_real_compiler_on_a_gpu(cli, recipe, precision):
     plain = cli.train(recipe, *settings, steps=20).summary["metrics"]["valid/loss"]
     compiled = cli.train(recipe, *settings, COMPILE, RECOMPUTE, steps=20)
     assert compiled.summary["metrics"]["valid/loss"] == pytest.approx(plain, rel=0.2)
+
+
+@pytest.mark.gpu
+def test_tf32_rounds_the_products_of_an_fp32_run(cli, request):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this GPU has no TF32")
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    exact, rounded = (
+        first_gradient(cli, "dit", "trainer.device=cuda", f"trainer.tf32={is_on}")
+        for is_on in (False, True)
+    )
+    assert 1e-5 < relative_error(rounded, exact) < 1e-2

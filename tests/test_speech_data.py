@@ -153,11 +153,15 @@ def test_the_sphinx_layout(tmp_path, suffix):
 
 
 def test_the_audio_cache_is_bounded(folder):
-    cache = MemoryCache(lambda clip: read_audio(clip, 16_000), 0.1)  # room for one clip of 64 kB
+    cache = MemoryCache(0.1)  # room for one clip of 64 kB
     first, second = Clip(folder / "audio/a b.wav"), Clip(folder / "audio/a b.wav", 0.1)
-    assert cache[first] is cache[first]
-    assert cache[second] is not cache[second]
-    assert torch.equal(cache[second], cache[first][1600:])
+
+    def cached(clip):
+        return cache.get(clip, lambda: read_audio(clip, 16_000))
+
+    assert cached(first) is cached(first)
+    assert cached(second) is not cached(second)
+    assert torch.equal(cached(second), cached(first)[1600:])
 
 
 @pytest.mark.parametrize("length", [1, 999, 100_000])

@@ -31,11 +31,16 @@ def sample(
 ) -> Tensor:
     """`predict(noised, timesteps, conditioned)` calls the model. Data lies within +-`limit`."""
 
-    def estimate(x: Tensor, timestep: Tensor) -> tuple[Tensor, Tensor]:
-        timesteps = timestep.expand(len(x))
-        prediction = predict(x, timesteps, True).float()
-        if config.guidance != 1 and timestep <= config.guidance_below:
-            prediction = predict(x, timesteps, False).float().lerp(prediction, config.guidance)
+    on_host = objective.sampling_timesteps(config.steps)
+    is_guided = ((on_host <= config.guidance_below) & (config.guidance != 1)).tolist()
+    timesteps = on_host.to(noise.device)
+
+    def estimate(x: Tensor, step: int) -> tuple[Tensor, Tensor]:
+        timestep = timesteps[step]
+        for_each = timestep.expand(len(x))
+        prediction = predict(x, for_each, True).float()
+        if is_guided[step]:
+            prediction = predict(x, for_each, False).float().lerp(prediction, config.guidance)
         clean = objective.clean_from(x, prediction, timestep)
         if limit is not None:
             clean = clean.clamp(-limit, limit)
@@ -43,9 +48,8 @@ def sample(
         return clean, (x - alpha * clean) / sigma
 
     x, before = noise, None
-    timesteps = objective.sampling_timesteps(config.steps).to(noise.device)
-    for now, following in pairwise(timesteps):
-        clean, noise = estimate(x, now)
+    for step, (now, following) in enumerate(pairwise(timesteps)):
+        clean, noise = estimate(x, step)
         alpha, sigma = objective.levels(now, x)
         next_alpha, next_sigma = objective.levels(following, x)
         x = next_alpha * clean + next_sigma * noise
@@ -53,9 +57,9 @@ def sample(
         slope, scale = noise - clean, next_alpha + next_sigma
         stride = next_sigma / scale - sigma / (alpha + sigma)
         if config.sampler == "ode":
-            next_clean, next_noise = estimate(x, following)
+            next_clean, next_noise = estimate(x, step + 1)
             x = x + scale * stride * (next_noise - next_clean - slope) / 2
         elif config.sampler == "multistep" and before:  # Adams-Bashforth
             x = x + scale * stride**2 / before[1] * (slope - before[0]) / 2
         before = slope, stride
-    return estimate(x, timesteps[-1])[0]
+    return estimate(x, -1)[0]

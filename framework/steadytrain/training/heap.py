@@ -1,6 +1,7 @@
-"""Spare a CPU run the page faults of giving its activations back to the system at each step."""
+"""Settings of the whole process that keep a CPU run's heap fast and small."""
 
 import ctypes
+import os
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -9,9 +10,19 @@ _LARGEST_BLOCK_ON_THE_HEAP = 2**25  # glibc's limit. It stops rising to it once 
 
 
 def keep_freed_memory() -> None:
-    """It holds for the whole process, so only the command line calls it."""
+    """Spares each step its page faults. It cannot be undone, so only the command line calls it."""
     if platform.libc_ver()[0] != "glibc":
         return
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_TRIM_THRESHOLD, _MOST_BYTES_KEPT_FREE)
     libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_BLOCK_ON_THE_HEAP)
+
+
+def keep_few_kernels() -> None:
+    """For data of many lengths. It has to come before the first convolution.
+
+    oneDNN keeps 1,024 kernels by shape. Their turnover fragments the heap, which then grows for
+    thousands of steps.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "16")

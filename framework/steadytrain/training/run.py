@@ -13,6 +13,7 @@ from steadytrain.reporting.pace import Pace
 from steadytrain.training.clinic import Clinic
 from steadytrain.training.device import pick_device
 from steadytrain.training.evaluation import Evaluator
+from steadytrain.training.heap import keep_few_kernels
 from steadytrain.training.hooks import Hooks
 from steadytrain.training.ledger import Ledger
 from steadytrain.training.placement import Placement
@@ -41,6 +42,8 @@ class Run:
         self.hooks = state.track("hooks", Hooks(config.hooks))
         recipe.assets = state.assets or recipe.assets
         self.splits = load_splits(recipe, ["train", "valid", "test"])
+        if self.splits["train"].dataset.sizes is not None:
+            keep_few_kernels()
         torch.manual_seed(config.seed)
         self.model = state.track("model", recipe.build_model().to(device))
         self.warm_starts = [] if self.step else warm_start(recipe, self.model)

@@ -34,7 +34,7 @@ class SpeechDataset(Dataset):
     ) -> None:
         self._frames = encoder.frames
         self._utterances, self._tokenizer, self._config = utterances, tokenizer, config
-        self._audio = MemoryCache(self._read, config.data.cache_mb * is_train)
+        self._cache = MemoryCache(config.data.cache_mb * is_train)
         self.batch_size = config.data.batch_seconds
         self.sizes = utterances.seconds
         if is_train and config.data.hold_out == "speakers":
@@ -64,22 +64,24 @@ class SpeechDataset(Dataset):
             on_host=("tokens", "token_counts", "frames"),
         )
 
-    def _read(self, wanted: tuple[Clip, int]) -> Tensor:
-        clip, speed_percent = wanted
-        if speed_percent == 100:
-            return read_audio(clip, self._config.features.sample_rate)
-        return resample(self._audio[clip, 100], speed_percent, 100)
+    def _audio(self, clip: Clip, speed_percent: int = 100) -> Tensor:
+        def read() -> Tensor:
+            if speed_percent == 100:
+                return read_audio(clip, self._config.features.sample_rate)
+            return resample(self._audio(clip), speed_percent, 100)
+
+        return self._cache.get((clip, speed_percent), read)
 
     def _row(self, utterance: Utterance, rng: np.random.Generator | None) -> dict[str, np.ndarray]:
         augment, features = self._config.augment, self._config.features
         tokens, _ = self._tokenizer.encode(utterance.text)
         speed = augment.speed_percent(rng) if rng else 100
         try:
-            audio = self._audio[utterance.clip, speed]
+            audio = self._audio(utterance.clip, speed)
             # Speed must not decide whether it can be aligned: the start-up count would lie.
             shorter = (audio.numel() - 1) * min(speed, 100) // 100
             if speed != 100 and self._frames(shorter) < ctc_frames_needed(tokens):
-                audio = self._audio[utterance.clip, 100]
+                audio = self._audio(utterance.clip)
         except InputError as error:
             raise InputError(f"{utterance.source}: {error}") from None
         row = {"audio": audio.numpy(), "tokens": np.array(tokens, np.int64)}

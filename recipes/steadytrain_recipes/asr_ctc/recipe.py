@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -45,9 +44,6 @@ log = logging.getLogger(__name__)
 EMBEDDED = Path(__file__).parent / "spoken_digits"
 _WINDOW_SECONDS = (2.0, 30.0)
 _EXAMPLE_SECONDS = [[2.0, 1.5], [0.7], [1.1, 3.3, 2.6], [9.0]]
-# On a CPU, oneDNN keeps 1,024 kernels by shape. Speech seldom repeats a shape, and the turnover
-# fragments the heap, which then grows for thousands of steps.
-_SMALL_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16", "LRU_CACHE_CAPACITY": "16"}
 
 
 class AsrCtc(Recipe[AsrConfig]):
@@ -75,8 +71,6 @@ class AsrCtc(Recipe[AsrConfig]):
         if split == "train":
             self.assets["long_seconds"] = float(np.quantile(utterances.seconds, 0.98))
             self._check_settings()
-            for name, capacity in _SMALL_KERNEL_CACHES.items():  # read at the first convolution
-                os.environ.setdefault(name, capacity)
         if utterances[0].clip.kind == "file":
             self._example_clip = utterances[0].clip
         is_train = split == "train"

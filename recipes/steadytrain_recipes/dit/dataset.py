@@ -71,7 +71,7 @@ class ImageDataset(Dataset):
         self._corpus, self._images, self._latents = corpus, images, latents
         self._objective, self._config = objective, config
         self._class_numbers = {name: number for number, name in enumerate(images.classes)}
-        self._pixels = MemoryCache(self._read, config.cache_mb * is_train)
+        self._pixels = MemoryCache(config.cache_mb * is_train)
         self.batch_size = config.batch_size
         if unknown := set(corpus.labels) - set(images.classes):
             raise InputError(
@@ -107,7 +107,9 @@ class ImageDataset(Dataset):
         if self._latents:
             pixels = self._latents.draw(index, flipped, rng)
         else:
-            pixels = self._pixels[index][..., :: -1 if flipped else 1]
+            pixels = self._pixels.get(index, lambda: self._read(index))[
+                ..., :: -1 if flipped else 1
+            ]
         return {
             "images": pixels,
             "labels": label,
