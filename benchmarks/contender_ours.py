@@ -12,10 +12,10 @@ from steadytrain import Hook, Recipe
 from steadytrain.cli import main as steadytrain
 from steadytrain.data import Batch
 from steadytrain.data.loading import Loader, Position
+from steadytrain.optim.ema import Ema
 from steadytrain.recipe import load_recipe
 from steadytrain.stability.precision import autocast, fast_products
 from steadytrain.training.device import pick_device
-from steadytrain.training.ema import Ema
 from steadytrain.training.heap import keep_few_kernels, keep_freed_memory
 from steadytrain.training.placement import Placement
 from steadytrain.training.splits import load_splits

@@ -14,7 +14,7 @@ from steadytrain.data import Batch
 from steadytrain.doctor.config import MAX_REPLAYS
 from steadytrain.doctor.diagnosis import Diagnosis
 from steadytrain.doctor.headroom import HeadroomWatch
-from steadytrain.training.incidents import BadStep
+from steadytrain.training.bad_step import BadStep
 from timing import RECIPES, WARM_UP, Setup, Work, machine, ratio, seconds
 
 STEPS = 300

@@ -14,8 +14,8 @@ import torch
 from steadytrain.config.compose import compose
 from steadytrain.data import Batch, Dataset, SplitName
 from steadytrain.recipe import load_recipe
+from steadytrain.store.run_folder import RunFolder
 from steadytrain.training.launch import train
-from steadytrain.training.run_folder import RunFolder
 
 PERIOD = 50
 

@@ -8,8 +8,8 @@ from io import StringIO
 from pathlib import Path
 
 from steadytrain.cli import main
-from steadytrain.config.schema import TrainerConfig
 from steadytrain.report.charts import Chart
+from steadytrain.schema import TrainerConfig
 from steadytrain.training.ranks import joined
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import steadytrain
 from helpers import relative_error, tone_words
 from steadytrain.export import folder as exporting
-from steadytrain.training.storage import Weights
+from steadytrain.store.storage import Weights
 
 FP16, FP32 = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
 

@@ -6,10 +6,10 @@ from torch import nn
 
 from helpers import CPU, assert_same, build, relative_error
 from steadytrain import Config
-from steadytrain.training.ema import Ema, EmaConfig
-from steadytrain.training.muon import Muon
+from steadytrain.optim.ema import Ema, EmaConfig
+from steadytrain.optim.muon import Muon
+from steadytrain.optim.schedule import ScheduleConfig
 from steadytrain.training.placement import Placement
-from steadytrain.training.schedule import ScheduleConfig
 
 
 def test_muon_agrees_with_torchs_to_its_bf16_rounding():

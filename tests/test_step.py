@@ -81,9 +81,7 @@ def test_finite_gradients_with_an_infinite_norm_make_a_bad_step():
 
 @pytest.mark.parametrize("lr", [1e3, 1e20, 1e39])
 def test_no_learning_rate_makes_a_weight_non_finite(lr):
-    model, stepper = regression(
-        optim={"_target_": "steadytrain.training.optimizers.AdamWConfig", "lr": lr}
-    )
+    model, stepper = regression(optim={"_target_": "steadytrain.optim.AdamWConfig", "lr": lr})
     results = [stepper(batches(), step) for step in range(1, 60)]
     assert results[-1].fault
     assert all(tensor.isfinite().all() for tensor in model.state_dict().values())

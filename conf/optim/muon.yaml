@@ -3,5 +3,5 @@ defaults:
   - adamw
   - _self_
 
-_target_: steadytrain.training.optimizers.MuonConfig
+_target_: steadytrain.optim.MuonConfig
 momentum: 0.95

@@ -8,13 +8,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from steadytrain.config.schema import Config, DataConfig
     from steadytrain.config.section import Component, Section
+    from steadytrain.data.config import DataConfig
     from steadytrain.doctor.cures import stabilize
     from steadytrain.doctor.diagnosis import diagnose
     from steadytrain.doctor.report import Report
     from steadytrain.errors import InputError, TrainingError
     from steadytrain.recipe import Losses, Pretrained, Recipe, Scores, Signature, Word
+    from steadytrain.schema import Config
     from steadytrain.stability.flags import Stability
     from steadytrain.stability.grad_clamp import clamp_grad
     from steadytrain.stability.guards import Guards
@@ -47,13 +48,14 @@ __all__ = [
 
 # Imported on first use, so that `--help` does not wait for torch.
 _HOMES = {
-    "config.schema": ["Config", "DataConfig"],
     "config.section": ["Component", "Section"],
+    "data.config": ["DataConfig"],
     "doctor.cures": ["stabilize"],
     "doctor.diagnosis": ["diagnose"],
     "doctor.report": ["Report"],
     "errors": ["InputError", "TrainingError"],
     "recipe": ["Losses", "Pretrained", "Recipe", "Scores", "Signature", "Word"],
+    "schema": ["Config"],
     "stability.flags": ["Stability"],
     "stability.grad_clamp": ["clamp_grad"],
     "stability.guards": ["Guards"],

@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 
+__all__ = ["abridge", "import_extra", "suggest"]
+
 
 class SteadytrainError(Exception):
     exit_status = 1
@@ -31,6 +33,7 @@ class MachineError(SteadytrainError, RuntimeError):
 
 
 def import_extra(module: str, extra: str, user: str) -> ModuleType:
+    """A module of one of steadytrain's extras. `user` names the setting that needs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -8,6 +8,8 @@ from typing import Any
 
 from steadytrain.errors import InputError, import_extra
 
+__all__ = ["import_quietly", "loading"]
+
 
 def import_quietly(library: str, user: str) -> Any:
     """transformers or diffusers, without their own account of loading, which ours replaces."""

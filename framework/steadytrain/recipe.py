@@ -9,12 +9,12 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, runtim
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from steadytrain.config.schema import Config, RecipeChoice
 from steadytrain.config.section import import_class
 from steadytrain.config.validation import validate
 from steadytrain.data.dataset import Batch, Dataset, SplitName
 from steadytrain.data.problems import Inspection
 from steadytrain.data.recording import Recording
+from steadytrain.schema import Config, RecipeChoice
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 

@@ -38,8 +38,8 @@ def run(args: Namespace) -> int:
 
 
 def _incident(path: Path) -> Path | None:
-    from steadytrain.training.incidents import REPORT_FILE, Incidents
-    from steadytrain.training.run_folder import RunFolder
+    from steadytrain.store.incidents import REPORT_FILE, Incidents
+    from steadytrain.store.run_folder import RunFolder
 
     if path.name == REPORT_FILE:
         path = path.parent
@@ -59,7 +59,7 @@ def _incident(path: Path) -> Path | None:
 
 def _diagnose(incident: Path, overrides: list[str]) -> "Report":
     from steadytrain.doctor.diagnosis import Diagnosis
-    from steadytrain.training.incidents import BadStep
+    from steadytrain.training.bad_step import BadStep
     from steadytrain.training.trained import TrainedModel
 
     if not (incident / "step.json").is_file():

@@ -70,7 +70,7 @@ def run(args: Namespace) -> int:
 
 
 def _store(records: list[dict[str, Any]], path: Path, is_asked_for: bool) -> None:
-    from steadytrain.training.storage import write_records
+    from steadytrain.store.storage import write_records
 
     try:
         if records:

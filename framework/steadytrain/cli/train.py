@@ -48,9 +48,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from steadytrain.config.overrides import expand_sweep
+    from steadytrain.store.run_folder import config_yaml
     from steadytrain.training.heap import keep_freed_memory
     from steadytrain.training.ranks import joined
-    from steadytrain.training.run_folder import config_yaml
 
     jobs = expand_sweep(args.overrides) if args.multirun else [args.overrides]
     recipes = [_load(job, args.config_dir, args.multirun) for job in jobs]  # all before any work
@@ -77,7 +77,7 @@ def run(args: Namespace) -> int:
 def _assign_folders(
     recipes: list["Recipe[Any]"], jobs: list[list[str]], in_sweep: bool, ranks: "Ranks"
 ) -> None:
-    from steadytrain.training.run_folder import RunFolder, new_run_dir
+    from steadytrain.store.run_folder import RunFolder, new_run_dir
 
     first = recipes[0].config
     default = first.run.dir or new_run_dir("sweep" if in_sweep else first.recipe.name)
@@ -98,7 +98,7 @@ def _load(overrides: list[str], config_dir: Path | None, in_sweep: bool) -> "Rec
     from steadytrain.config.compose import amend, compose
     from steadytrain.config.overrides import parse
     from steadytrain.recipe import load_recipe
-    from steadytrain.training.run_folder import RunFolder
+    from steadytrain.store.run_folder import RunFolder
 
     given = {override.key_or_group: override.value() for override in map(parse, overrides)}
     if given.get("run.dir") and not in_sweep and not given.keys() & {"recipe", "experiment"}:
@@ -110,8 +110,8 @@ def _load(overrides: list[str], config_dir: Path | None, in_sweep: bool) -> "Rec
 
 def _train(recipe: "Recipe[Any]", job: list[str], ranks: "Ranks") -> int | None:
     """The exit status, or None if a signal stopped the run."""
+    from steadytrain.store.run_folder import RunFolder
     from steadytrain.training.launch import train
-    from steadytrain.training.run_folder import RunFolder
 
     folder, shown = RunFolder(recipe.config.run.dir), _short(recipe.config.run.dir)
 

@@ -1,1 +1,1 @@
-"""Schemas, composition and validation. Hydra only composes; pydantic checks the result."""
+"""Composition and validation. Hydra only composes; pydantic checks the result."""

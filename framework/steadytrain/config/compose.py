@@ -17,8 +17,8 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from steadytrain.config import overrides as grammar
 from steadytrain.config.groups import SHIPPED_CONF, group_options
-from steadytrain.data.text import whole_text
 from steadytrain.errors import InputError, suggest
+from steadytrain.text_files import whole_text
 
 log = logging.getLogger(__name__)
 

@@ -2,16 +2,12 @@
 
 import importlib
 import inspect
-import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     ModelWrapValidatorHandler,
@@ -24,12 +20,6 @@ from pydantic_core import PydanticCustomError
 from steadytrain.errors import InputError, suggest
 
 T = TypeVar("T")
-
-# Absolute, so that a stored config means the same from any folder.
-AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
-FolderOrHubName = Annotated[str, Field(min_length=1), AfterValidator(lambda n: _absolute_folder(n))]
-Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
-Share = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Section(BaseModel):
@@ -78,11 +68,6 @@ class Component(Section):
             if target is not cls:
                 return target.model_validate(values)
         return handler(values)
-
-
-def _absolute_folder(name: str) -> str:
-    path = os.path.expanduser(name)  # noqa: PTH111 (it never raises)
-    return str(Path(path).absolute()) if os.path.isdir(path) else name  # noqa: PTH112
 
 
 def import_class(path: str, base: type[T]) -> type[T]:

@@ -28,7 +28,7 @@ from steadytrain.data.speech import (
     inspect_speech,
     read_speech,
 )
-from steadytrain.data.text import numbered_lines
+from steadytrain.text_files import numbered_lines
 
 __all__ = [
     "ArrayCache",

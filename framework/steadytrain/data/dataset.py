@@ -5,14 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from steadytrain.config.schema import DataConfig
+from steadytrain.data.config import DataConfig
 
 SplitName = Literal["train", "valid", "test"]
 # What corpora call each split, in the names of files and folders.
@@ -92,7 +91,7 @@ class Dataset(ABC):
         """
 
 
-def corpus_paths(data: "DataConfig", split: SplitName, embedded: Path) -> tuple[list[Path], bool]:
+def corpus_paths(data: DataConfig, split: SplitName, embedded: Path) -> tuple[list[Path], bool]:
     """Where a split is, and whether it has to be there: a whole corpus may lack valid or test."""
     if (named := getattr(data, split)) is not None:
         return named if isinstance(named, list) else [named], True

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from steadytrain.data.columns import Role
 from steadytrain.data.json_rows import Row
 from steadytrain.data.problems import Problem, bad_row
-from steadytrain.data.text import numbered_lines
+from steadytrain.text_files import numbered_lines
 
 log = logging.getLogger(__name__)
 

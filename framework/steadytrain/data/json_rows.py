@@ -9,8 +9,8 @@ from typing import Any
 from pydantic_core import from_json
 
 from steadytrain.data.problems import Problem, bad_row
-from steadytrain.data.text import numbered_lines, opening, whole_text
 from steadytrain.errors import InputError
+from steadytrain.text_files import numbered_lines, opening, whole_text
 
 Row = tuple[str, dict[str, Any]]
 """The file and line, and the values."""

@@ -7,10 +7,8 @@ import stat
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from steadytrain.config.schema import DataConfig
+from steadytrain.data.config import DataConfig
 
 _ROOT_MARK = re.compile(r"^(\$data_root|\$?\{data_root\})[/\\]*")
 
@@ -19,7 +17,7 @@ class Locator:
     """Works on strings, because pathlib would take most of the time of a large manifest."""
 
     def __init__(
-        self, folders: Sequence[Path], config: "DataConfig", suffixes: Sequence[str] = ()
+        self, folders: Sequence[Path], config: DataConfig, suffixes: Sequence[str] = ()
     ) -> None:
         """`folders` are tried after `data.root`, and `suffixes` on names that lack theirs."""
         ordered = [*filter(None, [config.root]), *folders, Path.cwd()]

@@ -18,8 +18,8 @@ from steadytrain.export.graph import write_onnx
 from steadytrain.recipe import Signature
 from steadytrain.stability.nested import tensors_in
 from steadytrain.stability.precision import Precision, inference
-from steadytrain.training import storage
-from steadytrain.training.run_folder import RunFolder
+from steadytrain.store import storage
+from steadytrain.store.run_folder import RunFolder
 from steadytrain.training.trained import TrainedModel
 
 log = logging.getLogger(__name__)

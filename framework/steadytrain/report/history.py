@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from steadytrain.errors import InputError
-from steadytrain.training.incidents import REPORT_FILE, Incidents
-from steadytrain.training.run_folder import RunFolder
-from steadytrain.training.storage import read_json
+from steadytrain.store.incidents import REPORT_FILE, Incidents
+from steadytrain.store.run_folder import RunFolder
+from steadytrain.store.storage import read_json
 
 MAX_RUNS = 100
 

@@ -14,7 +14,7 @@ from steadytrain.report import samples
 from steadytrain.report.charts import Chart, Line, colour
 from steadytrain.report.history import History, read_histories
 from steadytrain.reporting.logs import printable
-from steadytrain.training.storage import write_text
+from steadytrain.store.storage import write_text
 
 _MARKS = {"skipped": "#d33030", "spike": "#e8a200", "healed": "#19a34a", "rollback": "#8a3ffc"}
 _TITLES = {

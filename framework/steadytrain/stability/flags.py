@@ -13,7 +13,8 @@ from pydantic import (
     PositiveInt,
 )
 
-from steadytrain.config.section import Names, Section
+from steadytrain.config.section import Section
+from steadytrain.fields import Names
 
 ClampSpec = float | Sequence[float | bool]
 

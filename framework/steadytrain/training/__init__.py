@@ -1,1 +1,1 @@
-"""The loop, the step, and what they keep on disk."""
+"""The loop, the step, and the parts of a run that they drive."""

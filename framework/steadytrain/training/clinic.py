@@ -14,7 +14,8 @@ from steadytrain.doctor.replay import Replayer
 from steadytrain.doctor.report import Report
 from steadytrain.recipe import Recipe
 from steadytrain.stability.precision import inference
-from steadytrain.training.incidents import BadStep, Incidents
+from steadytrain.store.incidents import Incidents
+from steadytrain.training.bad_step import BadStep
 from steadytrain.training.placement import Placement
 
 log = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ import os
 
 import torch
 
-from steadytrain.config.schema import TrainerConfig
 from steadytrain.errors import InputError
+from steadytrain.schema import TrainerConfig
 
 
 def pick_device(config: TrainerConfig) -> torch.device:

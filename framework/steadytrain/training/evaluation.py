@@ -17,11 +17,11 @@ from steadytrain.data.loading import Loader
 from steadytrain.errors import abridge
 from steadytrain.recipe import Recipe, Scores
 from steadytrain.stability.precision import Precision, inference
+from steadytrain.store.run_folder import RunFolder
+from steadytrain.store.storage import write_records
 from steadytrain.training.ledger import too_many_unreadable
 from steadytrain.training.placement import Placement
 from steadytrain.training.ranks import ALONE, Ranks
-from steadytrain.training.run_folder import RunFolder
-from steadytrain.training.storage import write_records
 from steadytrain.training.tally import LossTally, sample_columns
 
 log = logging.getLogger(__name__)

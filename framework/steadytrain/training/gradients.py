@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from steadytrain.config.schema import Config
 from steadytrain.data.dataset import Batch
 from steadytrain.data.loading import Filler
 from steadytrain.recipe import Losses
+from steadytrain.schema import Config
 from steadytrain.seeding import dropout_seed, seed_torch
 from steadytrain.stability import shards
 from steadytrain.stability.buffers import BufferSnapshot

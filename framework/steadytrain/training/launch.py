@@ -9,17 +9,17 @@ from typing import Any
 import torch
 
 from steadytrain.config.changes import changes
-from steadytrain.config.schema import Config
 from steadytrain.errors import InputError, MachineError, SteadytrainError
 from steadytrain.recipe import Recipe
 from steadytrain.report.page import write_report
 from steadytrain.reporting.logs import RunLog
+from steadytrain.schema import Config
 from steadytrain.signals import StopSignals
-from steadytrain.training.lock import locked
+from steadytrain.store.lock import locked
+from steadytrain.store.run_folder import RunFolder
 from steadytrain.training.loop import train_to_end
 from steadytrain.training.ranks import ALONE, Ranks
 from steadytrain.training.run import Run
-from steadytrain.training.run_folder import RunFolder
 from steadytrain.training.state import Progress
 from steadytrain.training.wandb import WandbMirror
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
 
-from steadytrain.config.schema import Config
 from steadytrain.errors import InputError
+from steadytrain.schema import Config
 from steadytrain.stability.flags import ClampBounds
 from steadytrain.stability.selection import describe
 from steadytrain.training.step import StepResult

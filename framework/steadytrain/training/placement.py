@@ -11,8 +11,8 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from steadytrain.config.schema import Config
 from steadytrain.errors import InputError
+from steadytrain.schema import Config
 from steadytrain.stability import shards
 from steadytrain.stability.flags import Stability
 from steadytrain.stability.guards import Guards

@@ -13,11 +13,11 @@ import safetensors.torch
 import torch
 from torch import Tensor, distributed
 
-from steadytrain.config.schema import TrainerConfig
 from steadytrain.errors import MachineError
+from steadytrain.schema import TrainerConfig
+from steadytrain.store.storage import join_state, split_state
 from steadytrain.training.device import pick_device
 from steadytrain.training.rendezvous import fresh_store
-from steadytrain.training.storage import join_state, split_state
 
 _USUAL_MESSAGE_BYTES = 1024
 

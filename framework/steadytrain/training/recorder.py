@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from steadytrain.config.schema import TrainerConfig
 from steadytrain.reporting.console import ProgressDisplay
 from steadytrain.reporting.metrics import MetricsWriter, append_record
-from steadytrain.training.run_folder import RunFolder
+from steadytrain.schema import TrainerConfig
+from steadytrain.store.run_folder import RunFolder
 from steadytrain.training.state import Progress
 
 

@@ -10,6 +10,8 @@ from steadytrain.data.loading import Loader
 from steadytrain.recipe import Recipe
 from steadytrain.reporting.metrics import finite
 from steadytrain.reporting.pace import Pace
+from steadytrain.store.run_folder import RunFolder
+from steadytrain.store.storage import Weights, split_state
 from steadytrain.training.clinic import Clinic
 from steadytrain.training.device import pick_device
 from steadytrain.training.evaluation import Evaluator
@@ -20,11 +22,9 @@ from steadytrain.training.placement import Placement
 from steadytrain.training.ranks import Ranks
 from steadytrain.training.recorder import Recorder
 from steadytrain.training.recovery import Recovery
-from steadytrain.training.run_folder import RunFolder
 from steadytrain.training.splits import load_splits
 from steadytrain.training.state import Progress, TrainingState
 from steadytrain.training.step import Stepper
-from steadytrain.training.storage import Weights, split_state
 from steadytrain.training.warm_start import warm_start
 
 log = logging.getLogger(__name__)

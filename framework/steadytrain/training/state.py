@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from steadytrain.config.schema import TrainerConfig
 from steadytrain.data.loading import Position
 from steadytrain.errors import InputError
+from steadytrain.schema import TrainerConfig
 from steadytrain.stability import shards
 from steadytrain.stability.nested import map_tensors
-from steadytrain.training.checkpoints import Checkpoints
+from steadytrain.store.checkpoints import Checkpoints
+from steadytrain.store.storage import Weights
 from steadytrain.training.ranks import Ranks
-from steadytrain.training.storage import Weights
 
 Part = TypeVar("Part")
 

@@ -8,14 +8,14 @@ import torch
 
 from steadytrain.data.dataset import Batch
 from steadytrain.errors import abridge
+from steadytrain.optim.ema import Ema
+from steadytrain.optim.optimizers import Optimizers
 from steadytrain.recipe import Recipe
 from steadytrain.stability import shards
 from steadytrain.stability.buffers import BufferSnapshot
 from steadytrain.stability.loss_scale import LossScale
 from steadytrain.stability.spikes import SpikeDetector
-from steadytrain.training.ema import Ema
 from steadytrain.training.gradients import GradientPass, Gradients
-from steadytrain.training.optimizers import Optimizers
 from steadytrain.training.placement import Placement
 
 

@@ -14,13 +14,13 @@ from steadytrain.config.compose import amend
 from steadytrain.config.validation import validate
 from steadytrain.data.recording import Recording
 from steadytrain.errors import InputError
-from steadytrain.export.runtime import OnnxModel
 from steadytrain.recipe import Sampler, Transcriber, Word, load_recipe
 from steadytrain.stability.guards import Guards
+from steadytrain.store.onnx_model import OnnxModel
+from steadytrain.store.run_folder import weights_file
+from steadytrain.store.storage import Weights
 from steadytrain.training.device import pick_device
 from steadytrain.training.evaluation import evaluating
-from steadytrain.training.run_folder import weights_file
-from steadytrain.training.storage import Weights
 
 Audio = Path | str | Tensor | np.ndarray
 

@@ -3,11 +3,11 @@
 import uuid
 from typing import TYPE_CHECKING, Self
 
-from steadytrain.config.schema import Config
 from steadytrain.errors import InputError, import_extra
 from steadytrain.reporting.metrics import finite
+from steadytrain.schema import Config
+from steadytrain.store.run_folder import RunFolder
 from steadytrain.training.hooks import Hook
-from steadytrain.training.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from steadytrain.training.run import Run

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from steadytrain.config.changes import changes
 from steadytrain.errors import InputError, abridge
 from steadytrain.recipe import Pretrained, Recipe, load_recipe
-from steadytrain.training.run_folder import weights_file
-from steadytrain.training.storage import Weights
+from steadytrain.store.run_folder import weights_file
+from steadytrain.store.storage import Weights
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
 from steadytrain import Section
-from steadytrain.config.section import AbsolutePath
+from steadytrain.fields import AbsolutePath
 from steadytrain_recipes.asr_ctc.tokenizers import BLANK, Tokenizer
 
 

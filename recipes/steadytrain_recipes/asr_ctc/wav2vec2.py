@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from steadytrain import InputError, Pretrained, Stability
-from steadytrain.config.section import FolderOrHubName, Names, Share
 from steadytrain.errors import import_extra, suggest
+from steadytrain.fields import FolderOrHubName, Names, Share
 from steadytrain.nn import GroupNorm
 from steadytrain_recipes.asr_ctc import hub
 from steadytrain_recipes.asr_ctc.encoders import Encoder, EncoderConfig

@@ -11,7 +11,7 @@ from pydantic import PositiveFloat
 from torch import Tensor
 
 from steadytrain import InputError, Section
-from steadytrain.config.section import FolderOrHubName
+from steadytrain.fields import FolderOrHubName
 from steadytrain.pretrained import import_quietly, loading
 
 _KEY = "vae.pretrained"

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from steadytrain.config.schema import DataConfig
-from steadytrain.config.section import Names
+from steadytrain.data.config import DataConfig
 from steadytrain.data.dataset import SplitName, split_named, splits_named_in
 from steadytrain.data.images import folders
 from steadytrain.data.images.files import ImageFiles
@@ -18,6 +17,7 @@ from steadytrain.data.images.idx import IdxImages, is_idx
 from steadytrain.data.images.pixels import ImageCorpus
 from steadytrain.data.problems import Inspection, Problem, Problems
 from steadytrain.errors import InputError, abridge
+from steadytrain.fields import Names
 from steadytrain.reporting.console import in_parallel
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
-from steadytrain.config.schema import DataConfig
 from steadytrain.data.columns import Role, plain_name
+from steadytrain.data.config import DataConfig
 from steadytrain.data.dataset import split_named
 from steadytrain.data.images.files import ListedImage
 from steadytrain.data.json_rows import Row

@@ -1,7 +1,7 @@
 """The keys for what detection cannot know about a speech corpus."""
 
-from steadytrain.config.schema import DataConfig
-from steadytrain.config.section import Names
+from steadytrain.data.config import DataConfig
+from steadytrain.fields import Names
 
 
 class SpeechDataConfig(DataConfig):

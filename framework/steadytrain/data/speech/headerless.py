@@ -10,8 +10,8 @@ from pathlib import Path
 from steadytrain.data.delimited import split_cells
 from steadytrain.data.problems import Problem, bad_row
 from steadytrain.data.speech.utterances import Listed
-from steadytrain.data.text import numbered_lines
 from steadytrain.errors import InputError
+from steadytrain.text_files import numbered_lines
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from steadytrain.data.problems import Problem, bad_row
 from steadytrain.data.speech.manifests import seconds
 from steadytrain.data.speech.utterances import Listed
-from steadytrain.data.text import numbered_lines
 from steadytrain.errors import InputError
+from steadytrain.text_files import numbered_lines
 
 FILES = ("wav.scp", "text", "segments", "utt2spk")
 _Table = dict[str, tuple[int, str]]

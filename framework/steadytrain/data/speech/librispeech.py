@@ -5,7 +5,7 @@ from pathlib import Path
 
 from steadytrain.data.dataset import splits_named_in
 from steadytrain.data.speech.utterances import Listed
-from steadytrain.data.text import numbered_lines
+from steadytrain.text_files import numbered_lines
 
 SUFFIX = ".trans.txt"
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from steadytrain.data.speech.utterances import Listed
-from steadytrain.data.text import numbered_lines
 from steadytrain.errors import InputError
+from steadytrain.text_files import numbered_lines
 
 SUFFIXES = (".fileids", ".transcription")
 _TRANSCRIPT = re.compile(r"(?P<text>.*)\((?P<id>[^()]*)\)")

@@ -1,12 +1,10 @@
 """The whole config. A recipe subclasses `Config` to type its model, data and own sections."""
 
 import re
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
-    NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     SerializeAsAny,
@@ -14,17 +12,16 @@ from pydantic import (
     model_validator,
 )
 
-from steadytrain.config.section import AbsolutePath, Section
+from steadytrain.config.section import Section
+from steadytrain.data.config import DataConfig
 from steadytrain.doctor.config import DoctorConfig
+from steadytrain.fields import AbsolutePath
+from steadytrain.optim.ema import EmaConfig
+from steadytrain.optim.optimizers import AdamWConfig, OptimizerConfig
+from steadytrain.optim.schedule import ScheduleConfig
 from steadytrain.stability.flags import Stability
 from steadytrain.stability.loss_scale import LossScaleConfig
 from steadytrain.stability.precision import Precision
-from steadytrain.training.checkpoints import CheckpointConfig
-from steadytrain.training.ema import EmaConfig
-from steadytrain.training.optimizers import AdamWConfig, OptimizerConfig
-from steadytrain.training.schedule import ScheduleConfig
-
-Corpora = AbsolutePath | Annotated[list[AbsolutePath], Field(min_length=1)] | None
 
 
 class RecipeChoice(Section):
@@ -81,28 +78,12 @@ class TrainerConfig(Section):
         return self
 
 
-class DataConfig(Section):
-    train: Corpora = None
-    """A file or folder, or a list of them. The format is detected."""
-    valid: Corpora = None
-    """Null: a share of the training data is held out."""
-    test: Corpora = None
-    root: AbsolutePath | None = None
-    """A corpus that brings its own splits or, beside `train`, where its relative paths start."""
-    old_prefix: str | None = None
-    """In a listing's paths, this start is replaced by `new_prefix`."""
-    new_prefix: AbsolutePath | None = None
-    skip_bad_samples: bool = False
-    """Leave out and name the samples that start-up finds missing or bad, rather than refuse."""
-    valid_share: float = Field(0.05, gt=0, lt=1)
-    split_seed: NonNegativeInt = 0
-    """Picks the held-out share. It is apart from `seed`, so that seeds share a validation set."""
-    workers: NonNegativeInt = 0
-    """Processes that prepare batches. Their number does not change the batches."""
-    cache_mb: NonNegativeFloat = 512.0
-    """Decoded training samples to keep in memory, in each loading process."""
-    max_unreadable: NonNegativeInt = 100
-    """Samples that may turn out unreadable, and be left out, before the run stops."""
+class CheckpointConfig(Section):
+    every_steps: PositiveInt = 500
+    keep: PositiveInt = 2
+    """How many of the newest to keep, beside the best and the one that a rollback would need."""
+    average_best: PositiveInt | None = None
+    """The final weights are the mean of this many best checkpoints. Null: the last step's."""
 
 
 class WandbConfig(Section):

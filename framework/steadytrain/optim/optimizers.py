@@ -8,11 +8,12 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from steadytrain.config.section import Component, Share
+from steadytrain.config.section import Component
 from steadytrain.errors import InputError
+from steadytrain.fields import Share
+from steadytrain.optim.muon import Muon
 from steadytrain.stability import shards
 from steadytrain.stability.selection import blocks_and_output
-from steadytrain.training.muon import Muon
 
 _LARGEST_SAFE_WEIGHT = 1e30
 
@@ -24,11 +25,12 @@ class OptimizerConfig(Component):
     """Decoupled, and not applied to biases and norms."""
 
     @abstractmethod
-    def build(self, model: nn.Module) -> list[Optimizer]: ...
+    def build(self, model: nn.Module) -> list[Optimizer]:
+        """Each group's rate is its peak, which the schedule scales."""
 
 
 class AdamWConfig(OptimizerConfig):
-    target: str | None = Field(f"{__name__}.AdamWConfig", alias="_target_")
+    target: str | None = Field("steadytrain.optim.AdamWConfig", alias="_target_")
     betas: list[Share] = Field([0.9, 0.98], min_length=2, max_length=2)
     eps: float = Field(1e-8, ge=1e-20)
 
@@ -47,7 +49,7 @@ class AdamWConfig(OptimizerConfig):
 class MuonConfig(AdamWConfig):
     """Muon for the linear layers inside blocks, and AdamW for every other parameter."""
 
-    target: str | None = Field(f"{__name__}.MuonConfig", alias="_target_")
+    target: str | None = Field("steadytrain.optim.MuonConfig", alias="_target_")
     momentum: Share = 0.95
 
     def build(self, model: nn.Module) -> list[Optimizer]:

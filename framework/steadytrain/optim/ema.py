@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from steadytrain.config.section import Section, Share
+from steadytrain.config.section import Section
+from steadytrain.fields import Share
 from steadytrain.stability import shards
 
 

@@ -9,25 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import PositiveInt
 from torch import Tensor
 
-from steadytrain.config.section import Section
 from steadytrain.errors import InputError
-from steadytrain.training import storage
+from steadytrain.store import storage
 
 log = logging.getLogger(__name__)
 
 _CHECKSUMS_FILE = "checksums.json"
 _FILES = (storage.WEIGHTS_FILE, "state.safetensors", "state.json")
-
-
-class CheckpointConfig(Section):
-    every_steps: PositiveInt = 500
-    keep: PositiveInt = 2
-    """How many of the newest to keep, beside the best and the one that a rollback would need."""
-    average_best: PositiveInt | None = None
-    """The final weights are the mean of this many best checkpoints. Null: the last step's."""
 
 
 class Checkpoints:

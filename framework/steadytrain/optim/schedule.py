@@ -5,7 +5,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from steadytrain.config.section import Section, Share
+from steadytrain.config.section import Section
+from steadytrain.fields import Share
 
 
 class ScheduleConfig(Section):

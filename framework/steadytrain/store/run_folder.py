@@ -11,10 +11,10 @@ import yaml
 
 from steadytrain.config.changes import refuse_changes
 from steadytrain.config.compose import read_yaml
-from steadytrain.config.schema import Config
 from steadytrain.errors import InputError
-from steadytrain.training.checkpoints import Checkpoints
-from steadytrain.training.storage import (
+from steadytrain.schema import Config
+from steadytrain.store.checkpoints import Checkpoints
+from steadytrain.store.storage import (
     ONNX_FILE,
     WEIGHTS_FILE,
     DamagedFile,
