@@ -15,7 +15,7 @@ from steadytrain.config.compose import compose
 from steadytrain.data import Batch, Dataset, SplitName
 from steadytrain.recipe import load_recipe
 from steadytrain.store.run_folder import RunFolder
-from steadytrain.training.launch import train
+from steadytrain.training.launch import launch
 
 PERIOD = 50
 
@@ -63,7 +63,7 @@ def run(overrides: Sequence[str], folder: Path, period: int | None) -> dict[str,
         return data
 
     recipe.dataset = dataset  # type: ignore[method-assign]
-    summary = train(recipe, RunFolder(folder))
+    summary = launch(recipe, RunFolder(folder))
     events = map(json.loads, RunFolder(folder).events.read_text().splitlines())
     named = {sample: event["kind"] for event in events for sample in event.get("samples", [])}
     return summary | {"poisoned": {i: named.get(i) for data in spoiled for i in data.ids}}

@@ -17,7 +17,7 @@ from steadytrain.config.compose import compose
 from steadytrain.data import read_audio, read_speech
 from steadytrain.recipe import load_recipe
 from steadytrain.stability.precision import DTYPES
-from steadytrain_recipes.asr_ctc.recipe import EMBEDDED
+from steadytrain_recipes import SPOKEN_DIGITS
 from timing import Setup, machine, seconds
 
 # diffusers fixes the MLP: ungated, and four times the width.
@@ -42,7 +42,9 @@ Result = dict[str, float]
 def write_flac_corpus(folder: Path) -> Path:
     """The embedded speech is Opus, whose decoding would hide all other differences."""
     with (manifest := folder / "train.jsonl").open("w") as file:
-        for number, utterance in enumerate(list(read_speech(EMBEDDED, "train") or [])[:UTTERANCES]):
+        for number, utterance in enumerate(
+            list(read_speech(SPOKEN_DIGITS, "train") or [])[:UTTERANCES]
+        ):
             audio = read_audio(utterance.clip, 16_000).numpy()
             soundfile.write(folder / f"{number}.flac", audio, 16_000)
             print(json.dumps({"audio": f"{number}.flac", "text": utterance.text}), file=file)

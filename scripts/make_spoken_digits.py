@@ -1,4 +1,4 @@
-"""Synthesise the ASR recipe's embedded corpus. Needs the espeak-ng program on PATH."""
+"""Synthesise the speech recipes' embedded corpus. Needs the espeak-ng program on PATH."""
 
 import io
 import json
@@ -12,7 +12,7 @@ import soundfile
 import torch
 from torchaudio.functional import resample
 
-OUT = Path(__file__).parents[1] / "recipes/steadytrain_recipes/asr_ctc/spoken_digits"
+OUT = Path(__file__).parents[1] / "recipes/steadytrain_recipes/spoken_digits"
 RATE = 16_000
 DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 ACCENTS = ["en-us", "en-us-nyc", "en-gb", "en-gb-x-rp", "en-gb-scotland", "en-029"]

@@ -2,6 +2,7 @@ import functools
 import gc
 import os
 import sys
+from types import ModuleType
 
 import pytest
 import torch
@@ -71,7 +72,10 @@ def tones(tmp_path_factory):
 def cli(tmp_path, monkeypatch, capsys, tones):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    return Cli(tmp_path, capsys, tones)
+    yield Cli(tmp_path, capsys, tones)
+    for name, module in list(sys.modules.items()):  # a test's own modules must not reach the next
+        if type(module) is ModuleType and str(tmp_path) in str(vars(module).get("__file__")):
+            del sys.modules[name]
 
 
 @pytest.fixture(params=["asr_ctc", "dit"])

@@ -60,6 +60,9 @@ def small(recipe, tones):
         "model.depth=2",
         "optim.lr=5e-3",
     ]
+    if recipe == "speech_dit":
+        data = [f"data.train={tones}", "data.valid_share=0.2", "data.batch_seconds=5"]
+        return [*shared, *data, "features.mels=8", "sampling.steps=2", "features.iterations=2"]
     if recipe == "dit":
         return [*shared, "data.batch_size=16", "data.valid_share=0.02", "sampling.steps=2"]
     return [
@@ -93,6 +96,10 @@ def hook(name, /, **arguments):
     """The overrides that add one of the hooks in `rigs`."""
     settings = {"_target_": f"rigs.{name}", **arguments}
     return [f"hooks.{name}.{key}={value}" for key, value in settings.items()]
+
+
+def decoded(tokenizer, ids):
+    return " ".join("".join(tokenizer.labels[number] for number in ids).split())
 
 
 def relative_error(found, expected):

@@ -11,10 +11,10 @@ import soundfile
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from helpers import assert_same, build, hook, read_rows, tone_words, write_manifest
+from helpers import assert_same, build, decoded, hook, read_rows, tone_words, write_manifest
 from steadytrain.data import Clip
 from steadytrain.data.speech.utterances import Chunk, Listed, Utterances
-from steadytrain_recipes.asr_ctc.recipe import EMBEDDED
+from steadytrain_recipes import SPOKEN_DIGITS
 from steadytrain_recipes.asr_ctc.tokenizers import BLANK, TokenizerConfig, load_tokenizer
 
 TEXTS = ["naïve café", "the cat sat", "你好 世界", "the café"]
@@ -30,10 +30,10 @@ def test_tokenizers_round_trip_through_json(kind):
     tokenizer = load_tokenizer(json.loads(json.dumps(fit(TEXTS, kind))))
     for text in TEXTS:
         ids, missing = tokenizer.encode(text)
-        assert (tokenizer.decode(ids), missing) == (text, [])
+        assert (decoded(tokenizer, ids), missing) == (text, [])
         assert all(BLANK < token < tokenizer.classes for token in ids)
     ids, missing = tokenizer.encode("the z")
-    assert (tokenizer.decode(ids), missing) == ("the", ["z"])
+    assert (decoded(tokenizer, ids), missing) == ("the", ["z"])
 
 
 def test_auto_takes_words_only_for_a_closed_vocabulary():
@@ -160,8 +160,8 @@ def test_a_broken_torchaudio_gets_advice_and_spares_the_dit(cli, monkeypatch):
 
 
 def test_the_embedded_corpus_is_small_and_keeps_voices_apart():
-    assert sum(file.stat().st_size for file in EMBEDDED.rglob("*")) <= 3_000_000
-    splits = [read_rows(EMBEDDED / f"{name}.jsonl") for name in ("train", "valid", "test")]
+    assert sum(file.stat().st_size for file in SPOKEN_DIGITS.rglob("*")) <= 3_000_000
+    splits = [read_rows(SPOKEN_DIGITS / f"{name}.jsonl") for name in ("train", "valid", "test")]
     voices = [{row["speaker"] for row in rows} for rows in splits]
     assert list(map(len, voices)) == [50, 8, 8]
     assert len(set.union(*voices)) == 66

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steadytrain import InputError
-from steadytrain.data import Dataset
+from steadytrain.data import Dataset, collate
 from steadytrain.data.batching import Split, hold_out
 from steadytrain.seeding import order_rng, sample_rng
 
@@ -56,3 +56,12 @@ def test_hold_out():
 def test_each_seed_epoch_and_sample_has_its_own_draws():
     places = [(s, e, i) for s in (0, 1) for e in (None, 0, 1) for i in (0, 1)]
     assert len({sample_rng(*place).random() for place in places}) == len(places)
+
+
+def test_collate_pads_and_picks_a_dtype_that_holds_every_row():
+    found = collate([{"a": [], "b": [1, 2], "c": 1}, {"a": [3], "b": [0.5], "c": 2}])
+    assert {name: (tensor.tolist(), str(tensor.dtype)) for name, tensor in found.items()} == {
+        "a": ([[0], [3]], "torch.int64"),
+        "b": ([[1, 2], [0.5, 0]], "torch.float32"),
+        "c": ([1, 2], "torch.int64"),
+    }

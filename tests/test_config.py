@@ -25,7 +25,8 @@ def config(*overrides, config_dir=None):
 )
 def test_every_shipped_config_is_valid_and_survives_storing(pick):
     is_speech = re.search("asr|conformer|spoken|an4|wav2vec2|librispeech", pick)
-    chosen = config(f"recipe={'asr_ctc' if is_speech else 'dit'}", pick, "data.root=corpus")
+    recipe = "speech_dit" if "speech_dit" in pick else "asr_ctc" if is_speech else "dit"
+    chosen = config(f"recipe={recipe}", pick, "data.root=corpus")
     assert load_recipe(chosen.to_values()).config.to_values() == chosen.to_values()
 
 
@@ -69,6 +70,8 @@ def test_presets():
         ("optim.lr=[", "Cannot read the override"),
         ("optim._target_=os.system", "must be a subclass of OptimizerConfig"),
         ("optim._target_=null", "optim"),
+        ("optim={_target_:steadytrain.optim.OptimizerConfig}", "needs these methods: build"),
+        ("recipe._target_=steadytrain.Recipe", "build_model, dataset, losses"),
         ("model.heads=5", "multiple of 4 and of heads"),
         ("model.patch_size=3", "Choose from 1, 2, 4, 8"),
         ("model=conformer_s", "must be a subclass of DiTModelConfig"),
@@ -87,7 +90,7 @@ def test_presets():
     ],
 )
 def test_a_mistake_gets_one_message_before_any_work(cli, tmp_path, override, message):
-    recipe = [] if override.startswith(("recipe", "experiment")) else ["recipe=dit"]
+    recipe = [] if override.startswith(("recipe=", "experiment")) else ["recipe=dit"]
     result = cli("train", *recipe, override)
     assert result.status == 2
     assert message in result.err

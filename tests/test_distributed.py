@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from helpers import REPO, Result, assert_same, hook, relative_error, small
+from steadytrain.cli import main
 
 ONE_STEP = [*hook("Probe"), "stability.clip_norm=null", "trainer.max_steps=1"]
 RESUMABLE = ["trainer.max_steps=8", "trainer.log_every=3", "trainer.precision=fp16"]
@@ -87,6 +88,11 @@ def runs(tmp_path_factory, tones, device):
                     *(f"trainer.strategy={strategy}", f"trainer.device={device}"),
                     f"run.dir={folder / strategy / recipe / into}",
                 ]
+        plan[f"{strategy}/own/step"] = [
+            *("train", "recipe=own", *SETTINGS["step"], f"run.dir={folder / strategy}/own/step"),
+            *(f"trainer.strategy={strategy}", f"trainer.device={device}"),
+        ]
+    assert main(["new", "own", "--dir", str(folder)]) == 0
     (folder / "plan.json").write_text(json.dumps(plan))
     script = [REPO / "tests/on_ranks.py", folder / "plan.json", device]
     process = torchrun(folder, *on_loopback(), "--nproc-per-node=2", *script)
@@ -125,6 +131,12 @@ def test_a_step_on_two_ranks_equals_that_on_one(on_two, on_one, recipe, name):
     assert two.summary["clamped_values"] == pytest.approx(one.summary["clamped_values"], rel=0.01)
     assert (one.summary["clamped_values"] > 0) == (name == "clamped")
     assert two.summary["metrics"] == pytest.approx(one.summary["metrics"], rel=1e-3)
+
+
+def test_a_new_project_needs_no_code_for_it(cli, on_two, device, tmp_path):
+    cli("new", "own", "--dir", ".")
+    cli("train", "recipe=own", *SETTINGS["step"], f"trainer.device={device}", "run.dir=run")
+    assert_same_step(on_two("own", "step"), Result(0, "", "", tmp_path / "run"))
 
 
 def test_a_rank_without_a_sample_does_not_hang(on_two, on_one):

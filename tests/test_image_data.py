@@ -166,3 +166,19 @@ def test_several_flat_folders_train_without_classes(cli, tmp_path):
     assert "Samples: 2 train, 1 valid" in run.err
     assert cli("sample", run.dir, "--out=out", "--per-class=2").status == 0
     assert len(list(tmp_path.glob("out/all/*.png"))) == 2
+
+
+def test_a_reader_of_ones_own(cli, tmp_path):
+    for name in ("cat-1", "dog-1"):
+        Image.new("L", (4, 4)).save(f"{name}.png")
+    (tmp_path / "my_images.py").write_text(
+        "def read(path):\n"
+        "    for file in sorted(path.glob('*.png')):\n"
+        "        yield {'image': file, 'label': file.stem[:3]}\n"
+        "    yield {'image': None}\n"
+    )
+    config = ImageDataConfig(reader="my_images.read")
+    with pytest.raises(InputError, match=r"row 3 from my_images.read.*the path of an image"):
+        read_images(tmp_path, "train", config=config)
+    config.skip_bad_samples = True
+    assert read_images(tmp_path, "train", config=config).labels == ["cat", "dog"]

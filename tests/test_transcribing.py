@@ -15,7 +15,7 @@ import soundfile
 import torch
 
 import steadytrain
-from helpers import PITCHES, read_rows, tone_words, write_manifest
+from helpers import PITCHES, decoded, read_rows, tone_words, write_manifest
 from steadytrain.data import Clip, Recording, read_audio
 from steadytrain_recipes.asr_ctc import long_audio
 from steadytrain_recipes.asr_ctc.beam_search import BeamSearch
@@ -50,7 +50,7 @@ def test_the_beam_finds_the_likeliest_transcript_where_greedy_does_not():
     for _ in range(20):
         probabilities, totals = torch.randn(5, 3).softmax(-1), defaultdict(float)
         for path in itertools.product(range(3), repeat=5):
-            text = tokenizer.decode([token for token, _ in itertools.groupby(path)])
+            text = decoded(tokenizer, [token for token, _ in itertools.groupby(path)])
             totals[text] += float(probabilities[range(5), path].prod())
         assert heard(search, tokenizer, probabilities) == max(totals, key=totals.get)
         greedy_misses += heard(greedy, tokenizer, probabilities) != max(totals, key=totals.get)

@@ -14,12 +14,14 @@ PROGRAM = """
 import steadytrain, steadytrain_recipes
 from steadytrain.cli import main
 assert all("site" in package.__file__.split("/") for package in (steadytrain, steadytrain_recipes))
-for recipe in ("asr_ctc", "dit"):
+for recipe in ("asr_ctc", "dit", "speech_dit"):
     assert main(["train", f"recipe={recipe}", f"run.dir={recipe}", "trainer.max_steps=2"]) == 0
+assert main(["new", "mine", "--dir", "."]) == 0
+assert main(["train", "recipe=mine", "trainer.max_steps=2"]) == 0
 """
 
 
-def test_the_wheel_runs_both_recipes_beside_a_users_own_conf_and_recipes(tmp_path):
+def test_the_wheel_runs_each_recipe_beside_a_users_own_conf_and_recipes(tmp_path):
     (wheel,) = WheelBuilder(str(REPO)).build(directory=str(tmp_path), versions=["standard"])
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path / "site")

@@ -1,7 +1,7 @@
 """A trainer for speech and diffusion models, with each cure for NaN a config flag.
 
-The public API is the names below, and those of `.nn`, `.data`, `.diffusion`, `.pretrained` and
-`.errors`.
+The public API is the names below, and those of `.nn`, `.data`, `.diffusion`, `.optim`, `.testing`,
+`.fields`, `.pretrained` and `.errors`. docs/api.md lists them.
 """
 
 import importlib
@@ -14,12 +14,14 @@ if TYPE_CHECKING:
     from steadytrain.doctor.diagnosis import diagnose
     from steadytrain.doctor.report import Report
     from steadytrain.errors import InputError, TrainingError
-    from steadytrain.recipe import Losses, Pretrained, Recipe, Scores, Signature, Word
+    from steadytrain.recipe import Losses, Pretrained, Recipe, Scores, Signature, Speech, Word
     from steadytrain.schema import Config
     from steadytrain.stability.flags import Stability
     from steadytrain.stability.grad_clamp import clamp_grad
     from steadytrain.stability.guards import Guards
-    from steadytrain.training.hooks import Hook
+    from steadytrain.training.api import RunResult, train
+    from steadytrain.training.hooks import Hook, Trainer
+    from steadytrain.training.step import StepResult
     from steadytrain.training.trained import TrainedModel, load
 
 __all__ = [
@@ -33,17 +35,22 @@ __all__ = [
     "Pretrained",
     "Recipe",
     "Report",
+    "RunResult",
     "Scores",
     "Section",
     "Signature",
+    "Speech",
     "Stability",
+    "StepResult",
     "TrainedModel",
+    "Trainer",
     "TrainingError",
     "Word",
     "clamp_grad",
     "diagnose",
     "load",
     "stabilize",
+    "train",
 ]
 
 # Imported on first use, so that `--help` does not wait for torch.
@@ -54,12 +61,14 @@ _HOMES = {
     "doctor.diagnosis": ["diagnose"],
     "doctor.report": ["Report"],
     "errors": ["InputError", "TrainingError"],
-    "recipe": ["Losses", "Pretrained", "Recipe", "Scores", "Signature", "Word"],
+    "recipe": ["Losses", "Pretrained", "Recipe", "Scores", "Signature", "Speech", "Word"],
     "schema": ["Config"],
     "stability.flags": ["Stability"],
     "stability.grad_clamp": ["clamp_grad"],
     "stability.guards": ["Guards"],
-    "training.hooks": ["Hook"],
+    "training.api": ["RunResult", "train"],
+    "training.hooks": ["Hook", "Trainer"],
+    "training.step": ["StepResult"],
     "training.trained": ["TrainedModel", "load"],
 }
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
+import numpy as np
+import soundfile
 from PIL.Image import Image
 from torch import Tensor, nn
 
@@ -71,10 +73,25 @@ class Word(NamedTuple):
     end: float
 
 
+class Speech(NamedTuple):
+    """One channel, as floats from -1 to 1."""
+
+    samples: np.ndarray
+    sample_rate: int
+
+    def save(self, path: Path | str) -> None:
+        """As a 16-bit WAV file."""
+        with Path(path).open("wb") as file:
+            soundfile.write(file, self.samples, self.sample_rate, "PCM_16", format="WAV")
+
+
 class Recipe(ABC, Generic[ConfigT]):
+    """Subclass it, and write `dataset`, `build_model` and `losses`. The rest is optional."""
+
     config_type: ClassVar[type[Config]] = Config
     monitor: ClassVar[str] = "loss"
-    """The validation metric whose lowest value picks the best checkpoint."""
+    """The validation metric that picks the best checkpoint."""
+    higher_is_better: ClassVar[bool] = False
 
     def __init__(self, config: ConfigT, assets: Mapping[str, Any] | None = None) -> None:
         self.config = config
@@ -120,7 +137,7 @@ class Recipe(ABC, Generic[ConfigT]):
         return Scores()
 
     def preview(self, model: nn.Module, stem: Path) -> Path | None:
-        """At each validation, write something to look at, to `stem` with a suffix."""
+        """At each validation, write `stem` with the suffix .png or .wav, and return that path."""
         return None
 
     def next_command(self, run: str) -> list[str]:
@@ -142,6 +159,13 @@ class Sampler(Protocol):
     def sample(
         self, model: nn.Module, per_class: int, classes: Sequence[str] = ()
     ) -> Iterator[tuple[str, Image]]: ...
+
+
+@runtime_checkable
+class Speaker(Protocol):
+    """A recipe with this method works with `steadytrain sample --text`."""
+
+    def speak(self, model: nn.Module, text: str) -> Speech: ...
 
 
 def load_recipe(values: Mapping[str, Any], assets: Mapping[str, Any] | None = None) -> Recipe[Any]:

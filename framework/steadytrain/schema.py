@@ -26,6 +26,7 @@ from steadytrain.stability.precision import Precision
 
 class RecipeChoice(Section):
     name: str = Field(pattern=r"^[\w-]+$")
+    """Names new run folders, and binds a run to its recipe."""
     target: str = Field(alias="_target_")
     """The dotted path of a `Recipe` subclass."""
 
@@ -43,15 +44,21 @@ class TrainerConfig(Section):
     max_steps: PositiveInt | None = None
     """Drives the schedule. A skipped step counts."""
     max_minutes: PositiveFloat | None = None
-    """Drives the schedule if `max_steps` is null, and otherwise only stops the run."""
+    """Drives the schedule if `max_steps` is null, and otherwise only stops the run. Minutes add up
+    over resumes, and leave out start-up and the final evaluation."""
     precision: Precision = "fp32"
+    """What you ask for is what runs, on a CPU too. Weights stay fp32."""
     tf32: bool = False
     """On CUDA, let fp32 matrix products round their operands to TF32's 10-bit mantissa."""
     device: str = "auto"
+    """`auto`, `cpu`, `cuda` or `cuda:N`."""
     accumulate: PositiveInt = 1
-    """Split each batch into this many micro-batches, to save memory."""
+    """Split each batch into this many micro-batches, to save memory. Dropout aside, the loss and
+    gradient stay the same. For a larger batch, raise the batch size."""
     log_every: PositiveInt = 50
+    """Steps between rows of metrics. The last step has one too."""
     validate_every: PositiveInt = 500
+    """Steps between validations. The last step has one too."""
     loss_scale: LossScaleConfig = LossScaleConfig()
     compile: bool = False
     """Run each block through `torch.compile`."""
@@ -80,6 +87,7 @@ class TrainerConfig(Section):
 
 class CheckpointConfig(Section):
     every_steps: PositiveInt = 500
+    """Steps between checkpoints."""
     keep: PositiveInt = 2
     """How many of the newest to keep, beside the best and the one that a rollback would need."""
     average_best: PositiveInt | None = None
@@ -90,6 +98,7 @@ class WandbConfig(Section):
     project: str | None = None
     """Naming one turns Weights & Biases on."""
     entity: str | None = None
+    """The team or user. Null: that of your login."""
     name: str | None = None
     """Null: the name of the run folder."""
     mode: Literal["online", "offline"] | None = None
@@ -97,12 +106,14 @@ class WandbConfig(Section):
 
 
 class Config(Section):
-    fixed_by_weights: ClassVar[tuple[str, ...]] = ("recipe", "model")
+    fixed_by_weights: ClassVar[tuple[str, ...]] = ("recipe.name", "model")
     """Keys that a trained model depends on, and that resuming or evaluating cannot change."""
 
     format_version: Literal[1] = 1
+    """Of the stored config."""
     recipe: RecipeChoice
     seed: int = Field(0, ge=0, lt=2**63)
+    """Of the initial weights, the data order, augmentation, noise and dropout."""
     run: RunConfig = RunConfig()
     trainer: TrainerConfig
     data: DataConfig = DataConfig()
@@ -115,6 +126,11 @@ class Config(Section):
     wandb: WandbConfig = WandbConfig()
     hooks: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
     """By a name of your choice: `_target_`, a `Hook` subclass, and its arguments."""
+
+    @field_validator("optim", mode="before")
+    @classmethod
+    def _adamw_unless_named(cls, values: Any) -> Any:
+        return {"_target_": AdamWConfig().target} | values if isinstance(values, dict) else values
 
     def to_values(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

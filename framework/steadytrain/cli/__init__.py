@@ -6,10 +6,19 @@ import logging
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NoReturn
 
-from steadytrain.cli import check, diagnose, evaluate, export, report, sample, train, transcribe
+from steadytrain.cli import (
+    check,
+    diagnose,
+    evaluate,
+    export,
+    new,
+    report,
+    sample,
+    train,
+    transcribe,
+)
 from steadytrain.errors import InputError, SteadytrainError, suggest
 from steadytrain.reporting.logs import console_log, is_main_process
 
@@ -24,6 +33,7 @@ _COMMANDS = {
     "diagnose": diagnose,
     "report": report,
     "export": export,
+    "new": new,
 }
 _INTERRUPTED = 130
 # If the main process has met the error too, it speaks, and torchrun ends the others before this.
@@ -65,9 +75,6 @@ def _dispatch(arguments: list[str]) -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     command.add_arguments(parser)
-    # Last, so that a config can name the user's own modules, but they shadow nothing installed.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
     return command.run(parser.parse_intermixed_args(rest))
 
 
@@ -80,9 +87,10 @@ Train speech and diffusion models, with each cure for NaN a config flag.
 commands:
 {commands}
 
-Start with one of these; both bring their own data:
+Start with one of these; each brings its own data:
   steadytrain train recipe=asr_ctc
   steadytrain train recipe=dit
+  steadytrain train recipe=speech_dit
 
 'steadytrain COMMAND --help' tells more.
 Exit status: 0 done, 2 bad config or data, 3 training could not go on."""

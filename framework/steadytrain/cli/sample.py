@@ -1,15 +1,24 @@
-"""Generate images with a trained diffusion model."""
+"""Generate images or speech with a trained diffusion model."""
 
+import itertools
 import logging
+import os
+import re
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from steadytrain.cli.options import as_overrides
 from steadytrain.errors import InputError
 from steadytrain.reporting.logs import printable
 
+if TYPE_CHECKING:
+    from steadytrain.training.trained import TrainedModel
+
 log = logging.getLogger(__name__)
 
+_PER_CLASS, _LONGEST_STEM = 8, 50
 _KEYS = {
     "guidance": "sampling.guidance",
     "guidance_below": "sampling.guidance_below",
@@ -24,10 +33,16 @@ _KEYS = {
 def add_arguments(parser: ArgumentParser) -> None:
     parser.epilog = "Options that you leave out take the run's values."
     parser.add_argument("run", type=Path, metavar="RUN", help="a run, checkpoint or export")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for eval")
     parser.add_argument(
-        "--out", type=Path, required=True, metavar="DIR", help="gets DIR/<class>/*.png"
+        "--out", type=Path, required=True, metavar="DIR", help="gets <class>/*.png, or *.wav"
     )
-    parser.add_argument("--per-class", type=int, default=8, metavar="N", help="8 by default")
+    parser.add_argument(
+        "--per-class", type=int, metavar="N", help=f"images; {_PER_CLASS} by default"
+    )
+    parser.add_argument(
+        "--text", action="append", help="for a speech model to say; may be repeated"
+    )
     parser.add_argument("--guidance", type=float, metavar="G", help="1 is unguided")
     parser.add_argument("--guidance-below", type=float, metavar="T", help="1000 guides all steps")
     parser.add_argument("--steps", type=int, metavar="N", help="steps of the sampler")
@@ -40,21 +55,41 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     from steadytrain.training.trained import load
 
-    if args.per_class < 1:
+    if args.per_class is not None and args.per_class < 1:
         raise InputError(f"--per-class {args.per_class} is not valid: it should be 1 or more.")
-    given = {key: getattr(args, option) for option, key in _KEYS.items()}
-    trained = load(args.run, *(f"{key}={v}" for key, v in given.items() if v is not None))
-    written = Counter[str]()
+    if args.per_class and args.text:
+        raise InputError("--per-class is for images. For another voice, give another --seed.")
+    trained = load(args.run, *args.overrides, *as_overrides(args, _KEYS))
     try:
-        for name, picture in trained.each_sample(args.per_class):
-            if name == ".." or Path(name).name != name:
-                raise InputError(f"The model's class '{name}' cannot be the name of a folder.")
-            (args.out / name).mkdir(parents=True, exist_ok=True)
-            picture.save(args.out / name / f"{written[name]:04d}.png")
-            written[name] += 1
+        if args.text:
+            _write_speech(trained, args.text, args.out)
+        else:
+            _write_images(trained, args.per_class or _PER_CLASS, args.out)
     except OSError as error:
         raise InputError(f"Cannot write to {args.out}: {error.strerror}. Mend --out.") from None
-    if others := len(list(args.out.glob("*/*.png"))) - written.total():
-        log.warning("%s also holds %d images from before.", args.out, others)
-    print(printable(f"Wrote {written.total()} files under {args.out}"))
     return 0
+
+
+def _write_images(trained: "TrainedModel", per_class: int, out: Path) -> None:
+    written = Counter[str]()
+    for name, picture in trained.each_sample(per_class):
+        if name == ".." or Path(name).name != name:
+            raise InputError(f"The model's class '{name}' cannot be the name of a folder.")
+        (out / name).mkdir(parents=True, exist_ok=True)
+        picture.save(out / name / f"{written[name]:04d}.png")
+        written[name] += 1
+    if others := len(list(out.glob("*/*.png"))) - written.total():
+        log.warning("%s also holds %d images from before.", out, others)
+    print(printable(f"Wrote {written.total()} files under {out}"))
+
+
+def _write_speech(trained: "TrainedModel", texts: list[str], out: Path) -> None:
+    """Each file is named after its text, and replaces none."""
+    for text in texts:
+        speech = trained.speak(text)
+        stem = "-".join(re.findall(r"\w+", text))[:_LONGEST_STEM] or "speech"
+        names = (f"{stem}.wav" if n == 1 else f"{stem}-{n}.wav" for n in itertools.count(1))
+        path = next(out / name for name in names if not os.path.lexists(out / name))
+        out.mkdir(parents=True, exist_ok=True)
+        speech.save(path)
+        print(printable(f"Wrote {path}"), flush=True)

@@ -50,16 +50,17 @@ def run(args: Namespace) -> int:
     from steadytrain.config.overrides import expand_sweep
     from steadytrain.store.run_folder import config_yaml
     from steadytrain.training.heap import keep_freed_memory
+    from steadytrain.training.jobs import assign_folders, load_job
     from steadytrain.training.ranks import joined
 
     jobs = expand_sweep(args.overrides) if args.multirun else [args.overrides]
-    recipes = [_load(job, args.config_dir, args.multirun) for job in jobs]  # all before any work
+    recipes = [load_job(job, args.config_dir, in_sweep=args.multirun) for job in jobs]
     if args.cfg:
         print("---\n".join(config_yaml(recipe.config) for recipe in recipes), end="")
         return 0
     keep_freed_memory()
     with joined(recipes[0].config.trainer) as ranks:
-        _assign_folders(recipes, jobs, args.multirun, ranks)
+        assign_folders(recipes, jobs, args.multirun, ranks)
         status, sweep = 0, recipes[0].config.run.dir.parent
         for number, job in enumerate(jobs):
             recipe = recipes.pop(0)  # so that a finished job's data is freed
@@ -74,44 +75,10 @@ def run(args: Namespace) -> int:
     return status
 
 
-def _assign_folders(
-    recipes: list["Recipe[Any]"], jobs: list[list[str]], in_sweep: bool, ranks: "Ranks"
-) -> None:
-    from steadytrain.store.run_folder import RunFolder, new_run_dir
-
-    first = recipes[0].config
-    default = first.run.dir or new_run_dir("sweep" if in_sweep else first.recipe.name)
-    default = Path(ranks.share(str(default)))
-    # A job's folder must not hold the run of other values, from a sweep that was listed otherwise.
-    swept = {
-        texts[0].partition("=")[0].lstrip("+")
-        for texts in zip(*jobs, strict=True)
-        if len(set(texts)) > 1
-    }
-    for number, recipe in enumerate(recipes):
-        run = recipe.config.run
-        run.dir = (run.dir or default) / (str(number) if in_sweep else "")
-        RunFolder(run.dir).check_fits(recipe.config, also_fixed=swept)
-
-
-def _load(overrides: list[str], config_dir: Path | None, in_sweep: bool) -> "Recipe[Any]":
-    from steadytrain.config.compose import amend, compose
-    from steadytrain.config.overrides import parse
-    from steadytrain.recipe import load_recipe
-    from steadytrain.store.run_folder import RunFolder
-
-    given = {override.key_or_group: override.value() for override in map(parse, overrides)}
-    if given.get("run.dir") and not in_sweep and not given.keys() & {"recipe", "experiment"}:
-        stored = RunFolder(Path(str(given["run.dir"])).expanduser()).stored_config()
-        if stored:
-            return load_recipe(amend(stored, overrides, config_dir))
-    return load_recipe(compose(overrides, config_dir))
-
-
 def _train(recipe: "Recipe[Any]", job: list[str], ranks: "Ranks") -> int | None:
     """The exit status, or None if a signal stopped the run."""
     from steadytrain.store.run_folder import RunFolder
-    from steadytrain.training.launch import train
+    from steadytrain.training.launch import launch
 
     folder, shown = RunFolder(recipe.config.run.dir), _short(recipe.config.run.dir)
 
@@ -121,7 +88,7 @@ def _train(recipe: "Recipe[Any]", job: list[str], ranks: "Ranks") -> int | None:
         return _command("train", f"run.dir={shown}", *overrides)
 
     try:
-        summary = train(recipe, folder, ranks, job)
+        summary = launch(recipe, folder, ranks, job)
     except TrainingError as error:
         if ranks.is_main:
             advice = "The last checkpoint holds only finite values. To go on from it"

@@ -8,6 +8,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from steadytrain.cli.options import as_overrides
 from steadytrain.errors import InputError, abridge
 from steadytrain.reporting.logs import printable
 
@@ -46,9 +47,8 @@ def run(args: Namespace) -> int:
 
     from steadytrain.training.trained import load
 
-    given = {key: getattr(args, option) for option, key in _KEYS.items()}
     overrides = [a for a in args.audio if _OVERRIDE.match(a) and not os.path.lexists(a)]
-    trained = load(args.run, *overrides, *(f"{k}={v}" for k, v in given.items() if v is not None))
+    trained = load(args.run, *overrides, *as_overrides(args, _KEYS))
     weighs = args.lm_weight is not None or args.word_bonus is not None
     if weighs and not getattr(getattr(trained.config, "decoding", None), "lm", None):
         raise InputError("--lm-weight and --word-bonus need a language model. Add --lm ARPA.")

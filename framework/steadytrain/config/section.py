@@ -4,6 +4,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from pydantic import (
@@ -17,6 +18,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
+from steadytrain.config.projects import open_local_project
 from steadytrain.errors import InputError, suggest
 
 T = TypeVar("T")
@@ -59,6 +61,7 @@ class Component(Section):
     """A section whose `_target_` names the subclass that checks it and builds from it."""
 
     target: str | None = Field(None, alias="_target_")
+    """The dotted path of the config class that builds this part."""
 
     @model_validator(mode="wrap")
     @classmethod
@@ -67,6 +70,8 @@ class Component(Section):
             target = import_class(values["_target_"], cls)
             if target is not cls:
                 return target.model_validate(values)
+        if isinstance(values, dict) and inspect.isabstract(cls):
+            raise ValueError(f"set _target_ to a subclass of {cls.__name__} that builds it")
         return handler(values)
 
 
@@ -75,6 +80,8 @@ def import_class(path: str, base: type[T]) -> type[T]:
     found = _import(path, "class, such as my_module.MyClass")
     if not (isinstance(found, type) and issubclass(found, base)):
         raise InputError(f"'{path}' does not fit here: it must be a subclass of {base.__name__}.")
+    if lacking := sorted(getattr(found, "__abstractmethods__", ())):
+        raise InputError(f"'{path}' needs these methods: {', '.join(lacking)}. Add them.")
     return found
 
 
@@ -90,6 +97,11 @@ def _import(path: str, example: str) -> Any:
     module_name, _, name = path.rpartition(".")
     if not module_name or module_name.startswith("."):
         raise InputError(f"'{path}' is not a dotted path to a {example}.")
+    if module_name not in sys.modules:
+        open_local_project()
+    # Last, so that a config can name the user's own modules, but they shadow nothing installed.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
@@ -99,6 +111,11 @@ def _import(path: str, example: str) -> Any:
     except SyntaxError as error:
         raise InputError(f"Cannot import '{path}': {error}.") from error
     found = getattr(module, name, None)
+    if found is None and module_name == "__main__":
+        raise InputError(
+            f"'{name}' was defined in a script or notebook. Define it there again or, for a "
+            f"recipe, move it to a module and add recipe._target_=my_module.{name}"
+        )
     if found is None:
         names = [key for key, value in vars(module).items() if callable(value)]
         raise InputError(f"Module '{module_name}' has no '{name}'. {suggest(name, names)}")

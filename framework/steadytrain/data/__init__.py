@@ -2,13 +2,12 @@
 
 from steadytrain.data.audio import (
     Clip,
-    audio_header,
     import_torchaudio,
     read_audio,
     resample,
 )
 from steadytrain.data.cache import ArrayCache
-from steadytrain.data.dataset import Batch, Dataset, SplitName, corpus_paths
+from steadytrain.data.dataset import Batch, Dataset, SplitName, collate, corpus_paths
 from steadytrain.data.images import (
     ImageCorpus,
     ImageDataConfig,
@@ -22,6 +21,7 @@ from steadytrain.data.problems import Inspection, Problem, Problems
 from steadytrain.data.recording import Recording
 from steadytrain.data.speech import (
     SpeechDataConfig,
+    SpeechDataset,
     TextConfig,
     Utterance,
     Utterances,
@@ -43,11 +43,12 @@ __all__ = [
     "Problems",
     "Recording",
     "SpeechDataConfig",
+    "SpeechDataset",
     "SplitName",
     "TextConfig",
     "Utterance",
     "Utterances",
-    "audio_header",
+    "collate",
     "corpus_paths",
     "import_torchaudio",
     "inspect_images",

@@ -46,6 +46,8 @@ class Split:
 
     @classmethod
     def whole(cls, dataset: Dataset) -> "Split":
+        if dataset.sizes is not None:
+            dataset.sizes = np.asarray(dataset.sizes)
         return cls(dataset, np.arange(len(dataset)))
 
     def batches(self, rng: np.random.Generator | None = None) -> Batches:

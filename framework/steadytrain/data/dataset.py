@@ -2,10 +2,10 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -91,6 +91,14 @@ class Dataset(ABC):
         """
 
 
+def collate(rows: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+    """From each sample's arrays and numbers to a batch's tensors.
+
+    The first dimension is padded with zeros, and float64 becomes float32.
+    """
+    return {name: torch.from_numpy(_stacked([row[name] for row in rows])) for name in rows[0]}
+
+
 def corpus_paths(data: DataConfig, split: SplitName, embedded: Path) -> tuple[list[Path], bool]:
     """Where a split is, and whether it has to be there: a whole corpus may lack valid or test."""
     if (named := getattr(data, split)) is not None:
@@ -108,3 +116,16 @@ def splits_named_in(name: str) -> set[str]:
 
 def split_named(name: str) -> str | None:
     return _SPLIT_OF.get(name.lower())
+
+
+def _stacked(values: list[Any]) -> np.ndarray:
+    """In NumPy, whose small copies cost a fraction of torch's."""
+    arrays = list(map(np.asarray, values))
+    dtype = np.result_type(*{array.dtype for array in arrays if array.size} or [np.int64])
+    dtype = np.dtype(np.float32) if dtype == np.float64 else dtype
+    if not arrays[0].ndim:
+        return np.array(values, dtype)
+    padded = np.zeros((len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]), dtype)
+    for target, array in zip(padded, arrays, strict=True):
+        target[: len(array)] = array
+    return padded

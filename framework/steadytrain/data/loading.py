@@ -138,7 +138,8 @@ class _Builder(torch.utils.data.Dataset[Any]):
 
     def _batch(self, indices: list[int], epoch: int | None) -> Batch:
         rngs = [sample_rng(self.seed, epoch, index) for index in indices]
-        return self.dataset.batch(indices, rngs, training=epoch is not None)
+        with torch.autocast("cpu", enabled=False):  # evaluation asks for batches under it
+            return self.dataset.batch(indices, rngs, training=epoch is not None)
 
 
 def _unchanged(value: Any) -> Any:

@@ -16,6 +16,7 @@ class SamplingConfig(Section):
     """`ddim` is Euler's method on a flow. `multistep` is of second order at the same cost, and
     `ode`, Heun's method, with two model calls a step."""
     steps: int = Field(16, ge=1, le=TIMESTEPS)
+    """Of the sampler."""
     guidance: NonNegativeFloat = 1.0
     """Classifier-free guidance. 1 is unguided."""
     guidance_below: float = Field(TIMESTEPS, ge=0, le=TIMESTEPS)

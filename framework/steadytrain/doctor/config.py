@@ -13,6 +13,7 @@ class DoctorConfig(Section):
     max_replays: PositiveInt = MAX_REPLAYS
     """For one diagnosis. Most replays take part of the batch, or stop after forward."""
     max_incidents: NonNegativeInt = 10
+    """Further kinds of bad step are not stored."""
     max_disk_mb: NonNegativeFloat = 5000.0
     """For all incidents together. Past it, a new incident keeps only its report."""
     watch_every: PositiveInt | None = 200

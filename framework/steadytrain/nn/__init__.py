@@ -1,6 +1,6 @@
 """Blocks and losses that read the stability flags at run time. Each works in plain PyTorch."""
 
-from steadytrain.nn.attention import FeedForward, SelfAttention, rotary_angles
+from steadytrain.nn.attention import FeedForward, SelfAttention, length_mask, rotary_angles
 from steadytrain.nn.ctc import CtcLosses, ctc_frames_needed, ctc_loss
 from steadytrain.nn.dit import DiTBlock, DiTOutput
 from steadytrain.nn.dropout import Dropout
@@ -23,6 +23,7 @@ __all__ = [
     "TimestepEmbedding",
     "ctc_frames_needed",
     "ctc_loss",
+    "length_mask",
     "modulate",
     "rotary_angles",
 ]

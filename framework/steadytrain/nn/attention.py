@@ -52,6 +52,11 @@ class FeedForward(nn.Module):
         return self.out(hidden if self.gate is None else hidden * self.gate(x))
 
 
+def length_mask(lengths: Tensor, size: int) -> Tensor:
+    """(batch, size), true at the positions before each length."""
+    return torch.arange(size, device=lengths.device) < lengths[:, None]
+
+
 def rotary_angles(length: int, head_width: int, device: torch.device) -> Tensor:
     """The `angles` that give `SelfAttention` relative positions. `head_width` must be even."""
     rates = 10_000 ** -(torch.arange(0, head_width, 2, device=device) / head_width)

@@ -30,9 +30,12 @@ class DiTBlock(nn.Module):
         self.mlp = FeedForward(width, hidden, swiglu)
         self.mlp_add = ResidualAdd(stability)
 
-    def forward(self, x: Tensor, condition: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, condition: Tensor, mask: Tensor | None = None, angles: Tensor | None = None
+    ) -> Tensor:
+        """`mask` and `angles` are as for `SelfAttention`."""
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.modulation(condition)
-        branch = self.attention(modulate(self.attention_norm(x), shift, scale), mask)
+        branch = self.attention(modulate(self.attention_norm(x), shift, scale), mask, angles)
         x = self.attention_add(x, branch, gate)
         branch = self.mlp(modulate(self.mlp_norm(x), mlp_shift, mlp_scale))
         return self.mlp_add(x, branch, mlp_gate)

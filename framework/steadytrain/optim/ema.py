@@ -12,7 +12,8 @@ from steadytrain.stability import shards
 
 class EmaConfig(Section):
     decay: Share | None = None
-    """Null keeps no average. Early updates use less, so that the initial weights fade quickly."""
+    """Of an fp32 average of the weights, which validation and inference use. Update n decays by at
+    most n / (n + 9). Null keeps no average."""
 
 
 class Ema:

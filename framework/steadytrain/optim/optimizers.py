@@ -32,7 +32,9 @@ class OptimizerConfig(Component):
 class AdamWConfig(OptimizerConfig):
     target: str | None = Field("steadytrain.optim.AdamWConfig", alias="_target_")
     betas: list[Share] = Field([0.9, 0.98], min_length=2, max_length=2)
+    """Of AdamW."""
     eps: float = Field(1e-8, ge=1e-20)
+    """Of AdamW."""
 
     def build(self, model: nn.Module) -> list[Optimizer]:
         return [self._adamw([p for p in model.parameters() if p.requires_grad])]
@@ -51,6 +53,7 @@ class MuonConfig(AdamWConfig):
 
     target: str | None = Field("steadytrain.optim.MuonConfig", alias="_target_")
     momentum: Share = 0.95
+    """Of Muon."""
 
     def build(self, model: nn.Module) -> list[Optimizer]:
         blocks = [block for name, block in blocks_and_output(model).items() if name]

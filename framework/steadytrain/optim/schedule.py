@@ -13,6 +13,7 @@ class ScheduleConfig(Section):
     warmup: Share = 0.05
     """The share of the run, in steps or minutes, over which the rate rises from zero."""
     decay: Literal["cosine", "linear"] = "cosine"
+    """How the rate falls after the warm-up."""
     final: float = Field(0.0, ge=0, le=1)
     """The last rate, as a share of `optim.lr`. 1 keeps the rate constant."""
 

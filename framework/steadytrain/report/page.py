@@ -23,6 +23,7 @@ _TITLES = {
     "train/loss_scale": "Loss scale",
     "time/samples_per_second": "Throughput, samples a second",
 }
+_NOT_CHARTED = ("valid/loss", "valid/cer", "valid/blank_share")
 _LINEAR = ("train/lr", "time/samples_per_second")
 _COUNTS = ("skipped_steps", "spikes", "rollbacks", "zeroed_samples", "unreadable_samples")
 _MOST_EVENTS = 200
@@ -67,6 +68,7 @@ def _details(run: History, run_colour: str) -> dict[str, Any]:
         "launches": run.folder.stored_launches(),
         "worst": samples.worst_utterances(run.folder.results),
         "grids": samples.grids(run.folder.previews),
+        "sounds": samples.sounds(run.folder.previews),
         "config_text": yaml.safe_dump(run.config, sort_keys=False, allow_unicode=True),
     }
 
@@ -92,7 +94,10 @@ def _charts(runs: list[History]) -> Iterator[Chart]:
     else:
         yield across_runs("train/loss", "Training loss")
         yield across_runs("valid/loss", "Validation loss")
-    yield across_runs("valid/wer", "Validation WER")
+    for key in dict.fromkeys(key for run in runs for key in run.keys("valid/")):
+        if key not in _NOT_CHARTED and not key.endswith("_samples"):
+            name = key.removeprefix("valid/")
+            yield across_runs(key, f"Validation {'WER' if name == 'wer' else name}")
     yield from (across_runs(key, title, key not in _LINEAR) for key, title in _TITLES.items())
     if len(runs) == 1:
         blocks = {key: key.partition("/")[2] for key in runs[0].keys("headroom/")}

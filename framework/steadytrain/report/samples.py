@@ -1,4 +1,4 @@
-"""What the model made: its worst transcripts, or its sample grids over time."""
+"""What the model made: its worst transcripts, or its samples over time."""
 
 import base64
 import io
@@ -10,7 +10,7 @@ from PIL import Image
 
 from steadytrain.report.history import read_records
 
-_WORST, _GRIDS, _GRID_WIDTH = 15, 6, 1000
+_WORST, _SHOWN, _GRID_WIDTH = 15, 6, 1000
 
 
 def worst_utterances(results: Path) -> dict[str, list[dict[str, Any]]]:
@@ -26,11 +26,9 @@ def worst_utterances(results: Path) -> dict[str, list[dict[str, Any]]]:
 
 
 def grids(previews: Path) -> dict[int, str]:
-    """By step, as data URLs: a few, spread from the first to the last."""
-    files = sorted(previews.glob("step-[0-9]*[0-9].png"))
-    picks = {number * (len(files) - 1) // (_GRIDS - 1) for number in range(_GRIDS)} if files else {}
+    """By step, as data URLs."""
     found = {}
-    for file in (files[pick] for pick in sorted(picks)):
+    for step, file in _spread(previews, ".png").items():
         data = io.BytesIO()
         try:
             with Image.open(file) as picture:
@@ -38,9 +36,25 @@ def grids(previews: Path) -> dict[int, str]:
                 picture.save(data, "png")
         except OSError:  # cut short by a crash
             continue
-        step = int(file.stem.removeprefix("step-"))
-        found[step] = f"data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}"
+        found[step] = _url("image/png", data.getvalue())
     return found
+
+
+def sounds(previews: Path) -> dict[int, str]:
+    """By step, as data URLs."""
+    files = _spread(previews, ".wav")
+    return {step: _url("audio/wav", file.read_bytes()) for step, file in files.items()}
+
+
+def _spread(previews: Path, suffix: str) -> dict[int, Path]:
+    """A few, from the first to the last."""
+    files = sorted(previews.glob(f"step-[0-9]*[0-9]{suffix}"))
+    picks = {number * (len(files) - 1) // (_SHOWN - 1) for number in range(_SHOWN)} if files else {}
+    return {int(files[pick].stem.removeprefix("step-")): files[pick] for pick in sorted(picks)}
+
+
+def _url(kind: str, data: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
 
 
 def _parts(record: dict[str, Any]) -> list[tuple[str, str, str]]:

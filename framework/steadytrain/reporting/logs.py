@@ -34,12 +34,14 @@ def is_main_process() -> bool:
 
 
 @contextmanager
-def console_log() -> Iterator[None]:
+def console_log(prints: bool = True) -> Iterator[None]:
+    """Without `prints`, lines reach only the program's own handlers, and the run's log."""
     root, handler = logging.getLogger(), _ConsoleHandler()
     level = root.level
     handler.setLevel(logging.INFO if is_main_process() else logging.ERROR)
-    root.setLevel(logging.INFO)
-    root.addHandler(handler)
+    root.setLevel(min(level, logging.INFO))
+    if prints:
+        root.addHandler(handler)
     try:
         yield
     finally:

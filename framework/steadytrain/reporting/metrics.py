@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, SupportsFloat
 
 import numpy as np
+import soundfile
 from PIL import Image
 
 from steadytrain.errors import InputError
@@ -46,6 +47,9 @@ class MetricsWriter:
             with Image.open(preview) as picture:
                 pixels = np.asarray(picture.convert("RGB"))
             self._board.add_image("preview", pixels, step, dataformats="HWC")
+        elif preview and preview.suffix == ".wav":
+            samples, rate = soundfile.read(os.fsencode(preview), always_2d=True)
+            self._board.add_audio("preview", samples.mean(1), step, rate)
 
 
 def append_record(path: Path, record: Mapping[str, Any]) -> None:

@@ -11,6 +11,7 @@ _CEILING = 2.0**24
 
 class LossScaleConfig(Section):
     initial: float = Field(2.0**14, gt=0, le=_CEILING)
+    """The loss scale at the first step, in fp16."""
     floor: PositiveFloat = 1.0
     """Gradients that are not finite at this scale make a bad step, not an overflow."""
     growth_every: PositiveInt = 1000

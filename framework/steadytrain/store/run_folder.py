@@ -25,7 +25,7 @@ from steadytrain.store.storage import (
 
 log = logging.getLogger(__name__)
 
-_FIXED_ON_RESUME = ("seed", "optim._target_")
+_FIXED_ON_RESUME = ("seed", "recipe._target_", "optim._target_")
 _FREE_DATA_KEYS = {"test", "workers", "cache_mb", "max_unreadable", "allow_commands"}
 
 

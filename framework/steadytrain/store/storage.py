@@ -107,6 +107,17 @@ def split_state(state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Ten
     return plain(state, ""), tensors
 
 
+def plain_assets(assets: Mapping[str, Any]) -> dict[str, Any]:
+    """As they will be when they are read back."""
+    for key, value in assets.items():
+        if isinstance(value, np.ndarray):
+            raise InputError(f"The recipe's assets/{key} is an array. Store its .tolist().")
+    plain, tensors = split_state({"assets": assets})
+    if tensors:
+        raise InputError(f"The recipe's {min(tensors)} is a tensor. Store its .tolist().")
+    return plain["assets"]
+
+
 def write_json(values: Mapping[str, Any], path: Path) -> None:
     write_text(json.dumps({"format_version": FORMAT_VERSION, **values}, indent=1) + "\n", path)
 

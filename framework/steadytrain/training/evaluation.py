@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from steadytrain.data.batching import Split
 from steadytrain.data.dataset import SplitName
 from steadytrain.data.loading import Loader
-from steadytrain.errors import abridge
+from steadytrain.errors import abridge, suggest
 from steadytrain.recipe import Recipe, Scores
 from steadytrain.stability.precision import Precision, inference
 from steadytrain.store.run_folder import RunFolder
@@ -67,6 +67,9 @@ def evaluate(
     records = [record for turn in turns for batch in turn for record in batch]
     scores = recipe.score(records)
     metrics = scores.metrics | samples.means()
+    if "loss" in metrics and recipe.monitor not in metrics:
+        advice = suggest(recipe.monitor, metrics)
+        log.warning("The recipe's monitor is no metric, so no checkpoint is best. %s", advice)
     left_out = {"zeroed": samples.zeroed, "non_finite": samples.non_finite}
     for kind, ids in (left_out | {"unreadable": unreadable}).items():
         if ids:
@@ -107,7 +110,10 @@ class Evaluator:
         ):
             self.scores[name] = evaluate(recipe, model, self.loader, split, name, placement.ranks)
             if name == "valid" and placement.ranks.is_main:
+                self.folder.previews.mkdir(exist_ok=True)
                 self.preview = recipe.preview(model, self.folder.previews / f"step-{step:08d}")
+                if not any(self.folder.previews.iterdir()):
+                    self.folder.previews.rmdir()
         if self.scores[name].records and placement.ranks.is_main:
             write_records(self.scores[name].records, self.folder.results / f"{name}.jsonl")
         return self.scores[name].metrics

@@ -3,39 +3,53 @@
 import inspect
 import typing
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any, Protocol
 
 from pydantic import ConfigDict, create_model
+from torch import nn
 
 from steadytrain.config.section import Section, import_class
 from steadytrain.config.validation import validate
 from steadytrain.errors import InputError
+from steadytrain.training.step import StepResult
 
-if TYPE_CHECKING:
-    from steadytrain.training.run import Run
-    from steadytrain.training.step import StepResult
+
+class Trainer(Protocol):
+    """What a hook may use of the run."""
+
+    model: nn.Module
+    config: Any
+
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def run_dir(self) -> Path: ...
+
+    @property
+    def rank(self) -> int: ...
 
 
 class Hook:
     """Subclass it, and name the class under `hooks.NAME._target_`, beside its arguments.
 
-    Of the trainer, a hook may use `model`, `config`, `step`, `run_dir` and `rank`. Hooks run on
-    every rank; the state and metrics of rank 0's are stored.
+    Hooks run on every rank; the state and metrics of rank 0's are stored.
     """
 
-    def on_start(self, trainer: "Run") -> None:
+    def on_start(self, trainer: Trainer) -> None:
         """Before the first step, also of a resumed run, whose state is loaded by then.
 
         The model is still whole here. Under FSDP its parameters are sharded afterwards.
         """
 
-    def on_step(self, trainer: "Run", result: "StepResult") -> None:
+    def on_step(self, trainer: Trainer, result: StepResult) -> None:
         """After each step, also a skipped one."""
 
-    def on_metrics(self, trainer: "Run", metrics: dict[str, float]) -> None:
+    def on_metrics(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         """Before metrics are written. Add your own to `metrics`."""
 
-    def on_end(self, trainer: "Run") -> None:
+    def on_end(self, trainer: Trainer) -> None:
         """After the last step and the final evaluation."""
 
     def state_dict(self) -> dict[str, Any]:

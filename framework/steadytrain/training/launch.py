@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def train(
+def launch(
     recipe: Recipe[Any], folder: RunFolder, ranks: Ranks = ALONE, overrides: Sequence[str] = ()
 ) -> dict[str, Any]:
     """Returns what summary.json holds. `overrides` are only recorded."""

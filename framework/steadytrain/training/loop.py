@@ -117,8 +117,7 @@ def _report(run: Run, load: Load, result: StepResult, rate: float, failed: bool)
         metrics |= run.clinic.watch(progress.step, load.micro_batches[0], is_last)
     if validates:
         metrics |= run.evaluate("valid", progress.step)
-        kept = run.config.checkpoint.average_best or 1
-        progress.note_validation(metrics, run.recipe.monitor, kept)
+        progress.note_validation(metrics, run.recipe)
     for hook in run.hooks:
         hook.on_metrics(run, metrics)
     run.recorder.metrics(metrics, run.evaluate.preview if validates else None)

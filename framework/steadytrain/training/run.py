@@ -11,7 +11,7 @@ from steadytrain.recipe import Recipe
 from steadytrain.reporting.metrics import finite
 from steadytrain.reporting.pace import Pace
 from steadytrain.store.run_folder import RunFolder
-from steadytrain.store.storage import Weights, split_state
+from steadytrain.store.storage import Weights, plain_assets, split_state
 from steadytrain.training.clinic import Clinic
 from steadytrain.training.device import pick_device
 from steadytrain.training.evaluation import Evaluator
@@ -71,7 +71,8 @@ class Run:
         self.evaluate = Evaluator(recipe, placement, weights, self.loader, self.splits, folder)
         self.pace = Pace()
         self._averaged: list[int] = []
-        split_state(state.state_dict())  # state that cannot be stored should fail now
+        split_state(state.state_dict())  # what cannot be stored should fail now
+        recipe.assets |= plain_assets(recipe.assets)
         self._announce(device)
 
     @property

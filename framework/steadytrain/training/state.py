@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from steadytrain.data.loading import Position
 from steadytrain.errors import InputError
+from steadytrain.recipe import Recipe
 from steadytrain.schema import TrainerConfig
 from steadytrain.stability import shards
 from steadytrain.stability.nested import map_tensors
@@ -46,9 +47,11 @@ class Progress:
             return (self.step + 0.5) / limits.max_steps
         return self.minutes / (limits.max_minutes or math.inf)
 
-    def note_validation(self, metrics: dict[str, float], monitor: str, kept: int) -> None:
+    def note_validation(self, metrics: dict[str, float], recipe: Recipe[Any]) -> None:
         # The loss breaks ties, which error rates often have.
-        score = [metrics.get(f"valid/{name}", math.nan) for name in (monitor, "loss")]
+        score = [metrics.get(f"valid/{name}", math.nan) for name in (recipe.monitor, "loss")]
+        score[0] *= -1 if recipe.higher_is_better else 1
+        kept = recipe.config.checkpoint.average_best or 1
         if all(map(math.isfinite, score)):
             self.best = sorted([*self.best, [score, self.step]])[:kept]
 

@@ -1,7 +1,7 @@
 """A stored model, ready for use."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from steadytrain.config.compose import amend
 from steadytrain.config.validation import validate
 from steadytrain.data.recording import Recording
 from steadytrain.errors import InputError
-from steadytrain.recipe import Sampler, Transcriber, Word, load_recipe
+from steadytrain.recipe import Sampler, Speaker, Speech, Transcriber, Word, load_recipe
 from steadytrain.stability.guards import Guards
 from steadytrain.store.onnx_model import OnnxModel
 from steadytrain.store.run_folder import weights_file
@@ -72,15 +72,9 @@ class TrainedModel:
     ) -> dict[str, list[Image]]:
         """Images of these classes, or of all. `sampling` takes the keys of `sampling.*`."""
         found: dict[str, list[Image]] = {}
-        before = getattr(self.config, "sampling", None)
-        if before is None:
-            raise self._cannot("sample")
-        self.config.sampling = validate(type(before), before.model_dump() | sampling, "sampling")
-        try:
+        with self._sampling(sampling):
             for name, picture in self.each_sample(per_class, classes):
                 found.setdefault(name, []).append(picture)
-        finally:
-            self.config.sampling = before
         return found
 
     def each_sample(
@@ -88,7 +82,8 @@ class TrainedModel:
     ) -> Iterator[tuple[str, Image]]:
         """One at a time, each with its class, for more than fit in memory."""
         if not isinstance(self.recipe, Sampler):
-            raise self._cannot("sample")
+            speaks = ". Give it --text, or call `speak`" * isinstance(self.recipe, Speaker)
+            raise self._cannot(f"sample images{speaks}")
         names = [classes] if isinstance(classes, str) else list(map(str, classes))
         samples = self.recipe.sample(self.model, per_class, names)
         while True:
@@ -97,6 +92,23 @@ class TrainedModel:
             if sample is None:
                 return
             yield sample
+
+    def speak(self, text: str, **sampling: Any) -> Speech:
+        """The text as audio. `sampling` takes the keys of `sampling.*`."""
+        if not isinstance(self.recipe, Speaker):
+            raise self._cannot("speak a text")
+        with self._sampling(sampling), self.running():
+            return self.recipe.speak(self.model, text)
+
+    @contextmanager
+    def _sampling(self, changed: dict[str, Any]) -> Iterator[None]:
+        config, values = self.config, self.config.to_values()
+        values["sampling"] = values.get("sampling", {}) | changed
+        self.recipe.config = validate(type(config), values) if changed else config
+        try:
+            yield
+        finally:
+            self.recipe.config = config
 
     def _built(self, weights: Weights) -> nn.Module:
         model = self.recipe.build_model().to(self.device)

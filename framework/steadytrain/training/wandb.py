@@ -1,16 +1,13 @@
 """Mirror a run's metrics to Weights & Biases."""
 
 import uuid
-from typing import TYPE_CHECKING, Self
+from typing import Any, Self
 
 from steadytrain.errors import InputError, import_extra
 from steadytrain.reporting.metrics import finite
 from steadytrain.schema import Config
 from steadytrain.store.run_folder import RunFolder
 from steadytrain.training.hooks import Hook
-
-if TYPE_CHECKING:
-    from steadytrain.training.run import Run
 
 
 class WandbMirror(Hook):
@@ -48,9 +45,10 @@ class WandbMirror(Hook):
         self._run.summary.update(summary.get("metrics", {}) | {"status": summary.get("status")})
         self._run.finish(exit_code=int(error_type is not None))
 
-    def on_metrics(self, trainer: "Run", metrics: dict[str, float]) -> None:
+    def on_metrics(self, trainer: Any, metrics: dict[str, float]) -> None:
         values = {"step": trainer.step, **finite(metrics)}
         preview = trainer.evaluate.preview
-        if preview and preview.suffix == ".png" and "valid/loss" in metrics:
-            values["preview"] = self._wandb.Image(str(preview))
+        kinds = {".png": self._wandb.Image, ".wav": self._wandb.Audio}
+        if preview and preview.suffix in kinds and "valid/loss" in metrics:
+            values["preview"] = kinds[preview.suffix](str(preview))
         self._run.log(values)

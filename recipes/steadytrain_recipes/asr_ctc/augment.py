@@ -10,10 +10,13 @@ from steadytrain import Section
 
 class AugmentConfig(Section):
     speeds: list[Annotated[float, Field(ge=0.5, le=2)]] = Field([0.9, 1.0, 1.1], min_length=1)
+    """Speed perturbation. `[1.0]` turns it off."""
     frequency_masks: NonNegativeInt = 2
+    """SpecAugment's masks over mel bins, for each utterance."""
     frequency_mask_share: float = Field(0.15, ge=0, le=1)
     """The widest mask, as a share of the mel bins."""
     time_masks_per_second: NonNegativeFloat = 1.5
+    """SpecAugment's masks over frames."""
     time_mask_frames: NonNegativeInt = 10
     """The longest mask, in frames of 10 ms. None covers over a fifth of its utterance."""
 

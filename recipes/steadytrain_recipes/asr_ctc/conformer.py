@@ -14,26 +14,34 @@ from steadytrain.nn import (
     LayerNorm,
     ResidualAdd,
     SelfAttention,
+    length_mask,
     rotary_angles,
 )
 from steadytrain_recipes.asr_ctc.encoders import Encoder, EncoderConfig
-from steadytrain_recipes.asr_ctc.features import FeatureConfig, LogMel, length_mask
+from steadytrain_recipes.asr_ctc.features import FeatureConfig, LogMel
 
 Length = TypeVar("Length", int, Tensor)
 
 
 class ConformerConfig(EncoderConfig):
     width: PositiveInt = 96
+    """Of the residual stream."""
     depth: PositiveInt = 3
+    """Blocks."""
     heads: PositiveInt = 4
+    """Of attention."""
     mlp_ratio: PositiveInt = 2
+    """The MLP's hidden units, over `width`."""
     kernel: PositiveInt = 15
     """Of the depthwise convolution, in frames after subsampling."""
     norm_groups: PositiveInt = 4
+    """Of the GroupNorm in the convolution module."""
     subsampling: Literal[1, 2, 4, 8] = 4
     """An output frame covers this many frames of 10 ms."""
     subsampling_channels: PositiveInt = 32
+    """Of the convolutions that subsample."""
     dropout: float = Field(0.1, ge=0, lt=1)
+    """On each branch of a block."""
 
     @model_validator(mode="after")
     def _sizes_fit(self) -> Self:
@@ -52,6 +60,10 @@ class ConformerConfig(EncoderConfig):
     def encoder(self, features: FeatureConfig, assets: dict[str, Any]) -> Encoder:
         return _ConformerEncoder(self, features)
 
+    def build(self, features: FeatureConfig, classes: int, stability: Stability) -> nn.Module:
+        """Override it for a model of your own that has the Conformer's output frames."""
+        return Conformer(self, features, classes, stability)
+
 
 class _ConformerEncoder(Encoder):
     def __init__(self, config: ConformerConfig, features: FeatureConfig) -> None:
@@ -64,7 +76,7 @@ class _ConformerEncoder(Encoder):
         return _strided(self._features.frames(samples), self._config.subsampling)
 
     def build(self, classes: int, stability: Stability) -> nn.Module:
-        return Conformer(self._config, self._features, classes, stability)
+        return self._config.build(self._features, classes, stability)
 
 
 class Conformer(nn.Module):

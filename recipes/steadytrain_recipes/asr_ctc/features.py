@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from steadytrain import Section
 from steadytrain.data import import_torchaudio
+from steadytrain.nn import length_mask
 
 _FRAMES_PER_SECOND = 100
 _WINDOWS_PER_SECOND = 40
@@ -16,6 +17,7 @@ class FeatureConfig(Section):
     sample_rate: int = Field(16_000, ge=4_000, le=96_000)
     """Audio is resampled to this rate."""
     mels: int = Field(40, ge=4, le=128)
+    """Bins of the log-mel spectrum."""
     dynamic_range_db: float = Field(70.0, gt=0, le=200)
     """Energy this far below an utterance's peak is floored, so digital silence looks like quiet."""
 
@@ -25,10 +27,6 @@ class FeatureConfig(Section):
 
     def frames(self, samples: int) -> int:
         return samples // self.hop + 1
-
-
-def length_mask(lengths: Tensor, size: int) -> Tensor:
-    return torch.arange(size, device=lengths.device) < lengths[:, None]
 
 
 class LogMel(nn.Module):

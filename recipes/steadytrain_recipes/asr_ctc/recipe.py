@@ -27,21 +27,20 @@ from steadytrain.data import (
     read_audio,
     read_speech,
 )
-from steadytrain.nn import ctc_loss
+from steadytrain.nn import ctc_loss, length_mask
+from steadytrain_recipes import SPOKEN_DIGITS
 from steadytrain_recipes.asr_ctc.beam_search import BeamSearch
 from steadytrain_recipes.asr_ctc.checks import Transcripts
 from steadytrain_recipes.asr_ctc.config import AsrConfig
-from steadytrain_recipes.asr_ctc.dataset import SpeechDataset
+from steadytrain_recipes.asr_ctc.dataset import CtcDataset
 from steadytrain_recipes.asr_ctc.decoding import Search, greedy, words_of
 from steadytrain_recipes.asr_ctc.encoders import Encoder
-from steadytrain_recipes.asr_ctc.features import length_mask
 from steadytrain_recipes.asr_ctc.long_audio import passages, stitched
 from steadytrain_recipes.asr_ctc.scoring import score_transcripts
 from steadytrain_recipes.asr_ctc.tokenizers import BLANK, Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 
-EMBEDDED = Path(__file__).parent / "spoken_digits"
 _WINDOW_SECONDS = (2.0, 30.0)
 _EXAMPLE_SECONDS = [[2.0, 1.5], [0.7], [1.1, 3.3, 2.6], [9.0]]
 
@@ -74,7 +73,7 @@ class AsrCtc(Recipe[AsrConfig]):
         if utterances[0].clip.kind == "file":
             self._example_clip = utterances[0].clip
         is_train = split == "train"
-        return SpeechDataset(utterances, self.tokenizer, self.encoder, self.config, is_train)
+        return CtcDataset(utterances, self.tokenizer, self.encoder, self.config, is_train)
 
     def inspect(self, split: SplitName) -> Inspection | None:
         problems = Problems(self.config.data.skip_bad_samples)
@@ -132,7 +131,7 @@ class AsrCtc(Recipe[AsrConfig]):
                 yield Word(text, *(round(time, 3) for time in times))
 
     def signature(self) -> Signature:
-        rate, files = self.config.features.sample_rate, sorted(EMBEDDED.glob("test/*.opus"))
+        rate, files = self.config.features.sample_rate, sorted(SPOKEN_DIGITS.glob("test/*.opus"))
         speech = torch.cat([read_audio(Clip(file), rate) for file in files[:12]])
         examples = []
         for lengths in _EXAMPLE_SECONDS:
@@ -154,7 +153,7 @@ class AsrCtc(Recipe[AsrConfig]):
         if own := self.encoder.own_tokens(self.config.tokenizer.kind):
             self.assets.setdefault("tokenizer", own)
             text = text.model_copy(update={"case": own["case"]} if text.case == "keep" else {})
-        paths, required = corpus_paths(self.config.data, split, EMBEDDED)
+        paths, required = corpus_paths(self.config.data, split, SPOKEN_DIGITS)
         return read_speech(paths, split, required, self.config.data, text, problems)
 
     def _transcripts(self, utterances: Utterances, split: SplitName) -> Transcripts:

@@ -5,7 +5,7 @@ import io
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import sentencepiece
@@ -55,9 +55,6 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode(self, text: str) -> tuple[list[int], list[str]]:
         """The token ids, and the parts of the text that have no token."""
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return " ".join("".join(self.labels[number] for number in ids).split())
 
 
 def load_tokenizer(stored: dict[str, Any]) -> Tokenizer:

@@ -10,23 +10,27 @@ from torch.nn import functional
 from steadytrain import InputError, Pretrained, Stability
 from steadytrain.errors import import_extra, suggest
 from steadytrain.fields import FolderOrHubName, Names, Share
-from steadytrain.nn import GroupNorm
+from steadytrain.nn import GroupNorm, length_mask
 from steadytrain_recipes.asr_ctc import hub
 from steadytrain_recipes.asr_ctc.encoders import Encoder, EncoderConfig
-from steadytrain_recipes.asr_ctc.features import FeatureConfig, length_mask
+from steadytrain_recipes.asr_ctc.features import FeatureConfig
 
 
 class Wav2Vec2Config(EncoderConfig):
     pretrained: FolderOrHubName = "facebook/wav2vec2-base-960h"
+    """A hub name or a folder."""
     head: Literal["auto", "own", "new"] = "auto"
     """`auto`: its own, if it has a vocabulary and `tokenizer.kind` is `auto`."""
     freeze_feature_extractor: bool = True
+    """Leave the convolutions on the waveform as they are."""
     dropout: Share | None = None
     """Null: the checkpoint's own rates."""
     lora_rank: PositiveInt | None = None
     """Train only low-rank adapters of this rank, and the head."""
     lora_alpha: PositiveFloat = 16.0
+    """The adapters' output is scaled by this over their rank."""
     lora_modules: Names = ["q_proj", "v_proj"]  # noqa: RUF012 (pydantic copies defaults)
+    """The linear layers that get adapters."""
 
     def encoder(self, features: FeatureConfig, assets: dict[str, Any]) -> Encoder:
         if "encoder" not in assets:

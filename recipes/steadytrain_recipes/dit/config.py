@@ -13,6 +13,7 @@ from steadytrain_recipes.dit.vae import VaeConfig
 
 class DitDataConfig(ImageDataConfig):
     batch_size: PositiveInt = 64
+    """The most images in a batch. An epoch is cut into even batches, so none is dropped."""
     image_size: PositiveInt | None = None
     """The side of the square cut from each image. Null: their own, up to 32 pixels or latents."""
     channels: Literal[1, 3] | None = None

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from steadytrain import InputError
-from steadytrain.data import Batch, Dataset, ImageCorpus, MemoryCache, to_pixels
+from steadytrain.data import Batch, Dataset, ImageCorpus, MemoryCache, collate, to_pixels
 from steadytrain.diffusion import Objective
 from steadytrain.errors import abridge
 from steadytrain_recipes.dit.config import DitDataConfig
@@ -90,11 +90,8 @@ class ImageDataset(Dataset):
         self, indices: Sequence[int], rngs: Sequence[np.random.Generator], training: bool
     ) -> Batch:
         rows = [self._row(index, rng, training) for index, rng in zip(indices, rngs, strict=True)]
-        tensors = {
-            name: torch.from_numpy(np.array([row[name] for row in rows])) for name in rows[0]
-        }
         ids = [self._corpus.ids[index] for index in indices]
-        return Batch(ids, tensors, files=[self._corpus.file(index) for index in indices])
+        return Batch(ids, collate(rows), files=[self._corpus.file(index) for index in indices])
 
     def _read(self, index: int) -> np.ndarray:
         return to_pixels(self._corpus.picture(index), self._images.size, self._images.channels)
@@ -113,6 +110,6 @@ class ImageDataset(Dataset):
         return {
             "images": pixels,
             "labels": label,
-            "timesteps": np.float32(self._objective.draw_timestep(rng)),
+            "timesteps": self._objective.draw_timestep(rng),
             "noise": rng.standard_normal(pixels.shape, np.float32),
         }

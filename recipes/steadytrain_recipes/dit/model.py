@@ -15,9 +15,13 @@ _MOST_PATCHES_A_SIDE = 8
 
 class DiTModelConfig(Component):
     width: PositiveInt = 96
+    """Of the residual stream."""
     depth: PositiveInt = 3
+    """Blocks."""
     heads: PositiveInt = 4
+    """Of attention."""
     mlp_ratio: PositiveInt = 2
+    """The MLP's hidden units, over `width`."""
     patch_size: PositiveInt | None = None
     """Null: the smallest, from 2 up, that cuts the image into 8 by 8 patches or fewer."""
     qk_norm: bool = False
@@ -68,8 +72,8 @@ class DiT(nn.Module):
         )
         self.output = DiTOutput(width, patch_values, stability)
 
-    def forward(self, images: Tensor, timesteps: Tensor, labels: Tensor) -> Tensor:
-        patches = functional.pixel_unshuffle(images, self.patch)
+    def forward(self, noised: Tensor, timesteps: Tensor, labels: Tensor) -> Tensor:
+        patches = functional.pixel_unshuffle(noised, self.patch)
         x = self.embed(patches.flatten(2).mT)
         x = x + self.positions.to(x.dtype)  # an fp32 term would make the whole stream fp32
         time = self.timestep(timesteps)

@@ -126,7 +126,6 @@ class Dit(Recipe[DitConfig]):
         for label, row, pixels in self._generate(model, range(columns), _GRID_ROWS):
             picture = to_picture(pixels).resize((cell, cell), Image.Resampling.NEAREST)
             grid.paste(picture, (label * pitch + _GRID_GAP, row * pitch + _GRID_GAP))
-        stem.parent.mkdir(exist_ok=True)
         grid.save(stem.with_suffix(".png"))
         return stem.with_suffix(".png")
 

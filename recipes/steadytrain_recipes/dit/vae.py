@@ -24,6 +24,7 @@ class VaeConfig(Section):
     scale: PositiveFloat | None = None
     """The model sees `(latent - shift) * scale`. Null: the VAE's own."""
     shift: float | None = None
+    """See `scale`."""
 
 
 @dataclass(frozen=True)

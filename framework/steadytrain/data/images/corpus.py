@@ -24,6 +24,8 @@ from steadytrain.reporting.console import in_parallel
 class ImageDataConfig(DataConfig):
     label_column: Names = []  # noqa: RUF012 (pydantic copies defaults)
     """The column of a metadata file that holds the class, or `none` to train without classes."""
+    reader: str | None = None
+    """The dotted path of a function that takes a path, and yields a dict for each image."""
 
 
 def read_images(
@@ -42,9 +44,13 @@ def read_images(
     found_problems = problems or Problems(config.skip_bad_samples)
     parts: list[ImageCorpus] = []
     for path in [paths] if isinstance(paths, Path) else paths:
-        if (source := _find(path, split, required)) is None:
+        if (source := _find(path, split, required, bool(config.reader))) is None:
             continue
-        if source.is_dir():
+        if config.reader:
+            parts.append(
+                ImageFiles(folders.list_own(config.reader, source, config), found_problems)
+            )
+        elif source.is_dir():
             parts.append(ImageFiles(folders.list_folder(source), found_problems))
         elif is_idx(source):
             parts.append(IdxImages(source))
@@ -101,10 +107,12 @@ class _Joined:
         return self._parts[part], index - self._starts[part]
 
 
-def _find(path: Path, split: SplitName, required: bool) -> Path | None:
+def _find(path: Path, split: SplitName, required: bool, has_reader: bool = False) -> Path | None:
     """A file, or a folder that is a split's own."""
     if not path.exists():
         raise InputError(f"There is no {path}. Mend the path of the {split} data.")
+    if has_reader:
+        return path if required else None
     if not path.is_dir():
         return path
     children = folders.visible(path)

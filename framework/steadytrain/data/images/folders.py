@@ -12,6 +12,7 @@ from steadytrain.data.dataset import split_named
 from steadytrain.data.images.files import ListedImage
 from steadytrain.data.json_rows import Row
 from steadytrain.data.locating import Locator
+from steadytrain.data.own_rows import own_rows
 from steadytrain.data.problems import Problem, bad_row
 from steadytrain.data.tables import by_role, table_rows
 from steadytrain.errors import InputError, abridge
@@ -79,6 +80,18 @@ def list_metadata(
             yield row
         elif not is_split or mark in (None, split):
             yield _listed(*row, locator, "label" in roles)
+
+
+def list_own(reader: str, path: Path, config: DataConfig) -> Iterator[ListedImage | Problem]:
+    example = '{"image": "a.png", "label": "cat"}'
+    locator = Locator([path if path.is_dir() else path.parent], config)
+    for row in own_rows(reader, path, example):
+        if isinstance(row, Problem):
+            yield row
+        elif isinstance(row[1].get("image"), str):
+            yield _listed(*row, locator, "label" in row[1])
+        else:
+            yield bad_row(row[0], f"yield the path of an image file, as in {example}.")
 
 
 def visible(folder: Path) -> list[Path]:

@@ -1,14 +1,14 @@
 """Find a split's listing in a folder, and tell a listing's format from its content."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from steadytrain.config.section import import_function
 from steadytrain.data.dataset import SplitName, split_named, splits_named_in
-from steadytrain.data.json_rows import Row, is_json, json_rows
-from steadytrain.data.problems import Problem, bad_row
+from steadytrain.data.json_rows import is_json, json_rows
+from steadytrain.data.own_rows import own_rows
+from steadytrain.data.problems import Problem
 from steadytrain.data.speech import headerless, kaldi, librispeech, sphinx
 from steadytrain.data.speech.config import SpeechDataConfig
 from steadytrain.data.speech.lhotse import read_lhotse
@@ -28,7 +28,9 @@ _MOST_SNIFFED = 200
 def read_listing(path: Path, config: SpeechDataConfig) -> Iterator[Listed | Problem]:
     name = path.name.removesuffix(".gz")
     if config.reader:
-        return read_manifest(_users_rows(config.reader, path), config)
+        return read_manifest(
+            own_rows(config.reader, path, '{"audio": "a.wav", "text": "hello"}'), config
+        )
     folder = path.parent if name in kaldi.FILES else path
     if folder.is_dir() and kaldi.kaldi_file(folder, "wav.scp"):
         return kaldi.read_kaldi(folder)
@@ -114,15 +116,3 @@ def _is_listing(table: Path, config: SpeechDataConfig) -> bool:
         return any(isinstance(row, Listed) for row in islice(read_listing(table, config), 20))
     except InputError as error:
         return "more than one column" in str(error)
-
-
-def _users_rows(reader: str, path: Path) -> Iterator[Row | Problem]:
-    rows = import_function(reader)(path)
-    if not isinstance(rows, Iterable):
-        raise InputError(f"data.reader={reader} should yield a dict for each utterance.")
-    for number, row in enumerate(rows, 1):
-        source = f"{path} (row {number} from {reader})"
-        if isinstance(row, Mapping):
-            yield source, {str(k): str(v) if isinstance(v, Path) else v for k, v in row.items()}
-        else:
-            yield bad_row(source, 'yield a dict such as {"audio": "a.wav", "text": "hello"}.')

@@ -16,11 +16,13 @@ class TextConfig(Section):
     """Whatever is set, spacing becomes single spaces and each accent gets one spelling."""
 
     case: Literal["keep", "lower", "upper"] = "keep"
+    """Of all transcripts."""
     punctuation: Literal["keep", "remove"] = "keep"
     """An apostrophe inside a word stays."""
     accents: Literal["keep", "remove"] = "keep"
     """Only from Latin letters: in other scripts, marks are vowels or make another letter."""
     straighten_quotes: bool = True
+    """Curly quotes become straight ones."""
     unicode: Literal["NFC", "NFKC"] = "NFC"
     """NFKC also folds ligatures and full-width forms."""
     replace: dict[str, str] = {}  # noqa: RUF012 (pydantic copies defaults)

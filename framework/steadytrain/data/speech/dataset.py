@@ -1,0 +1,52 @@
+"""What the datasets of speech recipes share."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from steadytrain.data.dataset import Batch, Dataset, collate
+from steadytrain.data.memory_cache import MemoryCache
+from steadytrain.data.speech.config import SpeechDataConfig
+from steadytrain.data.speech.utterances import Utterance, Utterances
+from steadytrain.errors import InputError
+
+
+class SpeechDataset(Dataset):
+    """Batches utterances of like length, and names their files. A subclass makes each row."""
+
+    def __init__(self, utterances: Utterances, config: SpeechDataConfig, is_train: bool) -> None:
+        self.utterances, self.cache = utterances, MemoryCache(config.cache_mb * is_train)
+        self.batch_size, self.sizes = config.batch_seconds, utterances.seconds
+        if is_train and config.hold_out == "speakers":
+            self.groups = [_speaker(utterance) for utterance in utterances]
+
+    def __len__(self) -> int:
+        return len(self.utterances)
+
+    @abstractmethod
+    def row(self, utterance: Utterance, rng: np.random.Generator, training: bool) -> dict[str, Any]:
+        """Arrays and numbers, for `collate`."""
+
+    def batch(
+        self, indices: Sequence[int], rngs: Sequence[np.random.Generator], training: bool
+    ) -> Batch:
+        utterances, rows = [self.utterances[index] for index in indices], []
+        for utterance, rng in zip(utterances, rngs, strict=True):
+            try:
+                rows.append(self.row(utterance, rng, training))
+            except InputError as error:
+                raise InputError(f"{utterance.source}: {error}") from None
+        return Batch(
+            ids=[utterance.id for utterance in utterances],
+            tensors=collate(rows),
+            texts={"text": [utterance.text for utterance in utterances]},
+            files=[f"{utterance.clip.name} ({utterance.source})" for utterance in utterances],
+        )
+
+
+def _speaker(utterance: Utterance) -> str:
+    if utterance.speaker is None:
+        raise InputError(f'{utterance.source}: add a "speaker", or set data.hold_out=utterances.')
+    return utterance.speaker

@@ -1,0 +1,1 @@
+"""A steadytrain recipe that sorts points into classes."""
