@@ -1,0 +1,71 @@
+"""The docs' examples. Blocks that are marked `quick` run as written, in the order of their page."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import make_config_reference
+from helpers import REPO
+
+PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
+
+
+def blocks(page):
+    """The language, whether it is quick, and the text of each."""
+    return re.findall(r"^```(\w+)( quick)?\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands(text):
+    lines = (shlex.split(line, comments=True) for line in text.replace("\\\n", " ").splitlines())
+    return list(filter(None, lines))
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if any(quick for _, quick, _ in blocks(p))], ids=lambda p: p.name
+)
+def test_quick_blocks_run(cli, monkeypatch, page):
+    for language, quick, text in blocks(page):
+        if file := quick and re.match(r"# (\S+\.(?:py|yaml))\n", text):
+            Path(file[1]).parent.mkdir(parents=True, exist_ok=True)
+            Path(file[1]).write_text(text)
+        elif quick and language == "python":
+            exec(text, {"__name__": "example"})
+        for program, *arguments in commands(text) if quick and language == "sh" else ():
+            if program == "cd":
+                monkeypatch.chdir(*arguments)
+                continue
+            assert program == "steadytrain"
+            result = cli(*arguments)
+            stops = "stability.on_bad_step=raise" in arguments
+            assert result.status == 3 * stops, (arguments, result.err)
+
+
+def test_the_other_commands_that_train_have_valid_configs(cli):
+    shown = {
+        tuple(words[words.index("train") + 1 :])
+        for page in PAGES
+        for language, quick, text in blocks(page)
+        if language == "sh" and not quick
+        for words in commands(text)
+        if "steadytrain" in words and "train" in words
+    }
+    shipped = [words for words in shown if re.search("recipe=(asr|dit|speech)", " ".join(words))]
+    assert len(shipped) > 10
+    for words in shipped:
+        assert cli("train", *words, "--cfg", "job").status == 0, words
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_config_reference_is_current():
+    advice = "Run python scripts/make_config_reference.py"
+    assert make_config_reference.OUT.read_text() == make_config_reference.page(), advice
