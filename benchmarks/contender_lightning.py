@@ -64,7 +64,7 @@ class Asr(lightning.LightningModule):
             sizes["dropout"],
         )
         for layer in self.encoder.conformer_layers if terms.config["trainer"]["compile"] else ():
-            layer.compile()
+            layer.compile(dynamic=True)  # or it would compile for length after length
         self.output = nn.Linear(width, classes)
 
     def training_step(self, batch: list[Tensor]) -> Tensor:

@@ -16,7 +16,8 @@ from steadytrain.optim.ema import Ema
 from steadytrain.recipe import load_recipe
 from steadytrain.stability.precision import autocast, fast_products
 from steadytrain.training.device import pick_device
-from steadytrain.training.heap import keep_few_kernels, keep_freed_memory
+from steadytrain.training.heap import keep_freed_memory
+from steadytrain.training.kernels import suit_kernels
 from steadytrain.training.placement import Placement
 from steadytrain.training.splits import load_splits
 
@@ -40,15 +41,16 @@ class Timed(Hook):
 
 
 def bare_loop(recipe: Recipe[Any], steps: int) -> None:
-    """The same model, optimizer, clipping, EMA and heap, with no check and no read of the loss."""
+    """The same model, optimizer, clipping, EMA, heap and kernels, and no check of the loss."""
     keep_freed_memory()
-    keep_few_kernels()
     config, split = recipe.config, load_splits(recipe, ["train", "valid"])["train"]
     device, precision = pick_device(config.trainer), config.trainer.precision
     loads = Loader(config.seed, 1, 0, device).for_training(split, Position())
     batches = [load.micro_batches[0] for load in itertools.islice(loads, steps)]
     amounts = list(map(amount, batches))
-    model = Placement(recipe.build_model().to(device), config, device).model
+    model = recipe.build_model().to(device)
+    suit_kernels(model, split.dataset)
+    Placement(model, config, device)  # compiles, if asked
     parameters, optimizers = list(model.parameters()), config.optim.build(model)
     ema = Ema(config.ema, model)
     for batch, size in zip(batches, amounts, strict=True):

@@ -92,9 +92,12 @@ def flops_of_a_step(recipe: str, overrides: list[str]) -> float:
 
 
 def product_rate(device: str, precision: str) -> float:
+    """The better of two ways to multiply: on some CPUs, a convolution is the faster."""
     size = 8192 if device == "cuda" else 1536
     square = torch.randn(size, size, device=device).to(DTYPES[precision])
-    return 2 * size**3 / min(seconds(torch.mm, square, square) for _ in range(10))
+    picture, kernel = square[None, None].permute(0, 3, 1, 2), square[:, :, None, None]
+    ways = [(torch.mm, square, square), (torch.conv2d, picture, kernel)]
+    return 2 * size**3 / min(seconds(*way) for way in ways for _ in range(10))
 
 
 def one_round(recipe: str, terms: Terms) -> dict[str, Result]:
@@ -132,7 +135,7 @@ def race(recipe: str, overrides: list[str], args: argparse.Namespace) -> None:
             print(f"    step time over the bare loop's: {spread(bare / ours)}")
     reached = flops_of_a_step(recipe, overrides) / np.median(each("ours", "step"))
     best = product_rate(args.device, args.precision)
-    print(f"  ours reaches {reached / best:.0%} of torch.mm's {best / 1e9:.0f} GFLOP/s", flush=True)
+    print(f"  ours reaches {reached / best:.0%} of {best / 1e9:.0f} GFLOP/s", flush=True)
 
 
 def main() -> None:

@@ -13,10 +13,8 @@ import torch
 from torch import nn
 
 _PACKAGE = Path(__file__).parents[1]
-_NOT_THE_USERS = tuple(
-    f"{folder}{os.sep}"
-    for folder in (Path(torch.__file__).parent, _PACKAGE / "doctor", _PACKAGE / "stability")
-)
+_OUR_FOLDERS = (_PACKAGE / name for name in ("doctor", "stability", "training"))
+_NOT_THE_USERS = tuple(f"{path}{os.sep}" for path in (Path(torch.__file__).parent, *_OUR_FOLDERS))
 
 
 class Site(NamedTuple):

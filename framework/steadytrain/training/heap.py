@@ -1,7 +1,6 @@
-"""Settings of the whole process that keep a CPU run's heap fast and small."""
+"""Keep a CPU run's heap fast."""
 
 import ctypes
-import os
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -16,13 +15,3 @@ def keep_freed_memory() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_TRIM_THRESHOLD, _MOST_BYTES_KEPT_FREE)
     libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_BLOCK_ON_THE_HEAP)
-
-
-def keep_few_kernels() -> None:
-    """For data of many lengths. It has to come before the first convolution.
-
-    oneDNN keeps 1,024 kernels by shape. Their turnover fragments the heap, which then grows for
-    thousands of steps.
-    """
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "16")

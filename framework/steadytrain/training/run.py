@@ -15,8 +15,8 @@ from steadytrain.store.storage import Weights, plain_assets, split_state
 from steadytrain.training.clinic import Clinic
 from steadytrain.training.device import pick_device
 from steadytrain.training.evaluation import Evaluator
-from steadytrain.training.heap import keep_few_kernels
 from steadytrain.training.hooks import Hooks
+from steadytrain.training.kernels import suit_kernels
 from steadytrain.training.ledger import Ledger
 from steadytrain.training.placement import Placement
 from steadytrain.training.ranks import Ranks
@@ -42,10 +42,9 @@ class Run:
         self.hooks = state.track("hooks", Hooks(config.hooks))
         recipe.assets = state.assets or recipe.assets
         self.splits = load_splits(recipe, ["train", "valid", "test"])
-        if self.splits["train"].dataset.sizes is not None:
-            keep_few_kernels()
         torch.manual_seed(config.seed)
         self.model = state.track("model", recipe.build_model().to(device))
+        suit_kernels(self.model, self.splits["train"].dataset)
         self.warm_starts = [] if self.step else warm_start(recipe, self.model)
         for dataset in {
             id(split.dataset): split.dataset for split in self.splits.values()
