@@ -33,4 +33,4 @@ diffusion:
 sampling:
   sampler: multistep
   steps: 16
-  guidance: 2.0
+  guidance: 4.0
