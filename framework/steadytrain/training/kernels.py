@@ -32,6 +32,7 @@ class ConvolvingLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if (
             not self.training
+            or torch.compiler.is_compiling()  # its copies between layouts cost more than is gained
             or is_in_torch_dispatch_mode(False)  # the doctor should name the product as written
             or compute_dtype(x) != torch.float32
             or x.numel() < _FEWEST_ROWS * self.in_features
