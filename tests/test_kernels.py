@@ -26,7 +26,9 @@ def test_it_gives_a_linear_layers_outputs_and_gradients(bias, make):
     results = []
     for y in (layer(x), nn.Linear.forward(layer, x)):
         assert y.is_contiguous()
-        results.append([y.detach(), *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])])
+        results.append(
+            [y.detach(), *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])]
+        )
     assert all(relative_error(*pair) < 1e-5 for pair in zip(*results, strict=True))
 
 
