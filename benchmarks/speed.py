@@ -96,8 +96,9 @@ def product_rate(device: str, precision: str) -> float:
     size = 8192 if device == "cuda" else 1536
     square = torch.randn(size, size, device=device).to(DTYPES[precision])
     picture, kernel = square[None, None].permute(0, 3, 1, 2), square[:, :, None, None]
-    ways = [(torch.mm, square, square), (torch.conv2d, picture, kernel)]
-    return 2 * size**3 / min(seconds(*way) for way in ways for _ in range(10))
+    product = min(seconds(torch.mm, square, square) for _ in range(10))
+    convolution = min(seconds(torch.conv2d, picture, kernel) for _ in range(10))
+    return 2 * size**3 / min(product, convolution)
 
 
 def one_round(recipe: str, terms: Terms) -> dict[str, Result]:

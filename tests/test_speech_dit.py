@@ -37,7 +37,8 @@ def test_features_sound_like_their_audio(stack):
 def test_it_learns_to_say_a_text(cli, tmp_path):
     run = cli.train("speech_dit", "features.mels=12", "optim.lr=1e-2", steps=300)
     texts = ["--text", "Do fa", "--text", "mi re do"]
-    assert cli("sample", run.dir, *texts, "--out", "out", "--steps", 16).status == 0
+    options = ["--steps", 16, "--guidance", 2]  # under more, so small a model loses words
+    assert cli("sample", run.dir, *texts, "--out", "out", *options).status == 0
     assert tones_in(*soundfile.read(tmp_path / "out/Do-fa.wav")) == "do fa"
     assert tones_in(*soundfile.read(tmp_path / "out/mi-re-do.wav")) == "mi re do"
 
