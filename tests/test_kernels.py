@@ -8,8 +8,8 @@ from torch import nn
 
 from helpers import assert_same, hook, relative_error
 from steadytrain import diagnose
-from steadytrain.training import kernels
-from steadytrain.training.kernels import ConvolvingLinear
+from steadytrain.training import convolving_linear, kernels
+from steadytrain.training.convolving_linear import ConvolvingLinear
 
 
 def operations(work):
@@ -30,6 +30,24 @@ def test_it_gives_a_linear_layers_outputs_and_gradients(bias, make):
             [y.detach(), *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])]
         )
     assert all(relative_error(*pair) < 1e-5 for pair in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize(("bias", "frozen"), [(True, ""), (False, ""), (True, "weight")])
+def test_compiled_it_gives_the_same_for_any_number_of_rows(bias, frozen):
+    torch.compiler.reset()
+    layer = ConvolvingLinear(24, 40, bias)
+    for name, parameter in layer.named_parameters():
+        parameter.requires_grad_(name != frozen)
+    compiled = torch.compile(layer.forward, backend="aot_eager", fullgraph=True)
+    for count in (64, 50, 70):
+        x = torch.randn(count, 49, 24, requires_grad=True)
+        trained = [tensor for tensor in (x, *layer.parameters()) if tensor.requires_grad]
+        results = [
+            [y.detach(), *torch.autograd.grad(y.square().sum(), trained)]
+            for y in (compiled(x), nn.Linear.forward(layer, x))
+        ]
+        assert all(relative_error(*pair) < 1e-5 for pair in zip(*results, strict=True))
+    assert "steadytrain::gradients" in operations(lambda: compiled(x).sum().backward())
 
 
 def test_few_rows_half_precision_and_evaluation_keep_the_product():
@@ -62,7 +80,7 @@ def test_a_run_that_convolves_resumes_bit_for_bit(cli, monkeypatch):
 
 def test_data_of_many_lengths_gets_small_caches_and_no_convolutions(cli, monkeypatch):
     monkeypatch.setattr(kernels, "_convolves_faster", lambda: True)
-    monkeypatch.setattr(kernels, "_FEWEST_ROWS", 1)
+    monkeypatch.setattr(convolving_linear, "_FEWEST_ROWS", 1)
     monkeypatch.delenv("LRU_CACHE_CAPACITY", raising=False)
     assert "aten::conv2d" not in operations(lambda: cli.train("speech_dit", steps=1))
     assert os.environ["LRU_CACHE_CAPACITY"] == "16"

@@ -4,14 +4,10 @@ import os
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch import nn
 
 from steadytrain.data.dataset import Dataset
-from steadytrain.stability.precision import compute_dtype
-
-_FEWEST_ROWS = 2000  # fewer do not repay oneDNN's reordering of the weights
+from steadytrain.training.convolving_linear import ConvolvingLinear
 
 
 def suit_kernels(model: nn.Module, dataset: Dataset) -> None:
@@ -24,23 +20,6 @@ def suit_kernels(model: nn.Module, dataset: Dataset) -> None:
         for module in model.modules():
             if type(module) is nn.Linear and module.weight.is_cpu:
                 module.__class__ = ConvolvingLinear
-
-
-class ConvolvingLinear(nn.Linear):
-    """Trains on many fp32 rows as a 1 x 1 convolution."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if (
-            not self.training
-            or torch.compiler.is_compiling()  # its copies between layouts cost more than is gained
-            or is_in_torch_dispatch_mode(False)  # the doctor should name the product as written
-            or compute_dtype(x) != torch.float32
-            or x.numel() < _FEWEST_ROWS * self.in_features
-        ):
-            return super().forward(x)
-        picture = x.reshape(1, len(x), -1, x.shape[-1]).permute(0, 3, 1, 2)  # channels last
-        product = functional.conv2d(picture, self.weight[:, :, None, None], self.bias)
-        return product.permute(0, 2, 3, 1).contiguous().view(*x.shape[:-1], self.out_features)
 
 
 def _convolves_faster() -> bool:

@@ -1,0 +1,68 @@
+"""A linear layer that trains as a 1 x 1 convolution, which is the faster on some CPUs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from steadytrain.stability.precision import compute_dtype
+
+_FEWEST_ROWS = 2000  # fewer do not repay oneDNN's reordering of the weights
+
+
+class ConvolvingLinear(nn.Linear):
+    """Convolves only when it trains on many fp32 rows."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        has_many_rows = x.numel() >= _FEWEST_ROWS * self.in_features
+        if not (self.training and has_many_rows and compute_dtype(x) == torch.float32):
+            return super().forward(x)
+        if torch.compiler.is_compiling():
+            return _opaque_convolve(x, self.weight, self.bias)
+        if is_in_torch_dispatch_mode(False):  # the doctor should name the product as written
+            return super().forward(x)
+        return _convolve(x, self.weight, self.bias)
+
+
+def _as_picture(rows: Tensor) -> Tensor:
+    return rows.reshape(1, rows.shape[0], -1, rows.shape[-1]).permute(0, 3, 1, 2)  # channels last
+
+
+def _as_rows(picture: Tensor, like: Tensor) -> Tensor:
+    return picture.permute(0, 2, 3, 1).contiguous().view(*like.shape[:-1], picture.shape[1])
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _as_rows(functional.conv2d(_as_picture(x), weight[:, :, None, None], bias), x)
+
+
+def _gradients(grad: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]) -> list[Tensor]:
+    """The wanted ones of those of the input, the weight and the bias."""
+    tensors = _as_picture(grad), _as_picture(x), weight[:, :, None, None]
+    of_x, of_weight, of_bias = torch.ops.aten.convolution_backward(
+        *tensors, weight.shape[:1], [1, 1], [0, 0], [1, 1], False, [0, 0], 1, wanted
+    )
+    return (
+        ([_as_rows(of_x, x)] if wanted[0] else [])
+        + ([of_weight.flatten(1).contiguous()] if wanted[1] else [])
+        + ([of_bias] if wanted[2] else [])
+    )
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    found = iter(_opaque_gradients(grad, *ctx.saved_tensors, list(ctx.needs_input_grad)))
+    return tuple(next(found) if is_wanted else None for is_wanted in ctx.needs_input_grad)
+
+
+# The compiler would copy a convolution's operands between layouts, at the cost of the whole gain.
+_opaque_convolve = torch.library.custom_op("steadytrain::convolve", _convolve, mutates_args=())
+_opaque_gradients = torch.library.custom_op("steadytrain::gradients", _gradients, mutates_args=())
+_opaque_convolve.register_fake(_convolve)
+_opaque_gradients.register_fake(_gradients)
+_opaque_convolve.register_autograd(_backward, setup_context=_save)
