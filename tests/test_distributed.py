@@ -208,7 +208,7 @@ def test_two_agents_stand_for_two_nodes(cli, tones, tmp_path):
     train = ["-m", "steadytrain", "train", *settings, "trainer.strategy=ddp,fsdp", "--multirun"]
     agents = [torchrun(tmp_path, *nodes, f"--node-rank={n}", *train) for n in (0, 1)]
     outputs = [finished(agent) for agent in agents]
-    assert [agent.returncode for agent in agents] == [0, 0], outputs
+    assert [agent.returncode for agent in agents] == [0, 0], "\n".join(outputs)
     (sweep,) = tmp_path.glob("runs/*")
     one = cli.train("asr_ctc", *settings, steps=None)
     for job in "01":

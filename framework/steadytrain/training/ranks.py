@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -86,6 +87,9 @@ def joined(config: TrainerConfig) -> Iterator[Ranks]:
     yield ranks
     ranks.gather(None)  # torchrun may end the main process as soon as another exits
     distributed.destroy_process_group()
+    # FSDP keeps gloo's threads alive. One that frees the last message while Python exits aborts
+    # the process (pytorch issue 190489), and torch offers no way to wait for it.
+    time.sleep(0.2)
 
 
 @contextmanager
