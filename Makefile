@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+export UV_COMPILE_BYTECODE ?= 1
 
 .PHONY: demo test lint format install
 
@@ -25,7 +26,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 ifneq ($(shell command -v uv),)
 	test -x $(BIN)/python || uv venv --python '>=3.11' .venv
-	uv pip install --compile-bytecode --python $(BIN)/python --editable '.[dev]'
+	uv pip install --python $(BIN)/python --editable '.[dev]'
 else
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable '.[dev]'

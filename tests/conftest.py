@@ -51,7 +51,7 @@ def tone_runs(tmp_path_factory, tones):
     """By kind of token, a run that has learnt the tones. Tests must not change it."""
 
     @functools.cache
-    def trained(kind="word"):
+    def trained(kind):
         folder = tmp_path_factory.mktemp("run")
         settings = [f"tokenizer.kind={kind}", "tokenizer.vocab_size=12", "trainer.max_steps=250"]
         settings += [f"run.dir={folder}", "augment.speeds=[1.0]", "augment.frequency_masks=0"]
@@ -59,7 +59,7 @@ def tone_runs(tmp_path_factory, tones):
         assert main(["train", *small("asr_ctc", tones), *settings]) == 0
         return folder
 
-    return trained
+    return lambda kind="word": trained(kind)  # the cache would tell a default from its value
 
 
 @pytest.fixture(scope="session")
