@@ -120,10 +120,23 @@ def _wrap_blocks(model: nn.Module, compiled: bool, recomputed: bool) -> None:
             "trainer.activation_checkpointing found no blocks. Keep them in an nn.ModuleList."
         )
     for block in _blocks(model) or [model]:
-        forward = torch.compile(block.forward) if compiled else block.forward
+        forward = _compiled(block.forward) if compiled else block.forward
         if recomputed:
             forward = partial(checkpoint, forward, use_reentrant=False)
         vars(block)["forward"] = forward
+
+
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    compiled = torch.compile(forward)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # The first block's stream is often a view, as a linear layer's output is. In older torch
+        # its graph then depends on the view's base, and the other blocks need one of their own.
+        if args and isinstance(args[0], Tensor) and args[0]._base is not None:
+            args = (args[0].clone(), *args[1:])
+        return compiled(*args, **kwargs)
+
+    return call
 
 
 def _shard(root: _Root, device: torch.device, ranks: Ranks) -> None:
