@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from steadytrain.stability.flags import Stability
     from steadytrain.stability.grad_clamp import clamp_grad
     from steadytrain.stability.guards import Guards
+    from steadytrain.stability.layout import ModelLayout
     from steadytrain.training.api import RunResult, train
     from steadytrain.training.hooks import Hook, Trainer
     from steadytrain.training.step import StepResult
@@ -32,6 +33,7 @@ __all__ = [
     "Hook",
     "InputError",
     "Losses",
+    "ModelLayout",
     "Pretrained",
     "Recipe",
     "Report",
@@ -66,6 +68,7 @@ _HOMES = {
     "stability.flags": ["Stability"],
     "stability.grad_clamp": ["clamp_grad"],
     "stability.guards": ["Guards"],
+    "stability.layout": ["ModelLayout"],
     "training.api": ["RunResult", "train"],
     "training.hooks": ["Hook", "Trainer"],
     "training.step": ["StepResult"],

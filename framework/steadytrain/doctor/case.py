@@ -40,6 +40,10 @@ class Case:
     """Flags that the loss reads, and that no module of the model holds."""
     deadline: float = math.inf
     """No replay starts after this time of `time.monotonic`."""
+    more_batches: Sequence[Any] = ()
+    """Those on which a cure has to hold too."""
+    other_seed: int | None = None
+    """Draw other random numbers than the step did."""
 
     @cached_property
     def device(self) -> torch.device:

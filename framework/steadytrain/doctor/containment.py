@@ -8,6 +8,7 @@ from torch import Tensor
 from steadytrain.doctor.cures import WHOLE_MODEL, Cure, Proven
 from steadytrain.doctor.findings import Finding
 from steadytrain.doctor.replay import Replayer
+from steadytrain.doctor.trial import other_steps
 from steadytrain.stability.grad_clamp import hook_border_gradients
 from steadytrain.stability.guards import Guards
 from steadytrain.stability.selection import blocks_and_output
@@ -27,13 +28,17 @@ def contain(replay: Replayer, cause: Finding, others: list[int] | None) -> Prove
     cured = replay.if_possible(cure)
     if not (cured and cured.is_finite):
         return None
-    healthy = replay.if_possible(rows=others or [])
-    if healthy is None:
-        return Proven(cure, "with it, the step is finite")
-    spared = replay.if_possible(cure, rows=others)
-    if spared and max(spared.errors(healthy)) <= _UNCHANGED:
-        return Proven(cure, "with it, the step is finite, and the other samples' share unchanged")
-    return None
+    proof = "with it, the step is finite"
+    if healthy := replay.if_possible(rows=others or []):
+        spared = replay.if_possible(cure, rows=others)
+        if not (spared and max(spared.errors(healthy)) <= _UNCHANGED):
+            return None
+        proof += ", and the other samples' share unchanged"
+    seeds, batches = other_steps(replay)
+    outcomes = (other.if_possible(cure) for other in (*seeds, *batches))
+    if finite := [bool(outcome and outcome.is_finite) for outcome in outcomes]:
+        proof += f". It is finite for {sum(finite)} of {len(finite)} other seeds or batches"
+    return Proven(cure, proof)
 
 
 def _clamp_at(replay: Replayer, module: str, healthy_rows: list[int] | None) -> Cure:

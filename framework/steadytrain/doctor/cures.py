@@ -9,7 +9,7 @@ from torch import nn
 
 from steadytrain.config.validation import validate
 from steadytrain.errors import InputError
-from steadytrain.stability.flags import Stability
+from steadytrain.stability.flags import DTYPE_FLAGS, Stability
 from steadytrain.stability.guards import Guards
 
 Cure = Mapping[str, Any]
@@ -22,35 +22,38 @@ _MODULE_LISTS = ("fp32_modules", "grad_clamp_modules")
 class Proven(NamedTuple):
     cure: Cure
     proof: str
+    half_share: float | None = None
+    loss_scale: float | None = None
 
 
 def stabilize(model: nn.Module, cure: Iterable[str], stability: Stability | None = None) -> Guards:
-    """Apply a report's cure to the model, in place. It acts under your own autocast.
+    """Apply these flags, and no others, to any model in place. `remove` on the result undoes it.
 
+    They act under your own autocast or, with half-precision weights, under none.
     `stability` is for flags that your loss reads, and that no module of the model holds.
     If the cure has `grad_clamp` and you scale the loss, call `begin_step(scale)` on the result.
     """
-    return _apply(model, parse_overrides([cure] if isinstance(cure, str) else cure), stability)
+    flags = parse_overrides([cure] if isinstance(cure, str) else cure)
+    guards = Guards.of(model) or _idle_guards(model)
+    guards.set_flags(flags, flag_holders(model, stability))
+    guards.begin_step(guards.loss_scale)
+    return guards
+
+
+def _idle_guards(model: nn.Module) -> Guards:
+    return Guards(model, Stability(**dict.fromkeys([*DTYPE_FLAGS, "zero_infinity"], False)))
 
 
 @contextmanager
 def trying(model: nn.Module, cure: Cure, stability: Stability | None) -> Iterator[Guards]:
-    guards = Guards.of(model)
-    holders = [*flag_holders(model, stability), *([guards.stability] if guards else [])]
-    before = [
-        (holder, {flag: getattr(holder, flag) for flag in cure if hasattr(holder, flag)})
-        for holder in holders
-    ]
-    loss_scale = guards.loss_scale if guards else 1.0
+    earlier = Guards.of(model)
+    guards = earlier or _idle_guards(model)
+    loss_scale = guards.loss_scale
     try:
-        yield _apply(model, cure, stability)
+        with guards.flags_set(cure, flag_holders(model, stability)):
+            yield guards
     finally:
-        for holder, values in before:
-            _set_flags(holder, values)
-        if guards:
-            guards.begin_step(loss_scale)
-        elif added := Guards.of(model):
-            added.remove()
+        guards.begin_step(loss_scale) if earlier else guards.remove()
 
 
 def flag_holders(model: nn.Module, stability: Stability | None) -> list[Stability | nn.CTCLoss]:
@@ -87,17 +90,3 @@ def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
                 cure[flag] = text
     checked = validate(Stability, cure, "stability")
     return {flag: getattr(checked, flag) for flag in cure}
-
-
-def _apply(model: nn.Module, cure: Cure, stability: Stability | None) -> Guards:
-    guards = Guards.of(model) or Guards(model, Stability())
-    for holder in [*flag_holders(model, stability), guards.stability]:
-        _set_flags(holder, cure)
-    guards.begin_step(guards.loss_scale)
-    return guards
-
-
-def _set_flags(holder: Stability | nn.CTCLoss, values: Cure) -> None:
-    for flag, value in values.items():
-        if hasattr(holder, flag):
-            setattr(holder, flag, value)

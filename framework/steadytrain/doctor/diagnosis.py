@@ -1,24 +1,27 @@
 """From a step to a report."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
 
 from steadytrain.doctor import wording
+from steadytrain.doctor.budget import Budget, OutOfBudget, Resource
 from steadytrain.doctor.case import Case
 from steadytrain.doctor.comparison import silent_fault
 from steadytrain.doctor.config import MAX_REPLAYS
 from steadytrain.doctor.containment import contain
-from steadytrain.doctor.cures import Proven, as_overrides
+from steadytrain.doctor.cures import Proven, as_overrides, parse_overrides
 from steadytrain.doctor.findings import Finding
 from steadytrain.doctor.isolation import Isolator, corrupt_input
-from steadytrain.doctor.replay import Outcome, OutOfReplays, Replayer
+from steadytrain.doctor.proof import PrecisionProof
+from steadytrain.doctor.replay import Outcome, Replayer
 from steadytrain.doctor.report import Cause, Origin, Report
-from steadytrain.doctor.search import PrecisionSearch
-from steadytrain.doctor.tensors import float_tensors, summary
+from steadytrain.doctor.tensors import extremes, float_tensors, summary
+from steadytrain.doctor.trial import Trial
 from steadytrain.errors import InputError, suggest
 from steadytrain.stability.flags import Stability
 from steadytrain.stability.precision import DTYPES, Precision
@@ -35,6 +38,7 @@ _SINGULAR = {
     "log10",
     "linalg_vector_norm",
 }
+_MOST_BATCHES, _REPLAYS_PER_BATCH = 100, 10
 _HUGE = 1e6  # with inputs like this, any operation has probably overflowed inside
 
 
@@ -47,25 +51,33 @@ def diagnose(
     loss_scale: float = 1.0,
     stability: Stability | None = None,
     max_replays: int = MAX_REPLAYS,
+    more_batches: Iterable[Any] = (),
 ) -> Report:
     """Replay `loss_fn(model, batch)` and its backward pass, and report what is wrong with them.
 
     The replays run under autocast at `precision`, from the random state of the moment. Weights,
     gradients, buffers and random state are left as they were. `stability` is for flags that the
-    loss reads, and that no module of the model holds.
+    loss reads, and that no module of the model holds. A cure has to hold on `more_batches` too.
     """
     if precision not in DTYPES:
         raise InputError(f"There is no precision '{precision}'. {suggest(str(precision), DTYPES)}")
     if not 0 < loss_scale < math.inf or max_replays < 1:
         raise InputError("loss_scale and max_replays must be positive and finite.")
-    case = Case(model, loss_fn, [batch], precision, loss_scale, stability=stability)
-    return Diagnosis(case, max_replays).report()
+    if isinstance(more_batches, Tensor | Mapping):
+        raise InputError("more_batches takes a list of batches. Write more_batches=[batch].")
+    more = list(islice(more_batches, _MOST_BATCHES + 1))
+    if len(more) > _MOST_BATCHES:
+        raise InputError(f"more_batches takes {_MOST_BATCHES} batches at most. Pass a few.")
+    case = Case(
+        model, loss_fn, [batch], precision, loss_scale, stability=stability, more_batches=more
+    )
+    return Diagnosis(case, max_replays + _REPLAYS_PER_BATCH * len(more)).report()
 
 
 class Diagnosis:
     def __init__(self, case: Case, max_replays: int, known_to_fail: bool = False) -> None:
         self._case, self._known_to_fail = case, known_to_fail
-        self._replay = Replayer(case, max_replays)
+        self._replay = Replayer(case, Budget(max_replays, case.deadline))
         self._report = Report()
 
     @cached_property
@@ -74,20 +86,46 @@ class Diagnosis:
 
     def signature(self) -> str:
         """What tells one fault from another, at the cost of a single replay."""
-        if self._first.is_finite:
-            return "finite"
+        try:
+            if self._first.is_finite:
+                return "finite"
+        except OutOfBudget as error:
+            return f"out of {error.resource}"
         return self._first.cause.place if self._first.cause else _untraced(self._first)[0]
 
     def report(self) -> Report:
         try:
             self._examine()
-        except OutOfReplays:
-            if self._report.cause is None and not self._first.is_finite:
-                self._conclude("unknown", self._first.cause.origin if self._first.cause else None)
-            self._report.explanation = self._report.explanation or "The step is finite."
-            self._report.advice = wording.OUT_OF_REPLAYS
-        self._report.replays = self._replay.count
+        except OutOfBudget as error:
+            self._conclude_early(error.resource)
+        refusals = self._replay.refusals.items()
+        self._report.could_not_run = [f"{what} could not run: {why}" for why, what in refusals]
+        self._report.replays = self._replay.budget.spent
         return self._report
+
+    def confirms(self, cure: list[str]) -> bool:
+        """Whether a cure that was proven on an earlier step is one for this step too."""
+        flags, case = parse_overrides(cure), self._case
+        try:
+            trial = Trial.of(self._replay) if case.precision != "fp32" else None
+            if trial is None:  # the cure only contains the fault
+                outcome = self._replay.if_possible(flags)
+                return bool(outcome and outcome.is_finite)
+            outcome = trial.attempt(flags, case.loss_scale)
+            return bool(outcome and trial.is_right(outcome))
+        except OutOfBudget:
+            return False
+
+    def _conclude_early(self, resource: Resource) -> None:
+        report, first = self._report, vars(self).get("_first")
+        if first is None:
+            self._conclude("unknown")
+            report.explanation = "the step could not be replayed."
+        elif report.cause is None and not first.is_finite:
+            self._conclude("unknown", first.cause.origin if first.cause else None)
+        elif report.cause is None:
+            report.explanation = "The step is finite."
+        report.ran_out_of, report.advice = resource, wording.RAN_OUT[resource]
 
     def _examine(self) -> None:
         outcome, in_half = self._first, self._case.precision != "fp32"
@@ -120,7 +158,8 @@ class Diagnosis:
     def _examine_finite(self, outcome: Outcome) -> None:
         model = self._case.model
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            if float_tensors(tensor) and tensor.isnan().any():  # this step just did not use it
+            # A NaN that this step just did not use.
+            if float_tensors(tensor) and math.isnan(extremes(tensor)[0]):
                 origin = Origin(
                     "weights", name.rpartition(".")[0], tensor=name, output=summary(tensor)
                 )
@@ -128,17 +167,19 @@ class Diagnosis:
         self._report.explanation = wording.HEALTHY
         if self._case.precision == "fp32":
             return None
-        reference = self._replay.if_possible(in_fp32=True, traced=True)
-        if not (reference and reference.is_finite) or outcome.is_right(reference):
+        trial = Trial.of(self._replay)
+        if trial is None and self._replay.refusals:
+            self._report.advice = wording.not_compared(next(iter(self._replay.refusals)))
+        if trial is None or trial.is_exact(outcome):
             return None
-        errors = outcome.errors(reference)
-        finding = silent_fault(self._replay, {}, outcome, reference)
+        errors = outcome.errors(trial.reference)
+        finding = silent_fault(self._replay, {}, outcome, trial.reference)
         if finding is None:
             self._report.explanation += " " + wording.only_rounding(*errors)
             return None
         self._conclude(self._precision_cause(finding), finding.origin)
         self._report.explanation += " " + wording.finite_but_wrong(*errors)
-        return self._offer(PrecisionSearch(self._replay, reference, outcome.loss_scale).run())
+        return self._cure_precision(trial)
 
     def _blame_corrupt_input(self, outcome: Outcome) -> bool:
         origin = outcome.cause.origin if outcome.cause else None
@@ -162,7 +203,7 @@ class Diagnosis:
             self._conclude(self._precision_cause(outcome.cause), outcome.cause.origin)
         else:
             self._conclude(*_untraced(outcome))
-        self._offer(PrecisionSearch(self._replay, reference, outcome.loss_scale).run())
+        self._cure_precision(Trial(self._replay, reference))
         suspects = outcome.cause.rows if outcome.cause else []
         isolator = Isolator(self._replay, in_fp32=False)
 
@@ -197,6 +238,13 @@ class Diagnosis:
         if finding:
             self._offer(contain(self._replay, finding, isolator.others(rows) if rows else None))
 
+    def _cure_precision(self, trial: Trial) -> None:
+        proof = PrecisionProof(trial, self._case.loss_scale)
+        try:
+            proof.run()
+        finally:
+            self._offer(proof.proven)
+
     def _precision_cause(self, finding: Finding) -> Cause:
         if self._case.precision != "fp16" or finding.origin.op is None:
             return "precision_loss"
@@ -214,12 +262,12 @@ class Diagnosis:
     def _offer(self, proven: Proven | None) -> None:
         if proven:
             report = self._report
-            report.cure, report.proof, report.verified = (
-                as_overrides(proven.cure),
-                proven.proof,
-                True,
-            )
+            report.cure, report.verified = as_overrides(proven.cure), True
+            report.proof, report.half_share = proven.proof, proven.half_share
+            report.loss_scale = proven.loss_scale
             report.advice = wording.advice_with(proven.cure, report.cause)
+            if proven.loss_scale and proven.loss_scale > self._case.loss_scale:
+                report.advice = wording.needs_loss_scale(proven.loss_scale)
 
 
 def _overflows(finding: Finding) -> bool:

@@ -1,6 +1,5 @@
 """A place where non-finite values first appear."""
 
-import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +10,7 @@ from steadytrain.doctor import tensors
 from steadytrain.doctor.case import Part
 from steadytrain.doctor.report import Origin
 from steadytrain.doctor.sites import Site
-from steadytrain.nn.ctc import ctc_frames_needed
+from steadytrain.stability.zero_infinity import shortfalls
 
 
 @dataclass(eq=False)
@@ -72,11 +71,5 @@ def spoiled_rows(output: Tensor, part: Part) -> list[int]:
 
 
 def ctc_shortfalls(args: Any, first_row: int) -> dict[int, tuple[int, int]]:
-    """From the arguments of the CTC kernel, whose targets are padded or concatenated."""
-    targets = args[1].tolist()
-    frames, lengths = (torch.as_tensor(sizes).tolist() for sizes in args[2:4])
-    if args[1].ndim == 1:
-        targets = [targets[start:] for start in itertools.accumulate(lengths[:-1], initial=0)]
-    needed = [ctc_frames_needed(row[:length]) for row, length in zip(targets, lengths, strict=True)]
-    pairs = enumerate(zip(frames, needed, strict=True), first_row)
-    return {row: (had, need) for row, (had, need) in pairs if had < need}
+    """From the arguments of the CTC kernel."""
+    return {first_row + row: frames for row, frames in shortfalls(*args[1:4]).items()}

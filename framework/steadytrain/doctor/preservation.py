@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from steadytrain.stability.nested import tensors_in
 from steadytrain.stability.precision import autocast, widen
 
 
@@ -18,7 +19,7 @@ def model_kept(model: nn.Module, device: torch.device, in_fp32: bool) -> Iterato
     try:
         with (
             gradients_set_aside(model.parameters()),
-            _working_copies(model, in_fp32),
+            _data_kept(model, in_fp32),
             _random_state_kept(device),
             torch.enable_grad(),
             autocast(device, "fp32"),
@@ -45,25 +46,63 @@ def gradients_set_aside(leaves: Iterable[Tensor]) -> Iterator[None]:
                 leaf._post_accumulate_grad_hooks.update(hooks)  # type: ignore[union-attr]
 
 
-def leaves_outside(model: nn.Module, loss: Tensor) -> list[Tensor]:
-    """Tensors that would get a gradient though the model does not hold them."""
-    seen: set[Any] = set()
-    waiting: list[Any] = [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    leaves = {node.variable for node in seen if hasattr(node, "variable")}
-    return list(leaves - set(model.parameters()))
+class WeightBackups:
+    """A forward pass may write to weights, as an embedding with `max_norm` does.
+
+    Only those are copied, just before the write. Buffers have a snapshot of their own.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._unsaved: dict[int, list[Tensor]] = {}
+        self._saved: list[tuple[Tensor, Tensor]] = []
+        for data in (parameter.data for parameter in model.parameters()):
+            self._unsaved.setdefault(_address(data), []).append(data)
+
+    def before(self, func: Any, args: Any, kwargs: Any) -> None:
+        """For an operation that writes to some of its arguments."""
+        given = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | kwargs
+        for argument in func._schema.arguments:
+            if argument.alias_info and argument.alias_info.is_write:
+                for tensor in tensors_in(given.get(argument.name)):
+                    written = self._unsaved.pop(_address(tensor), [])
+                    self._saved += [(data, data.clone()) for data in written]
+
+    def restore(self) -> None:
+        for data, saved in self._saved:
+            data.copy_(saved)
+
+
+def random_state(device: torch.device) -> list[Any]:
+    """Comparable, to tell whether anything was drawn."""
+    states = [torch.get_rng_state()]
+    states += [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    arrays = [*(state.numpy() for state in states), *map(np.asarray, np.random.get_state())]
+    return [random.getstate(), *(array.tobytes() for array in arrays)]
+
+
+def _address(tensor: Tensor) -> int:
+    has_own_memory = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if has_own_memory else id(tensor)
+
+
+def _needed_wide(model: nn.Module) -> Iterator[Tensor]:
+    """Of frozen weights, only the few whose dtype torch checks before a replay can step in."""
+    yield from model.buffers()
+    for module in model.modules():
+        own = list(module.parameters(recurse=False))
+        convolves = any(parameter.ndim > 2 for parameter in own)
+        for parameter in own:
+            is_checked = isinstance(module, nn.RNNBase) or (convolves and parameter.ndim == 1)
+            if parameter.requires_grad or is_checked:
+                yield parameter
 
 
 @contextmanager
-def _working_copies(model: nn.Module, in_fp32: bool) -> Iterator[None]:
-    """A forward pass may write to weights, as an embedding with `max_norm` does."""
+def _data_kept(model: nn.Module, in_fp32: bool) -> Iterator[None]:
     originals = {tensor: tensor.data for tensor in (*model.parameters(), *model.buffers())}
     try:
-        for tensor, data in originals.items():
-            tensor.data = (widen(data) if in_fp32 else data).clone()
+        for tensor in _needed_wide(model) if in_fp32 else ():
+            tensor.data = widen(tensor.data)
         yield
     finally:
         for tensor, data in originals.items():

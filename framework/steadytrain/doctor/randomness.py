@@ -1,6 +1,7 @@
 """Make every replay see the random numbers of the first, in any dtype and for any rows."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,12 +33,12 @@ class RandomTape:
             generator, state = self._generators.popitem()
             generator.set_state(state)
 
-    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def call(self, run: Callable[[Any, Any, Any], Any], func: Any, args: Any, kwargs: Any) -> Any:
         """For an operation that draws random numbers."""
         generator = kwargs.get("generator")
         if generator is not None and generator not in self._generators:
             self._generators[generator] = generator.get_state()
-        result = func(*args, **kwargs)
+        result = run(func, args, kwargs)
         name = func.overloadpacket.__name__
         if name not in _DRAWS:
             return result

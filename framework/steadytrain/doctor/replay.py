@@ -1,34 +1,37 @@
 """Take a step again, and leave weights, gradients, buffers and random state as they were."""
 
 import math
+import random
 import sys
-import time
+import textwrap
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from steadytrain.doctor.arithmetic import Arithmetic, MatmulFlops
+from steadytrain.doctor.budget import Budget, OutOfBudget, is_out_of_memory
 from steadytrain.doctor.case import Case, Part
-from steadytrain.doctor.cures import Cure, trying
+from steadytrain.doctor.cures import Cure, as_overrides, trying
 from steadytrain.doctor.findings import Finding
-from steadytrain.doctor.preservation import gradients_set_aside, leaves_outside, model_kept
+from steadytrain.doctor.preservation import (
+    WeightBackups,
+    gradients_set_aside,
+    model_kept,
+    random_state,
+)
 from steadytrain.doctor.randomness import RandomTape
 from steadytrain.doctor.trace import Tracer
 from steadytrain.errors import InputError
 from steadytrain.seeding import seed_torch
 from steadytrain.stability.buffers import BufferSnapshot
-from steadytrain.stability.nested import map_tensors
-from steadytrain.stability.precision import HALF_DTYPES, autocast, call_rounded, is_emulated, widen
-
-LOSS_TOLERANCE, GRADIENT_TOLERANCE = 0.01, 0.05
-
-
-class OutOfReplays(Exception):
-    pass
+from steadytrain.stability.nested import leaves_of, map_tensors
+from steadytrain.stability.precision import DTYPES, autocast, is_emulated, widen
 
 
 @dataclass
@@ -42,6 +45,8 @@ class Outcome:
     tracer: Tracer | None = None
     causes: list[Finding] = field(default_factory=list)
     """If traced: what made the loss, or each gradient, non-finite. The likeliest comes first."""
+    flops: MatmulFlops = field(default_factory=MatmulFlops)
+    """If traced."""
 
     @property
     def cause(self) -> Finding | None:
@@ -64,17 +69,20 @@ class Outcome:
         distance = math.hypot(*(float((found - exact).norm()) for found, exact in pairs))
         return loss_error, distance / (reference.norm or 1.0)
 
-    def is_right(self, reference: "Outcome") -> bool:
-        if not self.is_finite:
-            return False
-        loss_error, gradient_error = self.errors(reference)
-        return loss_error <= LOSS_TOLERANCE and gradient_error <= GRADIENT_TOLERANCE
-
 
 class Replayer:
-    def __init__(self, case: Case, budget: int) -> None:
-        self.case, self.count, self._budget = case, 0, budget
+    def __init__(self, case: Case, budget: Budget) -> None:
+        self.case, self.budget = case, budget
+        self.draws_random_numbers = False
+        self.refusals: dict[str, str] = {}
+        """By error, the first candidate that could not run because of it."""
         self._tape = RandomTape()
+
+    def on(self, case: Case) -> "Replayer":
+        """Of another step, from the same budget."""
+        other = Replayer(case, self.budget)
+        other.refusals = self.refusals
+        return other
 
     def __call__(
         self,
@@ -82,30 +90,21 @@ class Replayer:
         *,
         rows: Sequence[int] | None = None,
         in_fp32: bool = False,
+        rounded: bool = False,
         loss_scale: float = 1.0,
         traced: bool = False,
     ) -> Outcome:
-        if self.count >= self._budget or time.monotonic() > self.case.deadline:
-            raise OutOfReplays
-        self.count += 1
-        case, model = self.case, self.case.model
-        outcome = Outcome(loss_scale)
-        with ExitStack() as stack:
-            stack.enter_context(model_kept(model, case.device, in_fp32))
-            stack.callback(self._tape.restore_generators)
-            buffers = BufferSnapshot(model.named_modules())
-            stack.callback(buffers.restore)
-            flags = {**(cure or {}), "inf_check": "none"}
-            stack.enter_context(trying(model, flags, case.stability)).begin_step(loss_scale)
-            if traced:
-                outcome.tracer = Tracer(model)
-                stack.enter_context(outcome.tracer.locator.watching(sys._getframe()))
-            for part in case.parts(rows):
-                self._run(part, in_fp32, loss_scale, outcome)
-                if not math.isfinite(outcome.loss):
-                    return outcome
-            outcome.spoiled_buffers = buffers.spoiled_names()
-            _collect_gradients(model, loss_scale, outcome)
+        """`rounded` gives an fp32 replay's matmuls the digits of the step's precision."""
+        self.budget.spend()
+        case, outcome = self.case, Outcome(loss_scale)
+        emulates = is_emulated(case.device, case.precision)
+        arithmetic = Arithmetic(emulates, in_fp32, DTYPES[case.precision] if rounded else None)
+        try:
+            self._replay(cure or {}, rows, arithmetic, traced, outcome)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise OutOfBudget("memory") from None
+            raise
         return outcome
 
     def if_possible(
@@ -118,24 +117,53 @@ class Replayer:
         for attempt in [rows, rows * 2] if rows and len(rows) == 1 else [rows]:
             try:
                 return self(cure, rows=attempt, **options)
-            except OutOfReplays:
+            except OutOfBudget:
                 raise
-            except Exception:
-                continue
+            except Exception as error:
+                if rows is None and (cure or options.get("in_fp32")):
+                    reason = f"{type(error).__name__}: {textwrap.shorten(str(error), 200)}"
+                    self.refusals.setdefault(reason, " ".join(as_overrides(cure or {})) or "fp32")
         return None
 
-    def _run(self, part: Part, in_fp32: bool, loss_scale: float, outcome: Outcome) -> None:
+    def _replay(
+        self,
+        cure: Cure,
+        rows: Sequence[int] | None,
+        arithmetic: Arithmetic,
+        traced: bool,
+        outcome: Outcome,
+    ) -> None:
+        case, model = self.case, self.case.model
+        with ExitStack() as stack:
+            stack.enter_context(model_kept(model, case.device, arithmetic.in_fp32))
+            stack.callback(self._tape.restore_generators)
+            buffers, backups = BufferSnapshot(model.named_modules()), WeightBackups(model)
+            stack.callback(buffers.restore)
+            stack.callback(backups.restore)
+            flags = {**cure, "inf_check": "none"}
+            stack.enter_context(trying(model, flags, case.stability)).begin_step(outcome.loss_scale)
+            if traced:
+                outcome.tracer = Tracer(model, arithmetic.in_fp32)
+                stack.enter_context(outcome.tracer.locator.watching(sys._getframe()))
+            mode = _ReplayMode(self._tape, arithmetic, backups, outcome)
+            for part in case.parts(rows):
+                self._run(part, mode, arithmetic.in_fp32, outcome)
+                if not math.isfinite(outcome.loss):
+                    return
+            outcome.spoiled_buffers = buffers.spoiled_names()
+            _collect_gradients(model, outcome)
+
+    def _run(self, part: Part, mode: "_ReplayMode", in_fp32: bool, outcome: Outcome) -> None:
         case, tracer = self.case, outcome.tracer
-        precision = "fp32" if in_fp32 else case.precision
         part = part._replace(batch=map_tensors(lambda t: _private_copy(t, in_fp32), part.batch))
-        if case.seeds:
-            seed_torch(case.seeds[part.number], case.device)
+        self._seed(part)
         self._tape.start(part)
         if tracer:
             tracer.start(part)
-        mode = _ReplayMode(self._tape, tracer, is_emulated(case.device, precision), in_fp32)
-        with mode, autocast(case.device, precision):
+        before = random_state(case.device)
+        with mode, autocast(case.device, "fp32" if in_fp32 else case.precision):
             loss = case.loss_fn(case.model, part.batch)
+        self.draws_random_numbers |= random_state(case.device) != before
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise InputError("loss_fn(model, batch) must return a tensor that holds one number.")
         outcome.loss += loss.item()
@@ -143,31 +171,45 @@ class Replayer:
             outcome.causes = tracer.causes_of(loss) if tracer else []
         elif loss.requires_grad:
             share = len(part.kept) / part.size if part.kept and case.loss_is_mean else 1.0
-            with gradients_set_aside(leaves_outside(case.model, loss)), mode:
-                (widen(loss) * (loss_scale * share)).backward()
+            with gradients_set_aside(leaves_of(loss) - set(case.model.parameters())), mode:
+                (widen(loss) * (outcome.loss_scale * share)).backward()
+
+    def _seed(self, part: Part) -> None:
+        case = self.case
+        if case.other_seed is not None:
+            seed = 1000 * case.other_seed + part.number
+            seed_torch(seed, case.device)
+            random.seed(seed)
+            np.random.seed(seed)
+        elif case.seeds:
+            seed_torch(case.seeds[part.number], case.device)
 
 
 class _ReplayMode(TorchDispatchMode):
     """One mode for all the jobs, because each mode adds its overhead to every operation."""
 
     def __init__(
-        self, tape: RandomTape, tracer: Tracer | None, rounds: bool, in_fp32: bool
+        self, tape: RandomTape, arithmetic: Arithmetic, backups: WeightBackups, outcome: Outcome
     ) -> None:
         super().__init__()
-        self._tape, self._tracer, self._rounds = tape, tracer, rounds
-        self._in_fp32 = in_fp32
+        self._tape, self._arithmetic, self._backups = tape, arithmetic, backups
+        self._tracer, self._flops = outcome.tracer, outcome.flops
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._tracer:
-            return self._tracer.observe(self._call, func, args, kwargs or {})
-        return self._call(func, args, kwargs or {})
+        kwargs = kwargs or {}
+        if func._schema.is_mutable:
+            self._backups.before(func, args, kwargs)
+        if self._tracer is None:
+            return self._call(func, args, kwargs)
+        result = self._tracer.observe(self._call, func, args, kwargs)
+        if torch._C._current_autograd_node() is None:
+            self._flops.count(func, args, result)
+        return result
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if self._in_fp32 and kwargs.get("dtype") in HALF_DTYPES:  # the model's own `x.half()`
-            kwargs = kwargs | {"dtype": torch.float32}
         if torch.Tag.nondeterministic_seeded in func.tags:
-            return self._tape.call(func, args, kwargs)
-        return call_rounded(func, args, kwargs) if self._rounds else func(*args, **kwargs)
+            return self._tape.call(self._arithmetic.call, func, args, kwargs)
+        return self._arithmetic.call(func, args, kwargs)
 
 
 def _private_copy(tensor: Tensor, in_fp32: bool) -> Tensor:
@@ -177,9 +219,11 @@ def _private_copy(tensor: Tensor, in_fp32: bool) -> Tensor:
     return copy.requires_grad_().clone() if tensor.requires_grad else copy
 
 
-def _collect_gradients(model: nn.Module, loss_scale: float, outcome: Outcome) -> None:
+def _collect_gradients(model: nn.Module, outcome: Outcome) -> None:
     found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-    outcome.gradients = {name: widen(g.to_dense()) / loss_scale for name, g in found.items()}
+    outcome.gradients = {
+        name: widen(g.to_dense()) / outcome.loss_scale for name, g in found.items()
+    }
     outcome.norm = float(nn.utils.get_total_norm(list(outcome.gradients.values())))
     if outcome.tracer and not math.isfinite(outcome.norm):
         outcome.causes = outcome.tracer.causes_of(found)

@@ -5,6 +5,7 @@ import textwrap
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from steadytrain.doctor.budget import Resource
 from steadytrain.errors import abridge
 from steadytrain.reporting.logs import printable
 
@@ -62,6 +63,14 @@ class Report:
     proof: str = ""
     advice: str = ""
     replays: int = 0
+    half_share: float | None = None
+    """With a cure of precision: the share of matmul FLOPs that stay in half precision."""
+    loss_scale: float | None = None
+    """With a cure of fp16: the one at which it was proven."""
+    could_not_run: list[str] = field(default_factory=list)
+    """Candidates that raised an exception, each with its message."""
+    ran_out_of: Resource | None = None
+    """What cut the diagnosis short, if anything did."""
 
     def to_dict(self) -> dict[str, Any]:
         values = asdict(self)
@@ -71,7 +80,7 @@ class Report:
 
     def __str__(self) -> str:
         if self.cause is None:
-            return self.explanation
+            return f"{self.explanation} {self.advice}".strip()
         blamed = [f"row {s}" if isinstance(s, int) else s for s in self.samples]
         rows = [("Cause", textwrap.fill(f"{self.cause}: {self.explanation}", 88))]
         if self.origin:
@@ -82,7 +91,14 @@ class Report:
         rows += [("Cure", shlex.join(self.cure) or "no flag is offered")]
         rows += [
             ("Proof", textwrap.fill(self.proof, 88)),
+            ("Cost", self._cost()),
+            ("Tried", "\n".join(textwrap.fill(line, 88) for line in self.could_not_run)),
             ("Advice", textwrap.fill(self.advice, 88)),
         ]
         lines = (f"{label:<9}" + text.replace("\n", "\n" + " " * 9) for label, text in rows if text)
         return printable("\n".join(lines))
+
+    def _cost(self) -> str:
+        if self.half_share is None:
+            return ""
+        return f"{self.half_share:.1%} of matmul FLOPs stay in half precision"

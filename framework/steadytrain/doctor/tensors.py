@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steadytrain.stability.nested import tensors_in
+from steadytrain.stability.nested import in_memory_order, tensors_in
+from steadytrain.stability.precision import FP8_DTYPES
 
 
 def float_tensors(value: Any) -> list[Tensor]:
@@ -22,7 +23,7 @@ def float_tensors(value: Any) -> list[Tensor]:
 
 def extremes(tensor: Tensor) -> tuple[float, float]:
     """NaN if it holds any."""
-    low, high = _real(tensor).aminmax()
+    low, high = in_memory_order(_real(tensor)).aminmax()
     return low.item(), high.item()
 
 
@@ -45,13 +46,18 @@ def is_additive_mask(tensor: Tensor) -> bool:
 
 def summary(tensor: Tensor) -> str:
     values = _real(tensor)
-    finite = values[values.isfinite()]
-    parts = ["{:.4g} to {:.4g}".format(*extremes(finite))] if len(finite) else []
-    counts = {"NaN": int(values.isnan().sum()), "inf": int(values.isinf().sum())}
+    if is_finite(values):  # as a weight is, which may be too large to copy
+        finite, counts = values, {}
+    else:
+        finite = values.flatten()[values.isfinite().flatten()]
+        counts = {"NaN": int(values.isnan().sum()), "inf": int(values.isinf().sum())}
+    parts = ["{:.4g} to {:.4g}".format(*extremes(finite))] if finite.numel() else []
     parts += [f"{count} {kind}" for kind, count in counts.items() if count]
     return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}: {', '.join(parts)}"
 
 
 def _real(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
+    if tensor.dtype in FP8_DTYPES:  # few kernels take it
+        return tensor.half()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

@@ -26,11 +26,14 @@ _MASK_CONSTANT = -0.99 * FP16_MAX  # a mask at fp16's minimum is meant to be the
 
 
 class Tracer:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, in_fp32: bool) -> None:
         self.locator = Locator(model)
         self.findings: list[Finding] = []
         self.near_limit: list[Site] = []
         """Forward operations whose fp16 result is within 2x of the limit."""
+        self.peaks: dict[str, float] = {}
+        """By module, its largest finite result in forward that is in fp16, or would be."""
+        self._in_fp32 = in_fp32
         self._marks: dict[int, frozenset[Finding]] = {}
         self._held = {
             _memory(t): (name, t) for name, t in (*model.named_parameters(), *model.named_buffers())
@@ -70,8 +73,8 @@ class Tracer:
                 continue
             low, high = tensors.extremes(output)
             if math.isfinite(low) and math.isfinite(high):
-                if not site.is_backward and _is_near_limit(output, low, high):
-                    self.near_limit.append(site)
+                if not site.is_backward and (self._in_fp32 or output.dtype == torch.float16):
+                    self._note_peak(site, low, high)
                 continue
             if index and not site.is_backward and tensors.is_finite(outputs[0]):
                 # A kernel's workspace, such as CTC's table of log-probabilities.
@@ -83,6 +86,15 @@ class Tracer:
             kept = self._marks.get(_memory(output), frozenset())
             self._marks[_memory(output)] = causes | kept
         return result
+
+    def _note_peak(self, site: Site, low: float, high: float) -> None:
+        # In fp32 a large negative result of a matmul is no mask, but an overflow to come.
+        is_mask = low < _MASK_CONSTANT and not (self._in_fp32 and site.op in ("mm", "addmm"))
+        peak = high if is_mask else max(high, -low)
+        if peak > FP16_MAX / 2 and not self._in_fp32:
+            self.near_limit.append(site)
+        if site.module:
+            self.peaks[site.module] = max(peak, self.peaks.get(site.module, 0.0))
 
     def _explain(
         self,
@@ -142,11 +154,6 @@ class Tracer:
         finding.is_intended, finding.order = is_intended, len(self.findings)
         self.findings.append(finding)
         return frozenset([finding])
-
-
-def _is_near_limit(output: Tensor, low: float, high: float) -> bool:
-    is_large = high > FP16_MAX / 2 or _MASK_CONSTANT < low < -FP16_MAX / 2
-    return is_large and output.dtype == torch.float16
 
 
 def _rerun(call: _Call, func: Any, inputs: Any, index: int) -> Callable[[Tensor | None], int]:

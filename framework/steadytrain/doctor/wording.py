@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from steadytrain.doctor.budget import Resource
 from steadytrain.doctor.cures import Cure
 from steadytrain.doctor.report import Cause
 from steadytrain.errors import abridge
@@ -55,9 +56,42 @@ CAUSES: dict[Cause, tuple[str, str]] = {  # the explanation, and the advice if n
 }
 NO_FP32 = "The step does not run in fp32, so there is nothing to prove a cure against."
 HEALTHY = "The step is healthy. If it failed before, the fault did not reproduce."
-OUT_OF_REPLAYS = (
-    "The budget of replays ran out, so this report may be incomplete. Raise max_replays."
-)
+RAN_OUT: dict[Resource, str] = {
+    "replays": "The budget of replays ran out, so this report may be incomplete. Raise "
+    "max_replays.",
+    "time": "The other ranks could wait no longer, so this report may be incomplete. Run "
+    "`steadytrain diagnose` on the incident.",
+    "memory": "A replay ran out of memory, so this report may be incomplete. Diagnose a smaller "
+    "batch, or turn on activation checkpointing.",
+}
+
+
+def proof(errors: tuple[float, float], rounding: float | None, loss_scale: float | None) -> str:
+    text = (
+        f"with it, the loss is within {errors[0]:.2%} and the gradient within {errors[1]:.2%} of "
+        "the fp32 replay's"
+    )
+    text += f", at a loss scale of {loss_scale:,.0f}" if loss_scale and loss_scale != 1 else ""
+    if rounding is not None:
+        text += f". Rounding alone moves this model's gradient by {rounding:.1%}"
+    return text
+
+
+def also_holds(seeds: int, batches: int, worst: float, unusable: int) -> str:
+    places = [f"under {seeds} other seed{'s' * (seeds > 1)}"] * bool(seeds)
+    places += [f"on {batches} more batch{'es' * (batches > 1)}"] * bool(batches)
+    text = f". It holds {' and '.join(places)}, with gradients within {worst:.1%}" * bool(places)
+    return text + f". {unusable} of the other steps fail in fp32 too, and show nothing" * bool(
+        unusable
+    )
+
+
+def needs_loss_scale(scale: float) -> str:
+    return f"Small gradients underflow at your loss scale. Use a GradScaler, or about {scale:,.0f}."
+
+
+def not_compared(error: str) -> str:
+    return f"It does not run in fp32 ({error}), so finite but wrong results would not show."
 
 
 def only_rounding(loss_error: float, gradient_error: float) -> str:

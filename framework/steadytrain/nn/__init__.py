@@ -1,12 +1,13 @@
 """Blocks and losses that read the stability flags at run time. Each works in plain PyTorch."""
 
 from steadytrain.nn.attention import FeedForward, SelfAttention, length_mask, rotary_angles
-from steadytrain.nn.ctc import CtcLosses, ctc_frames_needed, ctc_loss
+from steadytrain.nn.ctc import CtcLosses, ctc_loss
 from steadytrain.nn.dit import DiTBlock, DiTOutput
 from steadytrain.nn.dropout import Dropout
 from steadytrain.nn.modulation import Modulation, TimestepEmbedding, modulate
 from steadytrain.nn.norms import GroupNorm, LayerNorm, RMSNorm
 from steadytrain.nn.residual import ResidualAdd
+from steadytrain.stability.zero_infinity import ctc_frames_needed
 
 __all__ = [
     "CtcLosses",

@@ -1,16 +1,16 @@
 """The CTC loss, per utterance and always in fp32."""
 
-from collections.abc import Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from steadytrain.errors import InputError
 from steadytrain.stability.flags import Stability
 from steadytrain.stability.precision import widen
+from steadytrain.stability.zero_infinity import torch_ctc_loss
+
+_NO_REDUCTION = 0
 
 
 class CtcLosses(NamedTuple):
@@ -18,11 +18,6 @@ class CtcLosses(NamedTuple):
     """Each utterance's negative log-likelihood."""
     zeroed: Tensor
     """True where `zero_infinity` took an utterance out. Leave those out of the denominator."""
-
-
-def ctc_frames_needed(tokens: Sequence[int]) -> int:
-    """A frame for each token, and one for the blank between each pair of equal neighbours."""
-    return len(tokens) + sum(first == second for first, second in pairwise(tokens))
 
 
 def ctc_loss(
@@ -48,7 +43,9 @@ def ctc_loss(
         zeroed = frames < target_lengths + repeats
         target_lengths = target_lengths.masked_fill(zeroed, 0)
     targets, zeroed = (t.to(logits.device, non_blocking=True) for t in (targets, zeroed))
-    values = functional.ctc_loss(log_probs, targets, frames, target_lengths, blank, "none")
+    # With no short row left, a watch on `torch.ctc_loss` would wait for the device in vain.
+    loss = torch_ctc_loss if stability.zero_infinity else torch.ctc_loss
+    values = loss(log_probs, targets, frames, target_lengths, blank, _NO_REDUCTION)
     return CtcLosses(values.masked_fill(zeroed, 0), zeroed)
 
 

@@ -7,11 +7,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from steadytrain.stability.flags import Stability
-from steadytrain.stability.precision import no_autocast, widen
+from steadytrain.stability.fp32_modules import in_fp32
+from steadytrain.stability.precision import FP8_DTYPES, is_narrow, no_autocast, widen
 
 
 class TimestepEmbedding(nn.Module):
     """Embeds timesteps from 0 to 1,000. They and their sinusoids are fp32 under any flags."""
+
+    stability_flag = "fp32_modulation"
 
     def __init__(self, width: int, stability: Stability, frequencies: int = 64) -> None:
         super().__init__()
@@ -22,13 +25,16 @@ class TimestepEmbedding(nn.Module):
     def forward(self, timesteps: Tensor) -> Tensor:
         exponents = torch.linspace(0, -1, self.frequencies, device=timesteps.device)
         angles = timesteps.float()[:, None] * (exponents * math.log(10_000)).exp()
-        sinusoids = torch.cat([angles.cos(), angles.sin()], -1).to(self.hidden.weight.dtype)
-        with no_autocast(timesteps, when=self.stability.fp32_modulation):
-            return self.out(functional.silu(self.hidden(sinusoids)))
+        sinusoids = torch.cat([angles.cos(), angles.sin()], -1)
+        if not self.stability.fp32_modulation:
+            return self.out(functional.silu(self.hidden(_for_weights(sinusoids, self.hidden))))
+        return _in_fp32(self.out, functional.silu(_in_fp32(self.hidden, sinusoids)))
 
 
 class Modulation(nn.Module):
     """From a (batch, width) condition to `count` tensors of (batch, 1, width), zero at first."""
+
+    stability_flag = "fp32_modulation"
 
     def __init__(self, width: int, count: int, stability: Stability) -> None:
         super().__init__()
@@ -38,12 +44,24 @@ class Modulation(nn.Module):
         nn.init.zeros_(self.project.bias)
 
     def forward(self, condition: Tensor) -> tuple[Tensor, ...]:
-        in_fp32 = self.stability.fp32_modulation
-        with no_autocast(condition, when=in_fp32):
-            projected = self.project(functional.silu(widen(condition) if in_fp32 else condition))
+        if self.stability.fp32_modulation:
+            projected = _in_fp32(self.project, functional.silu(widen(condition)))
+        else:
+            projected = self.project(functional.silu(condition))
         return projected[:, None].chunk(self.count, -1)
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     """`x * (1 + scale) + shift`. `1 + scale` has the dtype that `Modulation` gave it."""
     return (x * (1 + scale)).add_(shift)
+
+
+def _in_fp32(layer: nn.Linear, x: Tensor) -> Tensor:
+    if is_narrow(layer.weight):
+        return in_fp32(layer, x)
+    with no_autocast(x):
+        return layer(x.to(layer.weight.dtype))
+
+
+def _for_weights(x: Tensor, layer: nn.Linear) -> Tensor:
+    return x if layer.weight.dtype in FP8_DTYPES else x.to(layer.weight.dtype)

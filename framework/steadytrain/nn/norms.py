@@ -12,6 +12,8 @@ from steadytrain.stability.precision import HALF_DTYPES, no_autocast, widen
 
 
 class _Norm(nn.Module):
+    stability_flag = "fp32_norm"
+
     def __init__(
         self, width: int, stability: Stability, eps: float, scale: bool, shift: bool
     ) -> None:

@@ -10,6 +10,8 @@ from steadytrain.stability.precision import compute_dtype
 class ResidualAdd(nn.Module):
     """`stream + gate * branch`: in fp32 under `fp32_residual`, else in autocast's dtype."""
 
+    stability_flag = "fp32_residual"
+
     def __init__(self, stability: Stability) -> None:
         super().__init__()
         self.stability = stability

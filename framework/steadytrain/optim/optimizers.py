@@ -88,7 +88,8 @@ class Optimizers:
         rate = max(group["lr"] * max(1, group.get("weight_decay", 0)) for group in self._groups)
         if rate <= 1:
             return False
-        largest = max(float(shards.whole(p.detach()).abs().max()) for p in self._names if p.numel())
+        trained = (p for p in self._names if p.requires_grad and p.numel())
+        largest = max(float(shards.whole(p.detach()).abs().max()) for p in trained)
         return not (largest + 1) * rate < _LARGEST_SAFE_WEIGHT
 
     def step(self) -> None:

@@ -17,6 +17,7 @@ from steadytrain.config.section import Section
 from steadytrain.fields import Names
 
 ClampSpec = float | Sequence[float | bool]
+DTYPE_FLAGS = ("fp32_residual", "fp32_modulation", "fp32_norm")
 
 
 class ClampBounds(NamedTuple):

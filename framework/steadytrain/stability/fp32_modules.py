@@ -1,31 +1,37 @@
-"""Run chosen modules in fp32 inside an autocast region."""
+"""Run chosen modules in fp32, whatever autocast says and however their weights are stored."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
+from steadytrain.stability.mixed_dtypes import call_mixed, kept_wide, outside_mode
 from steadytrain.stability.nested import map_tensors, tensors_in
-from steadytrain.stability.precision import widen
+from steadytrain.stability.patching import Forward, Patch, is_patchable, patch
+from steadytrain.stability.precision import device_type, is_narrow, widen
 
 
-class Fp32Forward:
-    """Takes the place of one module's `forward`. Unlike a pair of hooks, it compiles and copies."""
+def run_in_fp32(modules: Iterable[nn.Module]) -> list[Patch]:
+    """Their parts too, which a checkpoint or a method such as `encode` calls directly."""
+    parts = dict.fromkeys(part for module in modules for part in module.modules())
+    return [patch(part, in_fp32) for part in parts if is_patchable(part)]
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-        self._was_patched = "forward" in vars(module)
-        self.__wrapped__ = module.forward
-        vars(module)["forward"] = self
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        tensors = tensors_in((args, kwargs)) or list(self._module.parameters())
-        device = "cuda" if any(tensor.is_cuda for tensor in tensors) else "cpu"
+def in_fp32(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """Weights are widened as each operation needs them, so the stored ones never change."""
+    args, kwargs, device = outside_mode(_widened_inputs, args, kwargs)
+    with torch.autocast(device, enabled=False):
+        return outside_mode(map_tensors, kept_wide, call_mixed(True, forward, args, kwargs))
+
+
+def _widened_inputs(args: Any, kwargs: Any) -> tuple[Any, Any, str]:
+    """And the type of device whose autocast would act on them."""
+    tensors = tensors_in((args, kwargs))
+    if any(map(is_narrow, tensors)):
         args, kwargs = map_tensors(widen, (args, kwargs))
-        with torch.autocast(device, enabled=False):
-            return map_tensors(widen, self.__wrapped__(*args, **kwargs))
-
-    def remove(self) -> None:
-        del vars(self._module)["forward"]
-        if self._was_patched:
-            vars(self._module)["forward"] = self.__wrapped__
+    devices = [device_type(tensor) for tensor in tensors]
+    others = [device for device in devices if device != "cpu"]
+    # A module with no tensor among its inputs may still have its weights on the GPU.
+    is_on_gpu = not devices and torch.is_autocast_enabled("cuda")
+    return args, kwargs, others[0] if others else "cuda" if is_on_gpu else "cpu"

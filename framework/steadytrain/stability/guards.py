@@ -1,49 +1,85 @@
-"""The flags that work through hooks, on any model."""
+"""Apply the flags to any model, say what they reached, and undo them."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Protocol
 
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
-from steadytrain.stability.flags import ClampBounds, Stability
-from steadytrain.stability.fp32_modules import Fp32Forward
+from steadytrain.errors import InputError
+from steadytrain.stability import fp32_flags, scopes
+from steadytrain.stability.flags import DTYPE_FLAGS, ClampBounds, Stability
+from steadytrain.stability.fp32_modules import run_in_fp32
+from steadytrain.stability.fsdp_inputs import FsdpInputs
 from steadytrain.stability.grad_clamp import GradClamp
 from steadytrain.stability.inf_check import InfCheck
+from steadytrain.stability.layout import Parts
+from steadytrain.stability.precision import is_narrow
+from steadytrain.stability.reach import describe_reach
 from steadytrain.stability.selection import blocks_and_output, select_modules
+from steadytrain.stability.structure import own_flag
+from steadytrain.stability.zero_infinity import ModelCtcWatch
+
+log = logging.getLogger(__name__)
 
 _ATTRIBUTE = "_steadytrain_guards"
-_HOOKED_FLAGS = {"fp32_modules", "grad_clamp", "grad_clamp_modules", "inf_check"}
+_APPLIED_FLAGS = {
+    *DTYPE_FLAGS,
+    *("zero_infinity", "fp32_modules", "grad_clamp", "grad_clamp_modules", "inf_check"),
+}
+
+
+class _Removable(Protocol):
+    def remove(self) -> None: ...
 
 
 class Guards:
-    """Applies `fp32_modules`, `grad_clamp` and `inf_check` to a model.
+    """Applies the flags of a `Stability` to a model, in place. Stored weights never change.
 
     Call `begin_step` before each step's forward pass; it picks up changed flags.
-    A flag that is off adds no hook.
+    A flag that is off changes nothing. `str` of it says what each flag reached.
     """
+
+    _fp32_without_autocast = False
 
     def __init__(self, model: nn.Module, stability: Stability) -> None:
         self._model = model
         self.stability = stability
-        self._handles: list[RemovableHandle | Fp32Forward] = []
+        self.reached: dict[str, list[str]] = {}
+        """For each flag that is on, the names of the modules it acts on. "" is the model."""
+        self._lines: dict[str, str] = {}
+        self._logged: dict[str, str] = {}
+        self._handles: list[_Removable] = []
         self._attached_flags: dict[str, object] | None = None
         self._clamp: GradClamp | None = None
         self._inf_check: InfCheck | None = None
+        self._ctc: ModelCtcWatch | None = None
+        self._overwritten: list[tuple[object, str, Any]] = []
+        self._is_replay = False
         if earlier := Guards.of(model):
-            earlier.remove()
+            earlier._detach()
         self.begin_step()
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines.values()) or "No stability flag is on."
 
     @staticmethod
     def of(model: nn.Module) -> "Guards | None":
         """The guards that a model has. It has one set at most: new ones replace the old."""
         return vars(model).get(_ATTRIBUTE)
 
+    @property
+    def zeroed_samples(self) -> int:
+        """How many samples `zero_infinity` has left out of CTC losses."""
+        return self._ctc.count if self._ctc else 0
+
     def begin_step(self, loss_scale: float = 1.0) -> None:
         self.loss_scale = loss_scale
-        flags = self.stability.model_dump(include=_HOOKED_FLAGS)
-        if flags != self._attached_flags:
-            self.remove()
-            vars(self._model)[_ATTRIBUTE] = self
-            self._attach()
-            self._attached_flags = flags
+        self._apply_changes()
+        if self._lines != self._logged and not self._is_replay:
+            self._log_reach()
         if self._clamp:
             self._clamp.loss_scale = loss_scale
             self._clamp.counts.clear()
@@ -59,25 +95,139 @@ class Guards:
         return self._inf_check.first_producer(loss_is_finite) if self._inf_check else None
 
     def remove(self) -> None:
+        """Undo everything, and with it what `stabilize` set in the model's own flags."""
+        self._detach()
+        self._restore_flags(0)
+
+    def set_flags(self, values: Mapping[str, Any], holders: Iterable[object]) -> None:
+        """Internal. In `stability`, and in those of the `holders` that have them."""
+        before = len(self._overwritten)
+        for holder in (*holders, self.stability):
+            for flag in filter(partial(hasattr, holder), values):
+                self._overwritten.append((holder, flag, getattr(holder, flag)))
+                setattr(holder, flag, values[flag])
+        try:
+            self._apply_changes()
+        except InputError:  # a name that matches no module leaves the earlier flags in force
+            self._restore_flags(before)
+            self._apply_changes()
+            raise
+
+    @contextmanager
+    def flags_set(self, values: Mapping[str, Any], holders: Iterable[object]) -> Iterator[None]:
+        """Internal. For one replay, which is not logged, and whose zeroed samples do not count."""
+        before, counted, self._is_replay = len(self._overwritten), self.zeroed_samples, True
+        try:
+            self.set_flags(values, holders)
+            if self._ctc:
+                self._ctc.is_counting = False
+            yield
+        finally:
+            self._restore_flags(before)
+            self._apply_changes()
+            self._is_replay = False
+            if self._ctc:
+                self._ctc.is_counting, self._ctc.count = True, counted
+
+    def _restore_flags(self, kept: int) -> None:
+        while len(self._overwritten) > kept:
+            setattr(*self._overwritten.pop())
+
+    def _apply_changes(self) -> None:
+        flags = self.stability.model_dump(include=_APPLIED_FLAGS)
+        if flags == self._attached_flags:
+            return
+        counted = self.zeroed_samples
+        self._detach()
+        vars(self._model)[_ATTRIBUTE] = self
+        try:
+            self._attach()
+        except BaseException:  # such as a name that matches no module
+            self._detach()
+            raise
+        if self._ctc:
+            self._ctc.count = counted
+        self._attached_flags = flags
+
+    def _detach(self) -> None:
         if Guards.of(self._model) is self:
             del vars(self._model)[_ATTRIBUTE]
         while self._handles:
             self._handles.pop().remove()
-        self._attached_flags = self._clamp = self._inf_check = None
+        self._attached_flags = self._clamp = self._inf_check = self._ctc = None
+        self.reached, self._lines = {}, {}
 
     def _attach(self) -> None:
         model, flags = self._model, self.stability
-        for module in select_modules(model, flags.fp32_modules, "fp32_modules").values():
-            self._handles.append(Fp32Forward(module))
+        self._names = {module: name for name, module in model.named_modules()}
+        self._attach_dtypes()
+        if flags.zero_infinity:
+            self._attach_ctc()
+            self._note("zero_infinity", [model])
         # Before the clamp, so that it sees gradients as the clamp leaves them.
         if flags.inf_check != "none":
             self._inf_check = InfCheck(model)
             self._handles += self._inf_check.attach()
+            self._note("inf_check", model.modules())
         if flags.grad_clamp_modules is None:
             clamped = blocks_and_output(model)
         else:
-            clamped = select_modules(model, flags.grad_clamp_modules, "grad_clamp_modules")
+            clamped = select_modules(
+                model, flags.grad_clamp_modules, "stability.grad_clamp_modules"
+            )
         if flags.grad_clamp is not None:
             self._clamp = GradClamp(ClampBounds.parse(flags.grad_clamp))
             for name, module in clamped.items():
                 self._handles += self._clamp.attach(name, module)
+            self._note("grad_clamp", clamped.values())
+
+    def _attach_dtypes(self) -> None:
+        """Each wrapper goes around the earlier ones on its module."""
+        model, flags = self._model, self.stability
+        chosen = select_modules(model, flags.fp32_modules, "stability.fp32_modules").values()
+        is_any_on = bool(chosen) or any(getattr(flags, flag) for flag in DTYPE_FLAGS)
+        has_narrow_weights = any(map(is_narrow, model.parameters()))
+        if not (is_any_on or (self._fp32_without_autocast and has_narrow_weights)):
+            return
+        parts, patches = Parts(model), scopes.suit_recurrent_layers(model)
+        blocks = parts.blocks if flags.fp32_residual else []
+        wide = [*blocks, *(part for module in chosen for part in module.modules())]
+        self._handles += [*patches, FsdpInputs(model, wide)]
+        before = len(self._handles)
+        if flags.fp32_residual:
+            self._handles += fp32_flags.widen_streams(blocks)
+            self._note("fp32_residual", blocks)
+        if flags.fp32_modulation:
+            self._handles += fp32_flags.widen_conditioning(parts)
+            undecided = parts.possible_conditioning
+            self._note("fp32_modulation", [*parts.conditioning, *undecided], len(undecided))
+        if flags.fp32_norm:
+            self._handles += fp32_flags.widen_norms(parts.norms)
+            self._note("fp32_norm", parts.norms)
+        if chosen:
+            self._handles += run_in_fp32(chosen)
+            self._note("fp32_modules", chosen)
+        if has_narrow_weights or len(self._handles) > before:
+            self._handles += scopes.open_scopes(model, blocks, self._fp32_without_autocast)
+
+    def _attach_ctc(self) -> None:
+        self._ctc = ModelCtcWatch(self._model)
+        self._handles.append(self._ctc)
+
+    def _note(self, flag: str, modules: Iterable[nn.Module], undecided: int = 0) -> None:
+        found = set(modules)
+        for module in self._names:
+            if own_flag(module) == flag and getattr(module.stability, flag):
+                found.add(module)
+        self.reached[flag] = [name for module, name in self._names.items() if module in found]
+        self._lines[flag] = describe_reach(flag, self.reached[flag], undecided)
+
+    def _log_reach(self) -> None:
+        for flag, line in self._lines.items():
+            if line != self._logged.get(flag):
+                is_in_vain = not self.reached[flag] and self._was_asked_for(flag)
+                log.log(logging.WARNING if is_in_vain else logging.INFO, "%s", line)
+        self._logged = dict(self._lines)
+
+    def _was_asked_for(self, flag: str) -> bool:
+        return flag in self.stability.model_fields_set

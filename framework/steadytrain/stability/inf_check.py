@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from steadytrain.stability import shards
-from steadytrain.stability.nested import tensors_in
+from steadytrain.stability.nested import in_memory_order, tensors_in
+from steadytrain.stability.precision import FP8_DTYPES
 from steadytrain.stability.selection import describe
 
 _Range = tuple[Tensor, Tensor]
@@ -19,6 +20,7 @@ class InfCheck:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._values: list[tuple[str | None, _Range]] = []  # None: the model's input
+        self._without_grad: dict[tuple[str | None, int], int] = {}  # places in `_values`
         self._gradients: dict[str, list[_Range]] = {}  # by module, in the order of forward
         # A bias's gradient is the sum of its output's, so those outputs need no hook in backward.
         self._biases: dict[str, Any] = {
@@ -40,6 +42,7 @@ class InfCheck:
 
     def clear(self) -> None:
         self._values.clear()
+        self._without_grad.clear()
         self._gradients.clear()
         self._last = None
 
@@ -50,18 +53,33 @@ class InfCheck:
         return self._in_backward() or self._in_parameters() or self._in_forward()
 
     def _record_input(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        self._values += [(None, _range(tensor)) for tensor in _watched((args, kwargs))]
+        for number, tensor in enumerate(_watched((args, kwargs))):
+            self._record(None, number, tensor)
+
+    def _record(self, name: str | None, number: int, tensor: Tensor) -> None:
+        """Calls without gradients share one record, so that a long evaluation adds none."""
+        (low, high), place = _range(tensor), len(self._values)
+        if not torch.is_grad_enabled():
+            place = self._without_grad.setdefault((name, number), place)
+        if place < len(self._values):
+            before = self._values[place][1]
+            low, high = (
+                low.minimum(before[0].to(low.device)),
+                high.maximum(before[1].to(low.device)),
+            )
+        self._values[place : place + 1] = [(name, (low, high))]
 
     def _record_output(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
-        for tensor in _watched(output):
+        for number, tensor in enumerate(_watched(output)):
+            version = -1 if tensor.is_inference() else tensor._version
             if (
                 self._last is not None
                 and (self._last is tensor or self._last is tensor._base)
-                and tensor._version == self._last_version
+                and version == self._last_version >= 0
             ):
                 continue  # a parent that returns its child's output, or parts of it
-            self._last, self._last_version = tensor, tensor._version
-            self._values.append((name, _range(tensor)))
+            self._last, self._last_version = tensor, version
+            self._record(name, number, tensor)
             if node := tensor.grad_fn:  # far cheaper to hook than the tensor
                 ranges = self._gradients.setdefault(name, [])
                 if name not in self._biases or not self._biases[name].requires_grad:
@@ -102,8 +120,7 @@ def _record_gradient(ranges: list[_Range], index: int, gradients: Any) -> None:
 
 
 def _watched(value: Any) -> list[Tensor]:
-    # Evaluation records nothing, so that the lists do not grow between steps.
-    if not torch.is_grad_enabled():
+    if torch.compiler.is_exporting():
         return []
     return [t for t in tensors_in(value) if t.is_floating_point() and t.numel()]
 
@@ -112,9 +129,7 @@ def _range(tensor: Tensor) -> _Range:
     tensor = shards.local(tensor.detach())
     if not tensor.numel():  # a small parameter leaves some ranks no shard
         tensor = tensor.new_zeros(1)
-    if not tensor.is_contiguous():  # in memory order, or aminmax would copy it first
-        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-    return tensor.aminmax()
+    return in_memory_order(tensor.float() if tensor.dtype in FP8_DTYPES else tensor).aminmax()
 
 
 def _kind(extremes: _Range) -> str | None:

@@ -1,6 +1,6 @@
 """True fp32, bf16 and fp16, on CPU as on CUDA."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 HALF_DTYPES = (torch.bfloat16, torch.float16)
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+_NARROW_DTYPES = (*HALF_DTYPES, *FP8_DTYPES)
 FP16_MAX = torch.finfo(torch.float16).max
 
 _aten = torch.ops.aten
@@ -24,6 +26,7 @@ _PRODUCTS = {
     _aten.mkldnn_rnn_layer.default,
     _aten.mkldnn_rnn_layer_backward.default,
 }
+_LARGEST_COPY = 2**24  # values
 _PRODUCTS_INTO = {_aten.mm.out, _aten.addmm.out, _aten.bmm.out}  # as compiled code calls them
 
 
@@ -51,35 +54,74 @@ def inference(device: torch.device, precision: Precision) -> Iterator[None]:
         yield
 
 
-def no_autocast(like: Tensor, when: bool = True) -> AbstractContextManager[Any]:
-    return torch.autocast(like.device.type, enabled=False) if when else nullcontext()
+def no_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    return torch.autocast(like.device.type, enabled=False)
 
 
 def compute_dtype(like: Tensor) -> torch.dtype:
     """The dtype in which a matrix product of this tensor would run."""
-    device = like.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else like.dtype
+    return autocast_dtype(like) or like.dtype
+
+
+def autocast_dtype(like: Tensor) -> torch.dtype | None:
+    device = device_type(like)
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def device_type(tensor: Tensor) -> str:
+    """For autocast, which does not know the meta device, where offloaded weights wait."""
+    if tensor.is_cpu:  # several times as fast as asking for the device
+        return "cpu"
+    return "cuda" if tensor.is_cuda else "cpu" if tensor.is_meta else tensor.device.type
+
+
+def is_narrow(tensor: Tensor) -> bool:
+    return tensor.dtype in _NARROW_DTYPES
 
 
 def widen(tensor: Tensor) -> Tensor:
-    """Half precision becomes fp32. Everything else, fp64 and integers too, stays as it is."""
-    return tensor.float() if tensor.dtype in HALF_DTYPES else tensor
+    """Half precision and fp8 become fp32. Everything else, fp64 and integers too, stays."""
+    return tensor.float() if is_narrow(tensor) else tensor
 
 
 def call_rounded(func: Any, args: Any, kwargs: Any) -> Any:
     """Multiply half-precision operands in fp32 and round the result, as tensor cores do.
 
-    The results overflow where native ones do, and come many times sooner.
+    The results overflow where native ones do, and come many times sooner. Operands that
+    disagree go to the native kernel, which refuses them as it would in the user's own loop.
     """
     if func not in _PRODUCTS or args[0].dtype not in HALF_DTYPES:
         return func(*args, **kwargs)
     dtype = args[0].dtype
-    result = func(*(widen(a) if isinstance(a, Tensor) else a for a in args), **kwargs)
+    is_recurrent = func.overloadpacket.__name__.startswith("mkldnn_rnn")  # its states may be fp32
+    floats = (a for a in args if isinstance(a, Tensor) and a.is_floating_point())
+    if not is_recurrent and any(operand.dtype != dtype for operand in floats):
+        return func(*args, **kwargs)
+    result = call_widened(func, args, kwargs)
     if isinstance(result, Tensor):
         return result.to(dtype)
     return tuple(
         part.to(dtype) if part is not None and part.is_floating_point() else part for part in result
     )
+
+
+def call_widened(
+    func: Any, args: Any, kwargs: Any, wide: Callable[[Tensor], Tensor] = widen
+) -> Any:
+    """An ATen operation on widened operands. A large matrix is widened a part at a time."""
+    if func in (_aten.mm.default, _aten.addmm.default) and args[-1].numel() > _LARGEST_COPY:
+        *biases, rows, matrix = args
+        rows, columns = wide(rows), max(_LARGEST_COPY // len(matrix), 1)
+        whole = [bias.expand(len(rows), matrix.shape[1]) for bias in biases]
+        parts = zip(*(tensor.split(columns, 1) for tensor in (*whole, matrix)), strict=True)
+        return torch.cat([func(*map(wide, b), rows, wide(part), **kwargs) for *b, part in parts], 1)
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [visit(item) for item in value]
+        return wide(value) if isinstance(value, Tensor) else value
+
+    return func(*visit(args), **{key: visit(value) for key, value in kwargs.items()})
 
 
 class _RoundedProducts(TorchDispatchMode):

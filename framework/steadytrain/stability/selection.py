@@ -1,4 +1,4 @@
-"""Find the modules that a flag names."""
+"""Find the modules that a flag or a layout names."""
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -10,7 +10,7 @@ from steadytrain.errors import InputError, suggest
 _NEVER_CALLED = (nn.ModuleList, nn.ModuleDict)
 
 
-def select_modules(model: nn.Module, patterns: Iterable[str], flag: str) -> dict[str, nn.Module]:
+def select_modules(model: nn.Module, patterns: Iterable[str], key: str) -> dict[str, nn.Module]:
     """The outermost modules that match each pattern. A list of modules stands for its items."""
     modules = dict(model.named_modules(remove_duplicate=False))
     selected: dict[nn.Module, str] = {}
@@ -18,7 +18,7 @@ def select_modules(model: nn.Module, patterns: Iterable[str], flag: str) -> dict
         matches = _outermost(name for name in modules if fnmatchcase(name, pattern))
         if not matches:
             advice = suggest(pattern, filter(None, modules))
-            raise InputError(f"stability.{flag}: no module matches '{pattern}'. {advice}")
+            raise InputError(f"{key}: no module matches '{pattern}'. {advice}")
         for match in matches:
             for name, module in _callable(match, modules[match]).items():
                 selected.setdefault(module, name)

@@ -1,4 +1,4 @@
-"""The model. The layers of `steadytrain.nn` obey the stability flags; any others work too."""
+"""The model. The stability flags reach the layers of `steadytrain.nn`, and any others too."""
 
 from pydantic import PositiveInt
 from torch import Tensor, nn

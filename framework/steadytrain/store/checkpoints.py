@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from steadytrain.errors import InputError
+from steadytrain.stability.precision import widen
 from steadytrain.store import storage
 
 log = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ class Checkpoints:
             tensors = storage.Weights.load(self.path(step) / storage.WEIGHTS_FILE).tensors
             for name, tensor in tensors.items():
                 if tensor.is_floating_point():
-                    total[name] = total.get(name, 0) + tensor / len(steps)
+                    total[name] = total.get(name, 0) + widen(tensor) / len(steps)
         return total
 
     def save(self, step: int, weights: storage.Weights, state: Mapping[str, Any]) -> None:

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -149,13 +150,17 @@ def sync_folder(folder: Path) -> None:
 def _save_tensors(
     tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, str] | None = None
 ) -> None:
-    # Copies, because safetensors refuses tensors that share memory, as tied weights do.
-    copies = {name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}
+    # safetensors refuses tensors that share memory, as tied weights do, so those are copied.
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+    separate = {
+        name: t.detach().to("cpu", copy=users[t.untyped_storage().data_ptr()] > 1).contiguous()
+        for name, t in tensors.items()
+    }
     with _replacing(path) as draft:
         draft.touch()
         mode = draft.stat().st_mode
         try:
-            save_file(copies, draft, metadata)
+            save_file(separate, draft, metadata)
         except SafetensorError as error:
             code = re.search(r"os error (\d+)|code: (\d+)", str(error))
             number = int(code[1] or code[2]) if code else errno.EIO

@@ -9,6 +9,7 @@ from steadytrain.data.dataset import Batch
 from steadytrain.errors import InputError
 from steadytrain.testing.subject import Breach, Subject, first_difference
 from steadytrain.training.gradients import kept_sum
+from steadytrain.training.recipe_guards import guarded_losses
 from steadytrain.training.tally import sample_columns
 
 _OWN_GENERATOR = "Draw all that is random about a sample from its own generator in `rngs`."
@@ -27,7 +28,7 @@ def check_rows(subject: Subject) -> None:
                     "Put the samples along the first dimension."
                 )
     batch = subject.batch()
-    losses = subject.recipe.losses(subject.model(), batch)
+    losses = guarded_losses(subject.recipe, subject.model(), batch)
     try:
         sample_columns(batch, losses)
     except InputError as error:

@@ -13,6 +13,7 @@ from steadytrain.stability.flags import Stability
 from steadytrain.stability.nested import tensors_in
 from steadytrain.stability.precision import inference
 from steadytrain.testing.subject import CPU, Breach, Subject, first_difference
+from steadytrain.training.recipe_guards import RecipeGuards
 
 _FLAG_OF = {
     ResidualAdd: "fp32_residual",
@@ -31,6 +32,7 @@ def check_flags(subject: Subject) -> None:
     expected = _checked_dtypes(subject, off, plain)
     for flag, value in off.config.stability:  # as the doctor flips them
         setattr(on.config.stability, flag, value)
+    RecipeGuards(model, on.config.stability)
     for name, dtype in _checked_dtypes(subject, on, model).items():
         if dtype != expected.get(name):
             raise Breach(f"'{name}' misses a change of the flags. Read them in `forward`.")
@@ -63,7 +65,8 @@ def _note(dtypes: dict[str, torch.dtype], name: str, _: Any, inputs: Any, output
 
 def _check_layers(model: nn.Module, dtypes: dict[str, torch.dtype], flags: Stability) -> None:
     products = [dtypes[name] for name in _named(model, _PRODUCTS) if name in dtypes]
-    if products and torch.bfloat16 not in products:
+    # Under fp32_residual, a layer that ends a branch hands on its half-precision result in fp32.
+    if products and not flags.fp32_residual and torch.bfloat16 not in products:
         raise Breach(
             "in bf16, every layer runs in fp32. Leave autocast to the trainer, and list the "
             "layers that need fp32 in stability.fp32_modules."

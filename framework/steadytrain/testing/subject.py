@@ -11,9 +11,12 @@ from steadytrain.config.compose import amend
 from steadytrain.data.dataset import Batch
 from steadytrain.recipe import Recipe, load_recipe
 from steadytrain.seeding import order_rng, sample_rng
+from steadytrain.stability.precision import widen
 from steadytrain.training.placement import Placement
+from steadytrain.training.recipe_guards import RecipeGuards, guarded_losses
 from steadytrain.training.splits import load_splits
 from steadytrain.training.step import Stepper
+from steadytrain.training.weight_dtypes import widen_trainable
 
 CPU = torch.device("cpu")
 _SAMPLES = 6
@@ -60,9 +63,11 @@ class Subject:
                 f"the model cannot be built without its data ({error!r}). `build_model` may use "
                 "only `config` and `assets`, so put what `dataset` learns into `self.assets`."
             ) from error
+        widen_trainable(model)
         with torch.no_grad():
             for parameter in model.parameters() if is_stirred else ():
-                parameter.add_(torch.randn_like(parameter), alpha=0.05)
+                parameter.copy_(widen(parameter) + 0.05 * torch.randn(parameter.shape))
+        RecipeGuards(model, (recipe or self.recipe).config.stability)
         return model
 
     def stepper(self, model: nn.Module) -> Stepper:
@@ -71,7 +76,7 @@ class Subject:
     def losses(self, model: nn.Module, batch: Batch, seed: int = 0) -> Tensor:
         torch.manual_seed(seed)
         with torch.no_grad():
-            losses = self.recipe.losses(model, batch)
+            losses = guarded_losses(self.recipe, model, batch)
         values = losses.values.float()
         return values if losses.zeroed is None else values.masked_fill(losses.zeroed, 0)
 

@@ -14,6 +14,7 @@ from steadytrain.recipe import Recipe
 from steadytrain.seeding import dropout_seed
 from steadytrain.store.storage import Weights, load_state, save_state
 from steadytrain.training.gradients import kept_sum, total_weight
+from steadytrain.training.recipe_guards import guarded_losses
 
 
 @dataclass
@@ -43,7 +44,7 @@ class BadStep:
         weight = total_weight(self.micro_batches) or 1.0
 
         def loss(model: nn.Module, batch: Batch) -> Tensor:
-            return kept_sum(recipe.losses(model, batch)) / weight
+            return kept_sum(guarded_losses(recipe, model, batch)) / weight
 
         config = recipe.config
         return Case(

@@ -2,11 +2,13 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from steadytrain.data.dataset import Batch
+from steadytrain.doctor.budget import Budget
 from steadytrain.doctor.cures import stabilize
 from steadytrain.doctor.diagnosis import Diagnosis
 from steadytrain.doctor.headroom import HeadroomWatch
@@ -17,6 +19,7 @@ from steadytrain.stability.precision import inference
 from steadytrain.store.incidents import Incidents
 from steadytrain.training.bad_step import BadStep
 from steadytrain.training.placement import Placement
+from steadytrain.training.recipe_guards import guarded_losses
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +35,7 @@ class Clinic:
         self._incidents = Incidents(run_dir)
         self._watch = HeadroomWatch(self._model)
         self._said: set[str] = set()
+        self._attempts: Counter[str] = Counter()  # in this process, by signature
         self.healed: list[dict[str, Any]] = []
         """The step and the cure of each healing."""
 
@@ -50,6 +54,7 @@ class Clinic:
         self._apply(cure)
         self.healed.append({"step": step, "cure": cure})
         log.warning("Step %d: healed with %s, and taken again", step, " ".join(cure))
+        self._placement.guards.log_reach()
 
     def watch(self, step: int, batch: Batch, is_last: bool) -> dict[str, float]:
         """Called at each step that is logged; measures at about every `watch_every` steps."""
@@ -59,7 +64,7 @@ class Clinic:
 
         def forward() -> None:
             with inference(self._placement.device, trainer.precision):
-                self._recipe.losses(self._model, batch)
+                guarded_losses(self._recipe, self._model, batch)
 
         with self._placement.whole():
             return self._never_fatal(lambda: self._watch.measure(forward, step)) or {}
@@ -82,7 +87,7 @@ class Clinic:
         """That of the first rank that fails alone. Replaying all ranks' would take too long."""
         if self._ranks.size == 1:
             return mine
-        replay = Replayer(mine.case(self._recipe, self._model), budget=1)
+        replay = Replayer(mine.case(self._recipe, self._model), Budget(1))
         fails = self._ranks.gather(bool(self._never_fatal(lambda: not replay().is_finite)))
         source = fails.index(True) if any(fails) else 0
         state = self._ranks.share(mine.state_dict(), source)
@@ -96,6 +101,8 @@ class Clinic:
         diagnosis = Diagnosis(case, self._config.max_replays, known_to_fail=True)
         signature = diagnosis.signature()
         if known := self._incidents.find(signature):
+            if self._is_due_again(known[1]):
+                return self._diagnose_into(*known, diagnosis, bad_step)
             return self._repeat(*known, diagnosis, bad_step.step)
         if len(self._incidents.folders()) >= self._config.max_incidents:
             self._say_once(
@@ -103,14 +110,27 @@ class Clinic:
             )
             return diagnosis.report().cure if heals else []
 
+        self._attempts[signature] += 1
         folder = self._incidents.create(bad_step.step)
+        return self._diagnose_into(folder, {"signature": signature}, diagnosis, bad_step)
+
+    def _is_due_again(self, stored: dict[str, Any]) -> bool:
+        """A diagnosis that was cut short is repeated, ever more seldom, since it may be again."""
+        if not (stored.get("ran_out_of") or stored["cause"] == "unknown"):
+            return False
+        self._attempts[stored["signature"]] += 1
+        return self._attempts[stored["signature"]].bit_count() == 1
+
+    def _diagnose_into(
+        self, folder: Path, stored: dict[str, Any], diagnosis: Diagnosis, bad_step: BadStep
+    ) -> list[str]:
         self._store_step(folder, bad_step)
         report = Report("unknown", explanation="the diagnosis did not finish.")
         try:
             report = diagnosis.report()
         finally:
-            details = {"step": bad_step.step, "signature": signature}
-            self._incidents.count(folder, report.to_dict() | details, bad_step.step)
+            values = stored | report.to_dict() | {"step": bad_step.step}
+            self._incidents.count(folder, values, bad_step.step)
         log.warning(
             "Step %d went bad. The doctor's report, in %s:\n%s", bad_step.step, folder, report
         )
@@ -119,9 +139,9 @@ class Clinic:
     def _repeat(
         self, folder: Path, stored: dict[str, Any], diagnosis: Diagnosis, step: int
     ) -> list[str]:
-        """Count a known fault. Look again only to name more bad files, or to heal."""
-        cure = stored["cure"]
-        if stored["cause"] == "bad_input" or (cure and self._recipe.config.stability.heal):
+        """Count a known fault. Look again to name more bad files, or before offering a cure."""
+        cure, heals = stored["cure"], self._recipe.config.stability.heal
+        if stored["cause"] == "bad_input" or (cure and (heals or not diagnosis.confirms(cure))):
             report = diagnosis.report()
             cure, later = report.cure, stored.setdefault("later_files", [])
             new = [file for file in report.files if file not in (*stored["files"], *later)]
@@ -131,7 +151,8 @@ class Clinic:
 
     def _store_step(self, folder: Path, bad_step: BadStep) -> None:
         size = self._incidents.size_in_bytes() + bad_step.size_in_bytes(self._model)
-        if size <= self._config.max_disk_mb * 1e6:
+        replaced = sum(file.stat().st_size for file in folder.iterdir())
+        if size - replaced <= self._config.max_disk_mb * 1e6:
             bad_step.save(folder, self._recipe, self._model)
         else:
             self._say_once("doctor.max_disk_mb is reached, so incidents keep only their report.")

@@ -17,7 +17,8 @@ class ConvolvingLinear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         has_many_rows = x.numel() >= _FEWEST_ROWS * self.in_features
-        if not (self.training and has_many_rows and compute_dtype(x) == torch.float32):
+        is_fp32 = compute_dtype(x) == self.weight.dtype == torch.float32
+        if not (self.training and has_many_rows and is_fp32):
             return super().forward(x)
         if torch.compiler.is_compiling():
             return _opaque_convolve(x, self.weight, self.bias)

@@ -22,6 +22,7 @@ from steadytrain.store.storage import write_records
 from steadytrain.training.ledger import too_many_unreadable
 from steadytrain.training.placement import Placement
 from steadytrain.training.ranks import ALONE, Ranks
+from steadytrain.training.recipe_guards import guarded_losses
 from steadytrain.training.tally import LossTally, sample_columns
 
 log = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ def evaluate(
         problems += load.unreadable
         batches.append(list[dict[str, Any]]())
         for batch in load.micro_batches:
-            losses = recipe.losses(model, batch)
+            losses = guarded_losses(recipe, model, batch)
             tally.add(batch, list(losses.metrics), sample_columns(batch, losses).cpu().numpy())
             batches[-1] += losses.records
     tallies, batches_by_rank, problems_by_rank = zip(

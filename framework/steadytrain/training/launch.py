@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
-
 from steadytrain.config.changes import changes
+from steadytrain.doctor.budget import is_out_of_memory
 from steadytrain.errors import InputError, MachineError, SteadytrainError
 from steadytrain.recipe import Recipe
 from steadytrain.report.page import write_report
@@ -99,8 +98,7 @@ def _explained(config: Config, folder: RunFolder) -> Iterator[None]:
             "Free some space, and run the same command again to resume."
         ) from None
     except (RuntimeError, MemoryError) as error:
-        is_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
-        if is_memory or "can't allocate memory" in str(error):
+        if is_out_of_memory(error):
             raise MachineError(
                 f"Out of memory. Set trainer.accumulate={2 * config.trainer.accumulate}, which "
                 "keeps the result, or trainer.activation_checkpointing=true. Half precision, "

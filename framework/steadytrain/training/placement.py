@@ -15,9 +15,11 @@ from steadytrain.errors import InputError
 from steadytrain.schema import Config
 from steadytrain.stability import shards
 from steadytrain.stability.flags import Stability
-from steadytrain.stability.guards import Guards
+from steadytrain.stability.patching import PatchedForward
+from steadytrain.stability.precision import FP8_DTYPES
 from steadytrain.stability.selection import blocks_and_output
 from steadytrain.training.ranks import ALONE, Ranks
+from steadytrain.training.recipe_guards import RecipeGuards
 
 
 class Placement:
@@ -36,13 +38,14 @@ class Placement:
         if ranks.size > 1 and trainer.strategy == "fsdp":
             _shard(self._root, device, ranks)
         elif ranks.size > 1:
-            self._root = DistributedDataParallel(
-                self._root, find_unused_parameters=trainer.find_unused_parameters
-            )
-        self.guards = self._plain_guards = Guards(model, config.stability)
+            with _fp8_as_bytes(model):
+                self._root = DistributedDataParallel(
+                    self._root, find_unused_parameters=trainer.find_unused_parameters
+                )
+        self.guards = self._plain_guards = RecipeGuards(model, config.stability)
         if self.plain is not model:
             _wrap_blocks(self.plain, False, trainer.activation_checkpointing)
-            self._plain_guards = Guards(self.plain, config.stability)
+            self._plain_guards = RecipeGuards(self.plain, config.stability)
 
     def forward(self, loss: Callable[[], Tensor]) -> Tensor:
         """Call `loss`, which may use the model in any way, as DDP or FSDP needs it called."""
@@ -100,9 +103,10 @@ def _blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def _hollow_copy(model: nn.Module) -> nn.Module:
-    """It shares the model's flags and hooks, and has empty parameters."""
+    """It shares the model's flags and hooks, and its parameters have shapes but no memory."""
     shared: dict[int, Any] = {
-        id(p): nn.Parameter(p.new_empty(0), p.requires_grad) for p in model.parameters()
+        id(p): nn.Parameter(p.new_zeros(()).expand(p.shape), p.requires_grad)
+        for p in model.parameters()
     }
     for module in model.modules():
         flags = [value for value in vars(module).values() if isinstance(value, Stability)]
@@ -112,7 +116,7 @@ def _hollow_copy(model: nn.Module) -> nn.Module:
 
 
 def _wrap_blocks(model: nn.Module, compiled: bool, recomputed: bool) -> None:
-    """Only `forward`, so that the hooks of FSDP and of the flags stay outside."""
+    """Only `forward`, so that hooks stay outside. The flags' wrappers go inside, also later."""
     if not (compiled or recomputed):
         return
     if recomputed and not _blocks(model):
@@ -120,6 +124,7 @@ def _wrap_blocks(model: nn.Module, compiled: bool, recomputed: bool) -> None:
             "trainer.activation_checkpointing found no blocks. Keep them in an nn.ModuleList."
         )
     for block in _blocks(model) or [model]:
+        PatchedForward.of(block)
         forward = _compiled(block.forward) if compiled else block.forward
         if recomputed:
             forward = partial(checkpoint, forward, use_reentrant=False)
@@ -139,6 +144,19 @@ def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+@contextmanager
+def _fp8_as_bytes(model: nn.Module) -> Iterator[None]:
+    """DDP begins by broadcasting the weights, and gloo does not know fp8."""
+    stored = {p: p.dtype for p in model.parameters() if p.dtype in FP8_DTYPES}
+    try:
+        for parameter in stored:
+            parameter.data = parameter.data.view(torch.uint8)
+        yield
+    finally:
+        for parameter, dtype in stored.items():
+            parameter.data = parameter.data.view(dtype)
+
+
 def _shard(root: _Root, device: torch.device, ranks: Ranks) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -146,5 +164,6 @@ def _shard(root: _Root, device: torch.device, ranks: Ranks) -> None:
     mesh = init_device_mesh(device.type, (ranks.size,))
     # Casting parameters or inputs would undo the flags, so autocast alone sets the precision.
     policy = MixedPrecisionPolicy(cast_forward_inputs=False)
+    in_fp8 = {p for p in root.parameters() if p.dtype in FP8_DTYPES}  # gloo cannot gather them
     for module in (*_blocks(root.model), root):
-        fully_shard(module, mesh=mesh, mp_policy=policy)
+        fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=in_fp8)

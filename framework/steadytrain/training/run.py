@@ -26,6 +26,7 @@ from steadytrain.training.splits import load_splits
 from steadytrain.training.state import Progress, TrainingState
 from steadytrain.training.step import Stepper
 from steadytrain.training.warm_start import warm_start
+from steadytrain.training.weight_dtypes import describe_weights, widen_trainable
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,8 @@ class Run:
             dataset.prepare(device)
         for hook in self.hooks:
             hook.on_start(self)
+        if widened := widen_trainable(self.model):  # after the hooks, which may freeze or thaw
+            log.info("Widened %s trainable parameters to fp32", f"{widened:,}")
 
         self._placement = placement = Placement(self.model, config, device, ranks)
         self.stepper = Stepper(recipe, placement)
@@ -143,10 +146,10 @@ class Run:
 
     def _announce(self, device: torch.device) -> None:
         trainer, size = self.config.trainer, self.ranks.size
-        parameters = sum(parameter.numel() for parameter in self.model.parameters())
         sizes = ", ".join(f"{len(split.indices):,} {name}" for name, split in self.splits.items())
         place = f"{size} {device.type} processes under {trainer.strategy}" if size > 1 else device
         log.info("Samples: %s", sizes)
-        log.info("Model: %s parameters, %s on %s", f"{parameters:,}", trainer.precision, place)
+        log.info("Model: %s, %s on %s", describe_weights(self.model), trainer.precision, place)
+        self._placement.guards.log_reach()
         opening = f"Resuming after step {self.step} in" if self.step else "Run:"
         log.info("%s %s", opening, self.run_dir)

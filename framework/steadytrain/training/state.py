@@ -17,6 +17,7 @@ from steadytrain.stability.nested import map_tensors
 from steadytrain.store.checkpoints import Checkpoints
 from steadytrain.store.storage import Weights
 from steadytrain.training.ranks import Ranks
+from steadytrain.training.weight_dtypes import widen_as_stored
 
 Part = TypeVar("Part")
 
@@ -109,6 +110,7 @@ class TrainingState:
         part = self._parts[name]
         try:
             if isinstance(part, nn.Module):
+                widen_as_stored(part, state)
                 now = part.state_dict()
                 state = {key: shards.split_like(t, now.get(key)) for key, t in state.items()}
             part.load_state_dict(state)

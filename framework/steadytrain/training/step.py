@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from steadytrain.stability.loss_scale import LossScale
 from steadytrain.stability.spikes import SpikeDetector
 from steadytrain.training.gradients import GradientPass, Gradients
 from steadytrain.training.placement import Placement
+from steadytrain.training.recipe_guards import guarded_losses
 
 
 @dataclass
@@ -48,7 +50,7 @@ class Stepper:
     def __init__(self, recipe: Recipe[Any], placement: Placement) -> None:
         config, model, self._placement = recipe.config, placement.model, placement
         self._modules, self._stability = list(model.named_modules()), config.stability
-        self._pass = GradientPass(placement, recipe.losses, config)
+        self._pass = GradientPass(placement, partial(guarded_losses, recipe), config)
         self.optimizers = Optimizers(config.optim, model)
         self.ema = Ema(config.ema, model)
         self.loss_scale = LossScale(config.trainer.loss_scale, config.trainer.precision == "fp16")

@@ -15,12 +15,13 @@ from steadytrain.config.validation import validate
 from steadytrain.data.recording import Recording
 from steadytrain.errors import InputError
 from steadytrain.recipe import Sampler, Speaker, Speech, Transcriber, Word, load_recipe
-from steadytrain.stability.guards import Guards
 from steadytrain.store.onnx_model import OnnxModel
 from steadytrain.store.run_folder import weights_file
 from steadytrain.store.storage import Weights
 from steadytrain.training.device import pick_device
 from steadytrain.training.evaluation import evaluating
+from steadytrain.training.recipe_guards import RecipeGuards
+from steadytrain.training.weight_dtypes import widen_as_stored
 
 Audio = Path | str | Tensor | np.ndarray
 
@@ -112,11 +113,12 @@ class TrainedModel:
 
     def _built(self, weights: Weights) -> nn.Module:
         model = self.recipe.build_model().to(self.device)
+        widen_as_stored(model, weights.tensors)
         try:
             model.load_state_dict(weights.tensors)
         except RuntimeError as error:
             raise InputError(f"{self.path} does not fit the model that it names: {error}") from None
-        Guards(model, self.config.stability)
+        RecipeGuards(model, self.config.stability)
         return model
 
     def _cannot(self, verb: str) -> InputError:

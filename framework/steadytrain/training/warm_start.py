@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from steadytrain.config.changes import changes
 from steadytrain.errors import InputError, abridge
 from steadytrain.recipe import Pretrained, Recipe, load_recipe
+from steadytrain.stability.precision import widen
 from steadytrain.store.run_folder import weights_file
 from steadytrain.store.storage import Weights
+from steadytrain.training.weight_dtypes import widen_as_stored
 
 log = logging.getLogger(__name__)
 
@@ -43,12 +45,14 @@ def _load(
     given: Pretrained, model: nn.Module, labels: Mapping[str, Sequence[str]], differences: str
 ) -> dict[str, Any]:
     offered = {_plain(name): tensor for name, tensor in given.tensors.items()}
+    trained = (name for name, parameter in model.named_parameters() if parameter.requires_grad)
+    widen_as_stored(model, {n: offered[_plain(n)] for n in trained if _plain(n) in offered})
     own, loaded, partly, new = model.state_dict(), [], {}, {}
     for name, tensor in own.items():
         source = offered.pop(_plain(name), None)
         if source is None:
             new[name] = "absent"
-        elif not source.isfinite().all():
+        elif not widen(source).isfinite().all():
             raise InputError(f"{given.source} has NaN or infinity in {name}. Use other weights.")
         elif name in labels and name in given.row_labels and source.shape[1:] == tensor.shape[1:]:
             rows = _copy_rows(tensor, labels[name], source, given.row_labels[name])

@@ -36,7 +36,7 @@ class Encoder(ABC):
         return None
 
     def idle_flags(self) -> list[str]:
-        """Stability flags that cannot apply to it, beside `fp32_modulation`."""
+        """No longer asked: the log says what each flag reaches. It stays for code that calls it."""
         return []
 
 

@@ -69,7 +69,7 @@ class AsrCtc(Recipe[AsrConfig]):
         self._transcripts(utterances, split).refuse_or_warn()
         if split == "train":
             self.assets["long_seconds"] = float(np.quantile(utterances.seconds, 0.98))
-            self._check_settings()
+            _ = self.search  # a bad language model should fail now, not at the first validation
         if utterances[0].clip.kind == "file":
             self._example_clip = utterances[0].clip
         is_train = split == "train"
@@ -162,15 +162,6 @@ class AsrCtc(Recipe[AsrConfig]):
             self.assets["tokenizer"] = stored = self.config.tokenizer.fit(utterances)
             log.info("Tokens: %d, by %s", self.tokenizer.classes - 1, stored["kind"])
         return Transcripts(utterances, split, self.tokenizer, self.encoder, self.config)
-
-    def _check_settings(self) -> None:
-        _ = self.search  # a bad language model should fail now, not at the first validation
-        if idle := [f"stability.{flag}" for flag in self.encoder.idle_flags()]:
-            log.info(
-                "These cannot apply to this model, whose blocks are not steadytrain's: %s. Use "
-                "stability.fp32_modules instead.",
-                ", ".join([*idle, "stability.fp32_modulation"]),
-            )
 
     def _text(self, logits: Tensor, frames: int) -> str:
         path = self.search(logits[:frames].log_softmax(-1).nan_to_num())

@@ -80,10 +80,6 @@ class _Wav2Vec2Encoder(Encoder):
         labels = dict.fromkeys(["output.weight", "output.bias"], self.described["labels"])
         return Pretrained(self.config.pretrained, tensors, labels)
 
-    def idle_flags(self) -> list[str]:
-        has_group_norm = self.described["config"].get("feat_extract_norm") == "group"
-        return ["fp32_residual"] + ["fp32_norm"] * (not has_group_norm)
-
 
 class Wav2Vec2(nn.Module):
     """Calls the checkpoint's parts itself, to mask padding and to take masks from the batch."""

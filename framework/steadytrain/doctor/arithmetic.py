@@ -1,0 +1,74 @@
+"""How a replay computes: as in the user's loop, in fp32, or in fp32 with half precision's digits.
+
+This acts below autograd, which therefore saves the stored weights, and never a wide copy of them.
+"""
+
+import math
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steadytrain.stability.precision import HALF_DTYPES, call_rounded, call_widened, widen
+
+_aten = torch.ops.aten
+_LOOKUPS = {_aten.embedding, _aten.index_select, _aten.index}
+_FIRST_FACTOR = {_aten.mm: 0, _aten.bmm: 0, _aten.addmm: 1, _aten.baddbmm: 1}
+
+
+class Arithmetic:
+    def __init__(self, emulates: bool, in_fp32: bool, digits_of: torch.dtype | None) -> None:
+        """With `digits_of`, fp32 matmuls round as that dtype's do, but never leave their range."""
+        self._emulates, self.in_fp32, self._digits_of = emulates, in_fp32, digits_of
+
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if not self.in_fp32:
+            return call_rounded(func, args, kwargs) if self._emulates else func(*args, **kwargs)
+        if kwargs.get("dtype") in HALF_DTYPES:  # the model's own `x.half()`
+            kwargs = kwargs | {"dtype": torch.float32}
+        if func.is_view or func._schema.is_mutable:
+            return func(*args, **kwargs)
+        if getattr(func, "overloadpacket", None) in _LOOKUPS:
+            return widen(func(*args, **kwargs))
+        if not (self._digits_of and _is_matmul(func)):
+            return call_widened(func, args, kwargs)
+        result = call_widened(func, args, kwargs, self._rounded)
+        if isinstance(result, Tensor):
+            return self._rounded(result)
+        return (result[0] if result[0] is None else self._rounded(result[0]), *result[1:])
+
+    def _rounded(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype != torch.float32 or self._digits_of is None:
+            return widen(tensor)
+        kept_bits = -round(math.log2(torch.finfo(self._digits_of).eps))
+        last_place = 1 << (23 - kept_bits)
+        bits = (tensor.view(torch.int32) + last_place // 2).bitwise_and_(-last_place)
+        return bits.view(torch.float32)
+
+
+class MatmulFlops:
+    def __init__(self) -> None:
+        self._by_dtype: Counter[torch.dtype] = Counter()
+
+    @property
+    def half_share(self) -> float | None:
+        total = self._by_dtype.total()
+        return sum(self._by_dtype[dtype] for dtype in HALF_DTYPES) / total if total else None
+
+    def count(self, func: Any, args: Any, result: Any) -> None:
+        """Of the forward pass."""
+        packet = func.overloadpacket
+        if packet in _FIRST_FACTOR:
+            self._by_dtype[result.dtype] += result.numel() * args[_FIRST_FACTOR[packet]].shape[-1]
+        elif packet is _aten.convolution:
+            positions = args[0] if args[6] else result  # a transposed one spreads each input
+            self._by_dtype[result.dtype] += positions.numel() * args[1][0].numel()
+        elif packet.__name__.startswith("_scaled_dot_product") and not args[0].is_nested:
+            self._by_dtype[args[0].dtype] += 2 * args[0].numel() * args[1].shape[-2]
+
+
+def _is_matmul(func: Any) -> bool:
+    name = func.overloadpacket.__name__
+    is_attention = name.startswith("_scaled_dot_product") and "backward" not in name
+    return is_attention or func.overloadpacket in _FIRST_FACTOR or name.startswith("convolution")

@@ -1,0 +1,32 @@
+"""What a diagnosis may spend."""
+
+import math
+import time
+from typing import Literal
+
+import torch
+
+Resource = Literal["replays", "time", "memory"]
+
+
+class OutOfBudget(Exception):
+    def __init__(self, resource: Resource) -> None:
+        super().__init__(resource)
+        self.resource = resource
+
+
+class Budget:
+    def __init__(self, replays: int, deadline: float = math.inf) -> None:
+        self.spent, self._replays, self._deadline = 0, replays, deadline
+
+    def spend(self) -> None:
+        if self.spent >= self._replays:
+            raise OutOfBudget("replays")
+        if time.monotonic() > self._deadline:
+            raise OutOfBudget("time")
+        self.spent += 1
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    is_of_the_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return is_of_the_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)

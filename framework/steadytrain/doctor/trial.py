@@ -1,0 +1,89 @@
+"""A step on which a cure has to hold, and the fp32 replay that says what is right for it."""
+
+from dataclasses import replace
+from functools import cached_property
+
+from steadytrain.doctor.comparison import absorbed_overflow
+from steadytrain.doctor.cures import Cure
+from steadytrain.doctor.replay import Outcome, Replayer
+
+LOSS_TOLERANCE, GRADIENT_TOLERANCE = 0.01, 0.05
+# A replay that rounds only matmuls is one sample of the model's noise, and rather a low one.
+_ROUNDING_MARGIN = 3.0
+_WIDEST_TOLERANCE = 0.9  # a gradient that is all lost is off by 1
+_SCALE_STEP, _HIGHEST_SCALE = 32, 2.0**24
+_OTHER_SEEDS = (7001, 7002)
+
+
+class Trial:
+    def __init__(self, replay: Replayer, reference: Outcome) -> None:
+        """`reference` is the traced fp32 replay, and finite."""
+        self.replay, self.reference = replay, reference
+
+    @classmethod
+    def of(cls, replay: Replayer) -> "Trial | None":
+        """None if the step fails in fp32 too."""
+        reference = replay.if_possible(in_fp32=True, traced=True)
+        return cls(replay, reference) if reference and reference.is_finite else None
+
+    @cached_property
+    def rounding(self) -> tuple[float, float]:
+        """The errors of loss and gradient that this model has when nothing overflows."""
+        rounded = self.replay.if_possible(in_fp32=True, rounded=True)
+        return rounded.errors(self.reference) if rounded and rounded.is_finite else (0.0, 0.0)
+
+    def is_exact(self, outcome: Outcome) -> bool:
+        return self._is_within(outcome, LOSS_TOLERANCE, GRADIENT_TOLERANCE)
+
+    def is_right(self, outcome: Outcome) -> bool:
+        if not outcome.is_finite or self.is_exact(outcome):
+            return outcome.is_finite
+        if absorbed_overflow(outcome, self.reference):  # so the error is more than rounding
+            return False
+        loss, gradient = (min(_ROUNDING_MARGIN * e, _WIDEST_TOLERANCE) for e in self.rounding)
+        return self._is_within(
+            outcome, max(loss, LOSS_TOLERANCE), max(gradient, GRADIENT_TOLERANCE)
+        )
+
+    def attempt(self, cure: Cure, scale: float) -> Outcome | None:
+        """Traced, at the loss scale nearest to `scale` that works. None if it cannot run."""
+
+        def at(scale: float) -> Outcome | None:
+            return self.replay.if_possible(cure, loss_scale=scale, traced=True)
+
+        outcome, has_fallen = at(scale), False
+        if self.replay.case.precision != "fp16":
+            return outcome
+        while outcome and outcome.forward_is_finite and not outcome.is_finite and scale > 1:
+            outcome, has_fallen = at(scale := max(scale / _SCALE_STEP, 1.0)), True
+        # Small gradients may underflow, and a gain may show only several steps up.
+        while outcome and outcome.is_finite and not has_fallen and scale < _HIGHEST_SCALE:
+            if absorbed_overflow(outcome, self.reference):  # no scale helps the forward pass
+                break
+            if outcome.errors(self.reference)[1] <= GRADIENT_TOLERANCE or self.is_right(outcome):
+                break
+            higher = at(scale := min(scale * _SCALE_STEP, _HIGHEST_SCALE))
+            if not (higher and higher.is_finite):
+                break
+            if higher.errors(self.reference)[1] < 0.9 * outcome.errors(self.reference)[1]:
+                outcome = higher
+        return outcome
+
+    def _is_within(self, outcome: Outcome, loss: float, gradient: float) -> bool:
+        if not outcome.is_finite:
+            return False
+        loss_error, gradient_error = outcome.errors(self.reference)
+        return loss_error <= loss and gradient_error <= gradient
+
+
+def other_steps(replay: Replayer) -> tuple[list[Replayer], list[Replayer]]:
+    """The same batch under other seeds, if the step draws random numbers, and the other batches."""
+    case = replay.case
+    seeds = _OTHER_SEEDS if replay.draws_random_numbers else ()
+    return (
+        [replay.on(replace(case, other_seed=seed)) for seed in seeds],
+        [
+            replay.on(replace(case, micro_batches=[batch], seeds=None, other_seed=number))
+            for number, batch in enumerate(case.more_batches, max(_OTHER_SEEDS) + 1)
+        ],
+    )

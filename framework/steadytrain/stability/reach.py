@@ -1,0 +1,29 @@
+"""What each flag reached in a model, in words."""
+
+import re
+from collections.abc import Sequence
+
+from steadytrain.errors import abridge
+
+_KINDS = {
+    "fp32_residual": "residual block",
+    "fp32_modulation": "conditioning layer",
+    "fp32_norm": "norm",
+    "zero_infinity": "CTC loss",
+    "fp32_modules": "module",
+    "grad_clamp": "module",
+    "inf_check": "module",
+}
+
+
+def describe_reach(flag: str, names: Sequence[str], undecided: int = 0) -> str:
+    """`undecided` of the names are those of layers whose input decides at each call."""
+    kind = _KINDS[flag]
+    if flag == "zero_infinity":
+        return "stability.zero_infinity reaches any CTC loss of the model's outputs"
+    if not names:
+        return f"stability.{flag} reaches nothing: no {kind} was found in the model"
+    globs = (re.sub(r"(?<![^.])\d+(?![^.])", "*", name) or "the model" for name in names)
+    where = abridge(dict.fromkeys(globs), 3)
+    line = f"stability.{flag} reaches {len(names):,} {kind}{'s' * (len(names) > 1)} ({where})"
+    return line + f", {undecided} of them only if given one vector a sample" * bool(undecided)
