@@ -1,6 +1,5 @@
 """What the guards, CPU fp16 and a diagnosis cost on the shipped recipes, in ordinary steps."""
 
-import argparse
 import itertools
 import statistics
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from steadytrain.doctor.config import MAX_REPLAYS
 from steadytrain.doctor.diagnosis import Diagnosis
 from steadytrain.doctor.headroom import HeadroomWatch
 from steadytrain.training.bad_step import BadStep
-from timing import RECIPES, WARM_UP, Setup, Work, machine, ratio, seconds
+from timing import RECIPES, WARM_UP, Setup, Work, ratio, run_chosen, seconds
 
 STEPS = 300
 FP16 = ("trainer.precision=fp16", "stability=none")
@@ -126,14 +125,5 @@ def print_diagnoses() -> None:
         print(f"{name:8} {optimizer} at {rate:<9} {cost}", flush=True)
 
 
-def main() -> None:
-    parts = {"overheads": print_overheads, "diagnoses": print_diagnoses}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=parts)
-    part = parser.parse_args().part
-    print(machine())
-    parts[part]()
-
-
 if __name__ == "__main__":
-    main()
+    run_chosen({"overheads": print_overheads, "diagnoses": print_diagnoses}, __doc__)

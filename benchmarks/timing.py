@@ -1,5 +1,6 @@
 """Time the steps of the shipped recipes against each other."""
 
+import argparse
 import itertools
 import platform
 import re
@@ -73,3 +74,12 @@ def _processor() -> str:
 def machine() -> str:
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else _processor()
     return f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads"
+
+
+def run_chosen(parts: dict[str, Callable[[], None]], description: str | None) -> None:
+    """Run the part of a benchmark that the command line names."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("part", choices=parts)
+    part = parser.parse_args().part
+    print(machine())
+    parts[part]()

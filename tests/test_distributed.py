@@ -39,6 +39,15 @@ DIT_SETTINGS = {
 DIT_SETTINGS["healed"] += ["stability.heal=true", "trainer.max_steps=3"]
 DIT_SETTINGS["rolled_back"] += ["stability.max_bad_steps=2", "trainer.max_steps=10"]
 
+FINE_TUNE = ["recipe=own", "recipe._target_=foreign.FineTune", "trainer.max_steps=3"]
+FINE_TUNING = {
+    "half_base": [
+        *(*FINE_TUNE, "model.massive=30000", "trainer.precision=fp16", "stability=none"),
+        *("stability.heal=true", "trainer.activation_checkpointing=true"),
+    ],
+    "fp8_base": [*FINE_TUNE, "model.frozen=fp8", "model.trainable=bf16"],
+}
+
 
 def overrides(recipe, tones, name):
     # Three batches of speech in an epoch, so that the first has an odd number of utterances.
@@ -92,6 +101,11 @@ def runs(tmp_path_factory, tones, device):
             *("train", "recipe=own", *SETTINGS["step"], f"run.dir={folder / strategy}/own/step"),
             *(f"trainer.strategy={strategy}", f"trainer.device={device}"),
         ]
+        for name, settings in FINE_TUNING.items():
+            plan[f"{strategy}/own/{name}"] = [
+                *("train", *settings, f"run.dir={folder / strategy}/own/{name}"),
+                *(f"trainer.strategy={strategy}", f"trainer.device={device}"),
+            ]
     assert main(["new", "own", "--dir", str(folder)]) == 0
     (folder / "plan.json").write_text(json.dumps(plan))
     script = [REPO / "tests/on_ranks.py", folder / "plan.json", device]
@@ -137,6 +151,16 @@ def test_a_new_project_needs_no_code_for_it(cli, on_two, device, tmp_path):
     cli("new", "own", "--dir", ".")
     cli("train", "recipe=own", *SETTINGS["step"], f"trainer.device={device}", "run.dir=run")
     assert_same_step(on_two("own", "step"), Result(0, "", "", tmp_path / "run"))
+
+
+@pytest.mark.parametrize("name", FINE_TUNING)
+def test_a_frozen_narrow_base_trains_as_on_one_rank(cli, on_two, device, tmp_path, name):
+    cli("new", "own", "--dir", ".")
+    cli("train", *FINE_TUNING[name], f"trainer.device={device}", "run.dir=run")
+    two, one = on_two("own", name), Result(0, "", "", tmp_path / "run")
+    assert two.status == 0, two.err
+    assert (two.summary["skipped_steps"], len(two.summary["healed"])) == (0, name == "half_base")
+    assert two.summary["metrics"] == pytest.approx(one.summary["metrics"], rel=1e-2)
 
 
 def test_a_rank_without_a_sample_does_not_hang(on_two, on_one):

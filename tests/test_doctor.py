@@ -298,7 +298,7 @@ def test_an_lstm_is_healthy_in_fp16():
     assert diagnose(model, mean_square, rows(), "fp16").cause is None
 
 
-def test_gradients_that_underflow_after_a_cure_get_only_their_module_covered():
+def test_gradients_that_underflow_after_a_cure_get_a_loss_scale_and_no_larger_cure():
     inner = nn.Sequential(nn.Tanh(), Apply(lambda x: x * 1e4 * 1e-4), nn.Linear(WIDTH, WIDTH))
     model = Around(nn.Sequential(inner, loud_block(1e5)))
     batch = 100 * torch.randn(64, 64, WIDTH)  # many terms in the mean, so each gradient is tiny
@@ -306,9 +306,34 @@ def test_gradients_that_underflow_after_a_cure_get_only_their_module_covered():
     model.embed.weight.data /= 100  # so that this layer's share of the gradient matters
     scaled = diagnose(model, mean_square, batch, "fp16", loss_scale=2**16)
     assert scaled.cure == ["stability.fp32_modules=[part.1.0]"]
-    (cure,) = diagnose(model, mean_square, batch, "fp16").cure
-    # Either one keeps the tiny gradient in fp32.
-    assert cure in [f"stability.fp32_modules=[{name},part.1.0]" for name in ("embed", "part.0.1")]
+    unscaled = diagnose(model, mean_square, batch, "fp16")
+    assert unscaled.cure == scaled.cure
+    assert unscaled.loss_scale > 1 and "GradScaler" in unscaled.advice
+    stabilize(model, unscaled.cure)
+    step = model, mean_square, batch
+    exact = own_step(*step, "fp32")[1]
+    assert relative_error(own_step(*step, "fp16", unscaled.loss_scale)[1], exact) < 0.05
+    assert relative_error(own_step(*step, "fp16")[1], exact) > 0.05
+
+
+def test_a_fault_that_no_trace_shows_is_found_from_the_top_down():
+    class Coarse(torch.autograd.Function):
+        """Its backward pass is right only in fp32."""
+
+        @staticmethod
+        def forward(context, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient * (gradient.dtype == torch.float32)
+
+    model = Around(nn.Sequential(nn.Tanh(), Apply(Coarse.apply), loud_block(1e5)))
+    model.part[2][0].weight.data *= 1000
+    (cure,) = diagnose(model, mean_square, rows(), "fp16", loss_scale=1024).cure
+    # Any of these keeps that gradient in fp32.
+    names = ("embed", "part.0", "part.1")
+    assert cure in [f"stability.fp32_modules=[{name},part.2.0]" for name in names]
 
 
 def test_rows_that_overflow_are_blamed_only_if_the_others_are_far_from_it():
@@ -345,10 +370,11 @@ def test_masks_and_missing_labels_are_not_bad_input(harmless, size):
     assert (report.cause, report.verified) == ("fp16_overflow", True)
 
 
-def test_a_models_own_half_cast_is_undone_in_the_fp32_replay():
+def test_a_models_own_half_cast_is_undone_in_the_fp32_replay_and_by_the_cure():
     part = Apply(lambda x, linear: linear((1e5 * x).half()) / 1e5, linear=nn.Linear(WIDTH, WIDTH))
     report = diagnose(Around(part), mean_square, rows(), "fp16")
-    assert (report.cause, report.origin.module, report.cure) == ("fp16_overflow", "part", [])
+    assert (report.cause, report.origin.module) == ("fp16_overflow", "part")
+    assert report.cure == PART_IN_FP32
 
 
 def test_weights_that_forward_or_a_hook_would_change_and_gradients_outside_the_model():
@@ -388,9 +414,12 @@ def test_flags_that_only_the_loss_holds():
 
     flags, step = Stability(zero_infinity=False), (Around(nn.Tanh()), loss_fn)
     batch = rows(), torch.tensor([5, 5, 2, 5, 5, 5])
-    unreachable = diagnose(*step, batch)
-    assert (unreachable.cause, unreachable.samples, unreachable.cure) == ("unalignable", [2], [])
-    assert diagnose(*step, batch, stability=flags).cure == ["stability.zero_infinity=true"]
+    report = diagnose(*step, batch, stability=flags)
+    assert (report.samples, report.cure) == ([2], ["stability.zero_infinity=true"])
+    assert not flags.zero_infinity
+    guards = stabilize(step[0], report.cure, flags)
+    assert flags.zero_infinity and loss_fn(step[0], batch).isfinite()
+    guards.remove()
     assert not flags.zero_infinity
 
 

@@ -126,3 +126,15 @@ def test_inf_check_does_not_blame_a_mask():
     healthy = [nn.Linear(4, 4), mask, nn.Softmax(-1)]
     assert first_producer(nn.Sequential(*healthy)) is None
     assert "'3'" in first_producer(nn.Sequential(*healthy, Apply(lambda x: x / 0)))
+
+
+def test_inf_check_sees_a_frozen_encoder_under_no_grad_and_keeps_one_record_of_it():
+    model = nn.ModuleDict({"encoder": nn.Sequential(mlp(), Apply(torch.log)), "head": mlp()})
+    guards = Guards(model, Stability(inf_check="warn"))
+    with torch.no_grad():
+        features = model["encoder"](torch.ones(2, 4))
+        records = len(guards._inf_check._values)
+        model["encoder"](torch.ones(2, 4))
+    assert len(guards._inf_check._values) == records
+    assert not model["head"](features).sum().isfinite()
+    assert "the output of 'encoder.1' is the first" in guards.first_producer(loss_is_finite=False)

@@ -47,6 +47,22 @@ def test_an_incident_is_stored_once_and_replays_in_a_new_process(cli, tmp_path):
     assert run.summary["skipped_steps"] == 10
 
 
+def test_a_diagnosis_that_was_cut_short_is_made_again(cli):
+    run = cli.train("dit", *DIES, "doctor.max_replays=3", steps=2, into="run")
+    (report,) = reports(run)
+    assert (report["ran_out_of"], report["cure"]) == ("replays", [])
+    (report,) = reports(cli.train("dit", *DIES, steps=3, into="run"))
+    assert (report["ran_out_of"], report["cure"], report["count"]) == (None, BOTH_FLAGS, 3)
+
+
+def test_a_stored_cure_is_replayed_before_it_is_offered(cli):
+    stops = [*DIES, "stability.on_bad_step=raise"]
+    (path,) = cli.train("dit", *stops, into="run").dir.glob("incidents/*/report.json")
+    stale = json.loads(path.read_text()) | {"cure": ["stability.fp32_modules=[embed]"]}
+    path.write_text(json.dumps(stale))
+    assert cli.train("dit", *stops, into="run").err.rstrip().endswith(" ".join(BOTH_FLAGS))
+
+
 def test_a_healed_run_ends_within_two_percent_of_fp32(cli):
     exact = cli.train("dit", *hook("LargeGates"), steps=100)
     healed = cli.train("dit", *DIES, "stability.heal=true", steps=100)

@@ -95,7 +95,8 @@ def test_fine_tuning_learns_and_lists_what_it_loaded(train, tmp_path):
     assert run.metrics[-1]["train/loss"] < 0.5 * run.metrics[0]["train/loss"]
     assert run.summary["skipped_steps"] == 0
     assert "Skipped, and new: masked_spec_embed (absent)" in run.err
-    assert "cannot apply to this model" in run.err and "stability.fp32_residual" in run.err
+    assert "stability.fp32_residual reaches 2 residual blocks (encoder.layers.*)" in run.err
+    assert "stability.fp32_modulation reaches nothing" in run.err
     assert read_rows(run.dir / "results/valid.jsonl")[0]["reference"].isupper()
     before, name = load_file(tmp_path / "hf/model.safetensors"), "feature_extractor.conv_layers.1"
     assert_same(run.weights[f"{name}.conv.weight"], before[f"wav2vec2.{name}.conv.weight"])
