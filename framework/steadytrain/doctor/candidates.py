@@ -13,6 +13,7 @@ from steadytrain.stability.layout import Parts
 from steadytrain.stability.structure import own_flag
 
 _SIBLINGS_FOR_A_GLOB = 4
+_INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Candidate:
         for name in filter(self.modules.__contains__, (*self.names, "*")):
             siblings = self.siblings(name)
             is_everywhere = len(siblings) >= _SIBLINGS_FOR_A_GLOB and {*siblings} <= {*self.modules}
-            glob = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name, count=1)
+            glob = _INDEX.sub("*", name, count=1)
             # `*` also matches dots, so the glob may take in more than the siblings.
             is_exact = is_everywhere and all(
                 self.covers(other) for other in self.names if fnmatchcase(other, glob)
@@ -100,5 +101,5 @@ def is_within(name: str, pattern: str) -> bool:
 
 
 def _around_index(name: str) -> tuple[str, str] | None:
-    index = re.search(r"(?<=\.)\d+(?=\.|$)", name)
+    index = _INDEX.search(name)
     return (name[: index.start()], name[index.end() :]) if index else None

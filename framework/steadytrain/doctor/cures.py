@@ -53,7 +53,10 @@ def trying(model: nn.Module, cure: Cure, stability: Stability | None) -> Iterato
         with guards.flags_set(cure, flag_holders(model, stability)):
             yield guards
     finally:
-        guards.begin_step(loss_scale) if earlier else guards.remove()
+        if earlier:
+            guards.begin_step(loss_scale)
+        else:
+            guards.remove()
 
 
 def flag_holders(model: nn.Module, stability: Stability | None) -> list[Stability | nn.CTCLoss]:

@@ -33,7 +33,7 @@ class PrecisionSearch:
         if self._start.cure and self._holds(self._start):
             return
         self.start_has_failed = True
-        grown = self._grow(self._with_runnable_flags())
+        grown = self._grow(*self._with_runnable_flags())
         if self.found is None and self._holds(grown.with_modules([WHOLE_MODEL])):
             self._holds(self._narrow(grown))
         if self.found:
@@ -48,9 +48,9 @@ class PrecisionSearch:
         candidate = self._start.with_flags(runnable)
         return candidate, self._attempt(candidate)
 
-    def _grow(self, first: tuple[Candidate, Outcome | None]) -> Candidate:
+    def _grow(self, candidate: Candidate, outcome: Outcome | None) -> Candidate:
         """Cover the faults that a trace shows. Fixing one overflow often uncovers the next."""
-        (candidate, outcome), rounds = first, Counter[str]()
+        rounds = Counter[str]()
         while outcome:
             sites = self._faults(candidate, outcome)
             if sites is None:

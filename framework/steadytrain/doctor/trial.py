@@ -60,12 +60,13 @@ class Trial:
         while outcome and outcome.is_finite and not has_fallen and scale < _HIGHEST_SCALE:
             if absorbed_overflow(outcome, self.reference):  # no scale helps the forward pass
                 break
-            if outcome.errors(self.reference)[1] <= GRADIENT_TOLERANCE or self.is_right(outcome):
+            _, error = outcome.errors(self.reference)
+            if error <= GRADIENT_TOLERANCE or self.is_right(outcome):
                 break
             higher = at(scale := min(scale * _SCALE_STEP, _HIGHEST_SCALE))
             if not (higher and higher.is_finite):
                 break
-            if higher.errors(self.reference)[1] < 0.9 * outcome.errors(self.reference)[1]:
+            if higher.errors(self.reference)[1] < 0.9 * error:
                 outcome = higher
         return outcome
 

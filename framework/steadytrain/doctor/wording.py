@@ -78,12 +78,16 @@ def proof(errors: tuple[float, float], rounding: float | None, loss_scale: float
 
 
 def also_holds(seeds: int, batches: int, worst: float, unusable: int) -> str:
-    places = [f"under {seeds} other seed{'s' * (seeds > 1)}"] * bool(seeds)
-    places += [f"on {batches} more batch{'es' * (batches > 1)}"] * bool(batches)
-    text = f". It holds {' and '.join(places)}, with gradients within {worst:.1%}" * bool(places)
-    return text + f". {unusable} of the other steps fail in fp32 too, and show nothing" * bool(
-        unusable
-    )
+    places, text = [], ""
+    if seeds:
+        places.append(f"under {seeds} other seed{'s' * (seeds > 1)}")
+    if batches:
+        places.append(f"on {batches} more batch{'es' * (batches > 1)}")
+    if places:
+        text += f". It holds {' and '.join(places)}, with gradients within {worst:.1%}"
+    if unusable:
+        text += f". {unusable} of the other steps fail in fp32 too, and show nothing"
+    return text
 
 
 def needs_loss_scale(scale: float) -> str:

@@ -186,8 +186,9 @@ def _promoted(func: Any, args: Any, kwargs: Any, operands: list[Tensor], in_fp32
     )
     allowed = () if in_fp32 else [autocast_dtype(operands[0]) or first]
     is_usable = first.itemsize > 2 or (first in allowed and first not in FP8_DTYPES)
+    joined = operands if func.__name__ in _JOINS else []
     if is_usable and (agree or has_wide_weights):
-        return _pass_mark(func(*args, **kwargs), operands if func.__name__ in _JOINS else [])
+        return _pass_mark(func(*args, **kwargs), joined)
     copies = [widen(operand) for operand in operands]
     by_operand = list(zip(operands, copies, strict=True))
     result = _call_with(lambda t: next(c for o, c in by_operand if o is t), func, args, kwargs)
@@ -195,7 +196,7 @@ def _promoted(func: Any, args: Any, kwargs: Any, operands: list[Tensor], in_fp32
         for operand, copy in by_operand[1:]:
             if copy is not operand and not isinstance(operand, nn.Parameter):
                 operand.data.copy_(copy.detach())
-    return _pass_mark(result, operands if func.__name__ in _JOINS else [])
+    return _pass_mark(result, joined)
 
 
 def _joined(func: Any, args: Any, kwargs: Any, operands: list[Tensor], in_fp32: bool) -> Any:

@@ -65,7 +65,7 @@ class ModelCtcWatch(CtcWatch):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._model, self._ran_without_graph, self.count = model, False, 0
+        self._model, self._was_called, self.count = model, False, 0
         self.is_counting = True
         self._hook = model.register_forward_pre_hook(self._note_call)
         self.start()
@@ -80,7 +80,7 @@ class ModelCtcWatch(CtcWatch):
 
     def takes(self, log_probs: Tensor) -> bool:
         """Without a graph to follow, as in validation, it takes the loss that follows a call."""
-        follows_call, self._ran_without_graph = self._ran_without_graph, False
+        follows_call, self._was_called = self._was_called, False
         if not log_probs.requires_grad:
             return follows_call
         return not leaves_of(log_probs).isdisjoint(self._model.parameters())
@@ -97,7 +97,7 @@ class ModelCtcWatch(CtcWatch):
         self.count += len(rows)
 
     def _note_call(self, module: nn.Module, args: Any) -> None:
-        self._ran_without_graph = True
+        self._was_called = True
 
 
 @contextmanager

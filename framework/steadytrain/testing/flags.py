@@ -15,11 +15,7 @@ from steadytrain.stability.precision import inference
 from steadytrain.testing.subject import CPU, Breach, Subject, first_difference
 from steadytrain.training.recipe_guards import RecipeGuards
 
-_FLAG_OF = {
-    ResidualAdd: "fp32_residual",
-    Modulation: "fp32_modulation",
-    TimestepEmbedding: "fp32_modulation",
-}
+_OUTPUT_FOLLOWS_FLAG = (ResidualAdd, Modulation, TimestepEmbedding)
 _PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -71,7 +67,8 @@ def _check_layers(model: nn.Module, dtypes: dict[str, torch.dtype], flags: Stabi
             "in bf16, every layer runs in fp32. Leave autocast to the trainer, and list the "
             "layers that need fp32 in stability.fp32_modules."
         )
-    for kind, flag in _FLAG_OF.items():
+    for kind in _OUTPUT_FOLLOWS_FLAG:
+        flag = kind.stability_flag
         names, is_on = _named(model, kind), getattr(flags, flag)
         if names and dtypes.keys().isdisjoint(names):
             raise Breach(
