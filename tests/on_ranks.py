@@ -7,6 +7,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
 from pathlib import Path
 
+from steadytrain import cli
 from steadytrain.cli import main
 from steadytrain.report.charts import Chart
 from steadytrain.schema import TrainerConfig
@@ -14,11 +15,15 @@ from steadytrain.training.ranks import joined
 
 if __name__ == "__main__":
     Chart.svg = lambda chart, last_step: ""  # as in conftest.py
+    cli._DEFERENCE_SECONDS = 0
     gc.set_threshold(100_000)
     plan, results = Path(sys.argv[1]), {}
     with joined(TrainerConfig(max_steps=1, timeout_minutes=2, device=sys.argv[2])) as ranks:
         for name, arguments in json.loads(plan.read_text()).items():
             with redirect_stdout(StringIO()) as out, redirect_stderr(StringIO()) as err:
-                status = main(arguments)
+                try:
+                    status = main(arguments)
+                except LookupError:  # as `rigs.Raise` raises
+                    status = 1
             results[name] = [status, out.getvalue(), err.getvalue()]
         plan.with_name(f"rank{ranks.rank}.json").write_text(json.dumps(results))

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import resource
 import signal
+import time
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
@@ -266,3 +267,59 @@ class FullDisk(Hook):
         if trainer.step == self.step:
             hard = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
             resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, hard))
+
+
+class Raise(Hook):
+    """Some part of the run fails at a step: by an exception, for want of memory, or by a signal."""
+
+    def __init__(self, place: str, step: int, how: str = "bug", rank: int = 0):
+        self.place, self.step, self.how, self.rank = place, step, how, rank
+        self.trainer, self.built = None, 0
+
+    def on_start(self, trainer):
+        self.trainer, recipe, dataset = trainer, trainer.recipe, trainer.splits["train"].dataset
+        losses, batch, preview = recipe.losses, dataset.batch, recipe.preview
+
+        def failing_losses(model, samples):
+            found = losses(model, samples)
+            self.fail("forward" if model.training else "validation")
+            return found
+
+        def failing_batch(indices, rngs, training):
+            self.built += training
+            if self.built > self.step:  # one is for the dry run
+                self.fail("dataset", at_any_step=True)
+            return batch(indices, rngs, training)
+
+        recipe.losses, dataset.batch = failing_losses, failing_batch
+        recipe.preview = lambda *arguments: self.fail("preview") or preview(*arguments)
+
+    def on_step(self, trainer, result):
+        self.fail("on_step")
+        if self.place == "update" and trainer.step + 1 == self.step:
+            trainer.stepper.ema.update = partial(self.fail, "update")
+
+    def on_metrics(self, trainer, metrics):
+        self.fail("on_metrics")
+
+    def on_end(self, trainer):
+        self.fail("on_end")
+
+    def state_dict(self):
+        return self.fail("state_dict") or {}
+
+    def fail(self, place, at_any_step=False):
+        is_due = at_any_step or self.trainer.step == self.step
+        if not (is_due and (place, self.trainer.rank) == (self.place, self.rank)):
+            return
+        if self.how == "memory":
+            torch.empty(2**60, dtype=torch.uint8)
+        elif self.how == "bug":
+            raise LookupError("a bug of mine")
+        elif self.how == "exit":
+            raise SystemExit(5)
+        elif self.how == "hang":
+            os.kill(multiprocessing.parent_process().pid, signal.SIGTERM)
+            time.sleep(600)
+        else:
+            os.kill(os.getpid(), getattr(signal, self.how))

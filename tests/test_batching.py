@@ -1,13 +1,11 @@
 """Which samples go together."""
 
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steadytrain import InputError
 from steadytrain.data import Dataset, collate
-from steadytrain.data.batching import Split, hold_out
+from steadytrain.data.batching import Split
 from steadytrain.seeding import order_rng, sample_rng
 
 
@@ -39,18 +37,6 @@ def test_bucketing_pads_little_and_varies_between_epochs():
     assert sum(lengths[list(batch)].max() * len(batch) for batch in first) < 1.12 * lengths.sum()
     assert first == again
     assert not any(batch in first for batch in second)
-
-
-def test_hold_out():
-    train, valid = hold_out(Lengths([1] * 100), 0.1, seed=0)
-    assert (len(train.indices), len(valid.indices)) == (90, 10)
-    assert not set(train.indices) & set(valid.indices)
-    assert set(hold_out(train.dataset, 0.1, seed=0)[1].indices) == set(valid.indices)
-    assert set(hold_out(train.dataset, 0.1, seed=1)[1].indices) != set(valid.indices)
-    _, speaker = hold_out(Lengths([1] * 6, groups=list("abcabc")), 0.1, seed=0)
-    assert np.diff(speaker.indices).tolist() == [3]
-    with pytest.raises(InputError, match=r"Set data\.valid"):
-        hold_out(Lengths([1]), 0.1, seed=0)
 
 
 def test_each_seed_epoch_and_sample_has_its_own_draws():

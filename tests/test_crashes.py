@@ -190,7 +190,7 @@ def test_the_largest_batch_comes_first_so_memory_runs_out_at_once(cli, tones, tm
     data = [f"data.train={write_manifest(tmp_path / 'm.jsonl', rows)}", f"data.valid={tones}"]
     run = cli.train("asr_ctc", *data, *hook("SmallMemory", samples=8000), "trainer.log_every=1")
     assert run.status == 3
-    assert "Out of memory. Set trainer.accumulate=2" in run.err.splitlines()[-1]
+    assert "Out of memory. The train sample u0, from" in run.err.splitlines()[-1]
     assert not kills.steps_logged(run.dir)
 
 

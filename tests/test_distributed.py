@@ -34,6 +34,8 @@ SETTINGS = {
 DIT_SETTINGS = {
     "healed": [*hook("LargeGates"), "trainer.precision=fp16", "stability=none"],
     "rolled_back": [*hook("Wreck", step=6, factor=1e20), "checkpoint.every_steps=4"],
+    "fails_on_rank_1": [*RESUMABLE, *hook("Raise", place="dataset", step=4, rank=1)],
+    "validation_fails": [*RESUMABLE, *hook("Raise", place="validation", step=8, rank=1)],
     "lone_sample": [*ONE_STEP, "data.batch_size=1"],
 }
 DIT_SETTINGS["healed"] += ["stability.heal=true", "trainer.max_steps=3"]
@@ -262,3 +264,15 @@ def test_a_dead_rank_ends_the_others_and_a_restart_resumes_a_checkpoint_from_one
 def test_restarts_need_a_named_folder(cli, monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
     assert "Set run.dir" in cli("train", "recipe=dit").err
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize(("name", "step"), [("fails_on_rank_1", 3), ("validation_fails", 8)])
+def test_an_error_on_one_rank_saves_the_run(runs, strategy, name, step):
+    main_rank, other = runs(strategy, "dit", name)
+    assert (main_rank.status, other.status) == (3, 1)
+    assert "On rank 1: LookupError: a bug of mine" in main_rank.err
+    assert (main_rank.summary["status"], main_rank.summary["step"]) == ("failed", step)
+    assert (main_rank.dir / f"checkpoints/step-{step:08d}").is_dir()
+    if step == 8:
+        assert_same(main_rank.state, runs(strategy, "dit", "whole")[0].state)

@@ -1,11 +1,23 @@
 """The failures that reach the user as one message and an exit status."""
 
 import difflib
+import errno
 import importlib
+import re
+import sysconfig
+import traceback
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from types import ModuleType
 
 __all__ = ["abridge", "import_extra", "suggest"]
+
+_NO_MEMORY = re.compile(
+    r"(can't|cannot|failed to) allocate memory|out of memory|not enough memory|bad_alloc"
+    r"|_ALLOC_FAILED",
+    re.IGNORECASE,
+)
+_FRAME = re.compile(r'^  File "(?P<file>.*)", line (?P<line>\d+), in .*\n(    .*\n)*', re.MULTILINE)
 
 
 class SteadytrainError(Exception):
@@ -24,12 +36,37 @@ class TrainingError(SteadytrainError, RuntimeError):
     exit_status = 3
     cure: Sequence[str] = ()
     """Overrides that the doctor has proven on this fault, if any."""
+    can_go_on = True
+    """False if the run had reached its end."""
 
 
 class MachineError(SteadytrainError, RuntimeError):
     """The disk is full, memory ran out, or another process of the run is gone."""
 
     exit_status = 3
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch raises a plain RuntimeError."""
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    is_torchs = isinstance(error, RuntimeError) and not isinstance(error, SteadytrainError)
+    return is_torchs and bool(_NO_MEMORY.search(str(error)))
+
+
+def describe(error: BaseException) -> str:
+    """An exception that we did not expect, with the last line of the user's code that it passed."""
+    if isinstance(error, SteadytrainError):
+        return str(error)
+    # From the text, because one from a loader worker has its traceback in its message.
+    text = "".join(traceback.format_exception(error, chain=False))
+    if not (frames := list(_FRAME.finditer(text))):
+        return text.strip()
+    libraries = (str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib")))
+    frame = ([f for f in frames if not f["file"].startswith(libraries)] or frames)[-1]
+    return f"{text[frames[-1].end() :].strip()} (at {frame['file']}:{frame['line']})"
 
 
 def import_extra(module: str, extra: str, user: str) -> ModuleType:

@@ -1,6 +1,7 @@
 """The whole config. A recipe subclasses `Config` to type its model, data and own sections."""
 
 import re
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -19,6 +20,7 @@ from steadytrain.fields import AbsolutePath
 from steadytrain.optim.ema import EmaConfig
 from steadytrain.optim.optimizers import AdamWConfig, OptimizerConfig
 from steadytrain.optim.schedule import ScheduleConfig
+from steadytrain.outputs import paths_in
 from steadytrain.stability.flags import Stability
 from steadytrain.stability.loss_scale import LossScaleConfig
 from steadytrain.stability.precision import Precision
@@ -38,14 +40,20 @@ class RunConfig(Section):
     """A run, checkpoint or export whose weights a new run starts from."""
     accept_data_change: bool = Field(False, exclude=True)
     """Resume though `data.*` differs, as after moving a corpus. It holds for this launch only."""
+    force: bool = Field(False, exclude=True)
+    """As `--force`: let a new run replace files in `run.dir` that are not its own."""
+    trust_code: bool = Field(False, exclude=True)
+    """Import code that a stored config names, even if it lies inside the folder being opened."""
 
 
 class TrainerConfig(Section):
     max_steps: PositiveInt | None = None
     """Drives the schedule. A skipped step counts."""
+    max_epochs: PositiveFloat | None = None
+    """Drives the schedule if `max_steps` is null, and otherwise only stops the run."""
     max_minutes: PositiveFloat | None = None
-    """Drives the schedule if `max_steps` is null, and otherwise only stops the run. Minutes add up
-    over resumes, and leave out start-up and the final evaluation."""
+    """Drives the schedule if the other two are null, and otherwise only stops the run. Minutes add
+    up over resumes, and leave out start-up and the final evaluation."""
     precision: Precision = "fp32"
     """What you ask for is what runs, on a CPU too. Weights stay fp32."""
     tf32: bool = False
@@ -80,8 +88,8 @@ class TrainerConfig(Section):
 
     @model_validator(mode="after")
     def _has_an_end(self) -> Self:
-        if self.max_steps is None and self.max_minutes is None:
-            raise ValueError("set trainer.max_steps or trainer.max_minutes")
+        if not (self.max_steps or self.max_epochs or self.max_minutes):
+            raise ValueError("set trainer.max_steps or trainer.max_minutes or trainer.max_epochs")
         return self
 
 
@@ -108,6 +116,8 @@ class WandbConfig(Section):
 class Config(Section):
     fixed_by_weights: ClassVar[tuple[str, ...]] = ("recipe.name", "model")
     """Keys that a trained model depends on, and that resuming or evaluating cannot change."""
+    changes_scores: ClassVar[tuple[str, ...]] = ()
+    """Keys after whose change the earlier validation scores no longer compete for best."""
 
     format_version: Literal[1] = 1
     """Of the stored config."""
@@ -131,6 +141,11 @@ class Config(Section):
     @classmethod
     def _adamw_unless_named(cls, values: Any) -> Any:
         return {"_target_": AdamWConfig().target} | values if isinstance(values, dict) else values
+
+    def input_paths(self) -> list[Path]:
+        values = self.model_dump()
+        del values["run"]["dir"]
+        return list(paths_in(values))
 
     def to_values(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

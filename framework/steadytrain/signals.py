@@ -3,37 +3,78 @@
 import signal
 import threading
 import time
-from typing import Any, Self
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, Self
 
-_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n)]
+
+def _existing(*names: str) -> list[signal.Signals]:
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]
+
+
+_ALWAYS = _existing("SIGINT", "SIGTERM", "SIGUSR1")
+# Only where they would end the process: nohup ignores SIGHUP, and a launcher may use the others.
+_IF_FATAL = _existing("SIGHUP", "SIGQUIT", "SIGUSR2", "SIGXCPU", "SIGALRM", "SIGVTALRM", "SIGPWR")
 _ECHO_SECONDS = 1.0  # a launcher passes on the Ctrl-C that the terminal has also sent
+
+
+class Stopped(BaseException):
+    """A signal has stopped the run. It is no `Exception`, so that readers do not catch it."""
 
 
 class StopSignals:
     """Notes a signal, for the loop to act on between steps. A second Ctrl-C stops at once."""
 
+    active: ClassVar["StopSignals | None"] = None
+
     def __init__(self) -> None:
         self.received: str | None = None
-        self._received_at = 0.0
+        self.raises = False
+        self._interrupted_at: float | None = None
         self._handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._handlers = {number: signal.signal(number, self._note) for number in _SIGNALS}
+            fatal = [number for number in _IF_FATAL if signal.getsignal(number) == signal.SIG_DFL]
+            self._handlers = {n: signal.signal(n, self._note) for n in _ALWAYS + fatal}
+            StopSignals.active = self
         return self
 
     def __exit__(self, *exception: object) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, handler or signal.SIG_DFL)
+        if StopSignals.active is self:
+            StopSignals.active = None
 
     def _note(self, number: int, frame: object) -> None:
-        if not self.received:
-            self.received, self._received_at = signal.Signals(number).name, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
-            raise KeyboardInterrupt
+        self.received = self.received or signal.Signals(number).name
+        if number == signal.SIGINT:
+            self._interrupted_at = self._interrupted_at or time.monotonic()
+            if time.monotonic() - self._interrupted_at > _ECHO_SECONDS:
+                raise KeyboardInterrupt
+        if self.raises:
+            self.raises = False
+            raise Stopped(self.received)
+
+
+def stop_if_signalled() -> None:
+    if StopSignals.active and StopSignals.active.received:
+        raise Stopped(StopSignals.active.received)
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """For work that changes no state and may take long. A signal raises `Stopped` inside it."""
+    is_main = threading.current_thread() is threading.main_thread()
+    signals = (is_main and StopSignals.active) or StopSignals()
+    try:
+        signals.raises = True
+        yield
+    finally:
+        signals.raises = False
 
 
 def leave_stopping_to_parent(worker: int) -> None:
     """For loader workers. Terminals and schedulers signal every process of a job."""
-    for number in _SIGNALS:
+    for number in _ALWAYS + _IF_FATAL:
         signal.signal(number, signal.SIG_IGN)

@@ -1,6 +1,7 @@
 """The command line. Commands import torch only when they run, so that `--help` is instant."""
 
 import argparse
+import errno
 import io
 import logging
 import sys
@@ -19,8 +20,16 @@ from steadytrain.cli import (
     train,
     transcribe,
 )
-from steadytrain.errors import InputError, SteadytrainError, suggest
+from steadytrain.errors import (
+    InputError,
+    MachineError,
+    SteadytrainError,
+    describe,
+    is_out_of_memory,
+    suggest,
+)
 from steadytrain.reporting.logs import console_log, is_main_process
+from steadytrain.reporting.streams import discard
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +44,12 @@ _COMMANDS = {
     "export": export,
     "new": new,
 }
-_INTERRUPTED = 130
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+_BAD_PATH = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EACCES)
+_TO_SAVE_MEMORY = {
+    "sample": "For smaller batches, add trainer.accumulate=8.",
+    "transcribe": "Give a shorter --window.",
+}
 # If the main process has met the error too, it speaks, and torchrun ends the others before this.
 _DEFERENCE_SECONDS = 5
 
@@ -59,6 +73,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:
             log.error("Interrupted.")
             return _INTERRUPTED
+        except BrokenPipeError:  # as after `| head`
+            discard(sys.stdout)
+            return _PIPE_CLOSED
 
 
 def _dispatch(arguments: list[str]) -> int:
@@ -75,7 +92,17 @@ def _dispatch(arguments: list[str]) -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     command.add_arguments(parser)
-    return command.run(parser.parse_intermixed_args(rest))
+    try:
+        return command.run(parser.parse_intermixed_args(rest))
+    except Exception as error:
+        if is_out_of_memory(error):
+            advice = _TO_SAVE_MEMORY.get(name, "Free some, or use a machine with more.")
+            raise MachineError(
+                f"Out of memory. {advice} The error was: {describe(error)}"
+            ) from None
+        if isinstance(error, OSError) and error.errno in _BAD_PATH and error.filename:
+            raise InputError(f"Cannot use {error.filename}: {error.strerror}.") from None
+        raise
 
 
 def _overview() -> str:

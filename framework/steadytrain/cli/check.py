@@ -5,9 +5,9 @@ import logging
 import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from steadytrain.cli.options import path_argument
 from steadytrain.errors import InputError
 from steadytrain.reporting.logs import printable
 
@@ -23,7 +23,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.epilog = "example:\n  steadytrain check recipe=asr_ctc data.train=train.csv"
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for train")
     parser.add_argument("--json", action="store_true", help="print one JSON object, by split")
-    parser.add_argument("--config-dir", type=Path, metavar="DIR", help="add your own config groups")
+    parser.add_argument(
+        "--config-dir", type=path_argument, metavar="DIR", help="add your own config groups"
+    )
 
 
 def run(args: Namespace) -> int:
@@ -53,6 +55,8 @@ def _as_json(inspection: "Inspection") -> dict[str, Any]:
     if inspection.classes is not None:
         values["classes"] = inspection.classes
     problems = inspection.problems
+    if problems.notes:
+        values["notes"] = problems.notes
     return values | {"counts": problems.counts, "problems": list(map(_fields, problems.listed))}
 
 
@@ -76,6 +80,7 @@ def _as_lines(split: str, inspection: "Inspection") -> Iterator[str]:
         yield f"  {label:<{max(map(len, bars))}}  {count:>7,}  {bar}".rstrip()
     if classes[_SHOWN_CLASSES:]:
         yield f"  and {len(classes) - _SHOWN_CLASSES:,} more classes"
+    yield from (f"  {note}" for note in inspection.problems.notes)
     for kind, count in inspection.problems.counts.items():
         listed = [problem for problem in inspection.problems.listed if problem.kind == kind]
         refuses = any(problem.refuses for problem in listed)
@@ -84,7 +89,7 @@ def _as_lines(split: str, inspection: "Inspection") -> Iterator[str]:
         if count > _SHOWN_OF_A_KIND:
             yield f"    and {count - _SHOWN_OF_A_KIND:,} more; --json lists them"
     if not inspection.problems.counts:
-        yield "  no problems"
+        yield "  no other problems" if inspection.problems.notes else "  no problems"
 
 
 def _histogram(durations: list[float]) -> list[tuple[float, float, int]]:

@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from steadytrain.cli.options import path_argument
 from steadytrain.errors import InputError, abridge
 
 if TYPE_CHECKING:
@@ -16,7 +17,10 @@ log = logging.getLogger(__name__)
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "path", type=Path, metavar="RUN_OR_INCIDENT", help="of a run, the newest incident is taken"
+        "path",
+        type=path_argument,
+        metavar="RUN_OR_INCIDENT",
+        help="of a run, the newest incident is taken",
     )
     parser.add_argument(
         "overrides", nargs="*", metavar="KEY=VALUE", help="such as doctor.max_replays=200"

@@ -3,10 +3,13 @@
 import json
 import logging
 from argparse import ArgumentParser, Namespace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from steadytrain.errors import InputError
+from steadytrain.cli.options import add_force, path_argument
+from steadytrain.errors import InputError, is_out_of_memory
+from steadytrain.outputs import Outputs
 from steadytrain.reporting.logs import printable
 
 if TYPE_CHECKING:
@@ -14,12 +17,16 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+Records = list[dict[str, Any]]
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.epilog = (
         "example:\n  steadytrain eval runs/mine data.test=other.jsonl decoding.lm=a.arpa"
     )
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run, checkpoint or export")
+    parser.add_argument(
+        "run", type=path_argument, metavar="RUN", help="a run, checkpoint or export"
+    )
     parser.add_argument(
         "overrides",
         nargs="*",
@@ -28,8 +35,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print the metrics as one JSON object")
     parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="gets each sample's result; RUN/eval by default"
+        "--out",
+        type=path_argument,
+        metavar="DIR",
+        help="gets each sample's result; RUN/eval by default",
     )
+    add_force(parser)
 
 
 def run(args: Namespace) -> int:
@@ -37,6 +48,7 @@ def run(args: Namespace) -> int:
     from steadytrain.data.loading import Loader
     from steadytrain.reporting.metrics import finite
     from steadytrain.training.evaluation import evaluate
+    from steadytrain.training.out_of_memory import memory_advice
     from steadytrain.training.splits import load_splits
     from steadytrain.training.trained import TrainedModel
 
@@ -52,12 +64,19 @@ def run(args: Namespace) -> int:
     out = args.out or (args.run if args.run.is_dir() else args.run.parent) / "eval"
     metrics: dict[str, float] = {}
     intervals: dict[str, tuple[float, float]] = {}
+    results: dict[Path, Records] = {}
     for name, split in splits.items():
-        split.dataset.prepare(trained.device)
-        with trained.running():
-            scores = evaluate(trained.recipe, trained.model, loader, split, name)
+        try:
+            split.dataset.prepare(trained.device)
+            with trained.running():
+                scores = evaluate(trained.recipe, trained.model, loader, split, name)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise memory_advice(error, config, trains=False) from None
         metrics, intervals = metrics | finite(scores.metrics), intervals | scores.intervals
-        _store(scores.records, out / f"{name}.jsonl", is_asked_for=bool(args.out))
+        if scores.records:
+            results[out / f"{name}.jsonl"] = scores.records
     if args.json:
         for key, (low, high) in intervals.items():
             metrics |= {f"{key}_low": low, f"{key}_high": high}
@@ -66,18 +85,39 @@ def run(args: Namespace) -> int:
         notes = {key: "  (95%: {:.4f} to {:.4f})".format(*ends) for key, ends in intervals.items()}
         lines = [f"{key:<20} {round(v, 4)}{notes.get(key, '')}" for key, v in metrics.items()]
         print(printable("\n".join([*lines, "", *scores.examples]).rstrip()))
+    outputs = Outputs(trained.input_paths(), args.force)
+    try:
+        _store(results, outputs)
+    except OSError as error:
+        message = f"Cannot write to {out}: {error.strerror}. Give another --out."
+        if args.out:
+            raise InputError(message) from None
+        log.warning("%s", message)  # a run that is read-only can still be scored
     return 0
 
 
-def _store(records: list[dict[str, Any]], path: Path, is_asked_for: bool) -> None:
+def _store(results: dict[Path, Records], outputs: Outputs) -> None:
     from steadytrain.store.storage import write_records
 
-    try:
-        if records:
-            write_records(records, path)
-            log.info("Each sample's result: %s", path)
-    except OSError as error:
-        message = f"Cannot write {path}: {error.strerror}. Give another --out."
-        if is_asked_for:
-            raise InputError(message) from None
-        log.warning("%s", message)  # a run that is read-only can still be scored
+    for path, records in results.items():
+        outputs.check(path, partial(_is_earlier_result, records))
+    for path, records in results.items():
+        write_records(records, path)
+        log.info("Each sample's result: %s", path)
+
+
+def _is_earlier_result(records: Records, file: Path) -> bool:
+    """Each of its rows has the keys of ours. Training's own results have them too."""
+    from steadytrain.store.run_folder import RunFolder
+
+    folder = file.absolute().parent
+    if (run := RunFolder(folder.parent)).results == folder and run.launches.exists():
+        return False
+    layouts = {tuple(record) for record in records}
+    with file.open("rb") as lines:
+        try:
+            return all(
+                type(row) is dict and tuple(row) in layouts for row in map(json.loads, lines)
+            )
+        except ValueError:  # it is not JSON
+            return False

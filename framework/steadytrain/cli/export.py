@@ -1,19 +1,22 @@
 """Write a trained model as safetensors or ONNX, and check the result."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
+from steadytrain.cli.options import add_force, path_argument
 from steadytrain.errors import InputError
 from steadytrain.reporting.logs import printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.epilog = "example:\n  steadytrain export runs/mine --out shipped --format onnx"
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder or a checkpoint")
+    parser.add_argument(
+        "run", type=path_argument, metavar="RUN", help="a run folder or a checkpoint"
+    )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as stability flags")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--out", type=path_argument, required=True, metavar="DIR")
     parser.add_argument("--format", choices=["safetensors", "onnx"], default="safetensors")
     parser.add_argument("--precision", choices=["fp32", "fp16"], default="fp32")
+    add_force(parser)
 
 
 def run(args: Namespace) -> int:
@@ -23,7 +26,7 @@ def run(args: Namespace) -> int:
     settings = ["trainer.device=cpu", f"trainer.precision={args.precision}"]
     trained = load(args.run, *args.overrides, *settings)
     try:
-        error = export(trained, args.out, args.format)
+        error = export(trained, args.out, args.format, args.force)
     except OSError as failure:
         raise InputError(f"Cannot write to {args.out}: {failure.strerror}. Mend --out.") from None
     print(printable(f"Wrote {args.out / 'model'}.{args.format} in {args.precision}."))

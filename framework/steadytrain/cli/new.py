@@ -2,13 +2,15 @@
 
 import importlib.util
 import keyword
-import os
 import re
 import shlex
 from argparse import ArgumentParser, Namespace
+from functools import partial
 from pathlib import Path
 
+from steadytrain.cli.options import add_force, path_argument
 from steadytrain.errors import InputError
+from steadytrain.outputs import Outputs
 from steadytrain.reporting.logs import printable
 
 _STARTER = Path(__file__).parents[1] / "starter"
@@ -20,7 +22,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.epilog = "example:\n  steadytrain new spirals && cd spirals\n"
     parser.epilog += "  steadytrain train recipe=spirals"
     parser.add_argument("name", metavar="NAME", help="of the recipe, and of its package")
-    parser.add_argument("--dir", type=Path, help="the project's folder; ./NAME by default")
+    parser.add_argument("--dir", type=path_argument, help="the project's folder; ./NAME by default")
+    add_force(parser)
 
 
 def run(args: Namespace) -> int:
@@ -35,8 +38,9 @@ def run(args: Namespace) -> int:
         folder / filled(_place(file)): filled(file.read_text(encoding="utf-8"))
         for file in sorted(_STARTER.glob("*.*"))
     }
-    if taken := next(filter(os.path.lexists, files), None):
-        raise InputError(f"{taken} exists, and nothing was written. Give another NAME or --dir.")
+    outputs = Outputs(force=args.force, option="NAME or --dir")
+    for path, text in files.items():
+        outputs.check(path, partial(_holds, text))
     try:
         for path, text in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -47,6 +51,10 @@ def run(args: Namespace) -> int:
     lines = ["Wrote", *(f"  {path}" for path in files), "", "Next:", *(f"  {s}" for s in steps)]
     print(printable("\n".join(lines)))
     return 0
+
+
+def _holds(text: str, file: Path) -> bool:
+    return file.read_bytes().splitlines() == text.encode().splitlines()
 
 
 def _place(file: Path) -> str:

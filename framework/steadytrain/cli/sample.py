@@ -6,14 +6,19 @@ import os
 import re
 from argparse import ArgumentParser, Namespace
 from collections import Counter
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from steadytrain.cli.options import as_overrides
+from steadytrain.cli.options import add_force, as_overrides, path_argument
 from steadytrain.errors import InputError
+from steadytrain.outputs import Outputs
 from steadytrain.reporting.logs import printable
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from steadytrain.training.trained import TrainedModel
 
 log = logging.getLogger(__name__)
@@ -32,10 +37,16 @@ _KEYS = {
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.epilog = "Options that you leave out take the run's values."
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run, checkpoint or export")
+    parser.add_argument(
+        "run", type=path_argument, metavar="RUN", help="a run, checkpoint or export"
+    )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for eval")
     parser.add_argument(
-        "--out", type=Path, required=True, metavar="DIR", help="gets <class>/*.png, or *.wav"
+        "--out",
+        type=path_argument,
+        required=True,
+        metavar="DIR",
+        help="gets <class>/*.png, or *.wav",
     )
     parser.add_argument(
         "--per-class", type=int, metavar="N", help=f"images; {_PER_CLASS} by default"
@@ -50,13 +61,17 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, metavar="N", help="picks the noise")
     parser.add_argument("--device", help="auto, cpu, cuda or cuda:N")
     parser.add_argument("--vae", metavar="DIR", help="where a latent model's VAE has moved to")
+    add_force(parser)
 
 
 def run(args: Namespace) -> int:
-    from steadytrain.training.trained import load
+    from steadytrain.training.trained import MOST_PER_CLASS, load
 
-    if args.per_class is not None and args.per_class < 1:
-        raise InputError(f"--per-class {args.per_class} is not valid: it should be 1 or more.")
+    if args.per_class is not None and not 1 <= args.per_class <= MOST_PER_CLASS:
+        raise InputError(
+            f"--per-class {args.per_class} is not valid: it should be 1 or more, and at "
+            f"most {MOST_PER_CLASS:,}."
+        )
     if args.per_class and args.text:
         raise InputError("--per-class is for images. For another voice, give another --seed.")
     trained = load(args.run, *args.overrides, *as_overrides(args, _KEYS))
@@ -64,23 +79,37 @@ def run(args: Namespace) -> int:
         if args.text:
             _write_speech(trained, args.text, args.out)
         else:
-            _write_images(trained, args.per_class or _PER_CLASS, args.out)
+            _write_images(trained, args.per_class or _PER_CLASS, args.out, args.force)
     except OSError as error:
         raise InputError(f"Cannot write to {args.out}: {error.strerror}. Mend --out.") from None
     return 0
 
 
-def _write_images(trained: "TrainedModel", per_class: int, out: Path) -> None:
-    written = Counter[str]()
-    for name, picture in trained.each_sample(per_class):
-        if name == ".." or Path(name).name != name:
-            raise InputError(f"The model's class '{name}' cannot be the name of a folder.")
-        (out / name).mkdir(parents=True, exist_ok=True)
-        picture.save(out / name / f"{written[name]:04d}.png")
-        written[name] += 1
-    if others := len(list(out.glob("*/*.png"))) - written.total():
-        log.warning("%s also holds %d images from before.", out, others)
-    print(printable(f"Wrote {written.total()} files under {out}"))
+def _write_images(trained: "TrainedModel", per_class: int, out: Path, force: bool) -> None:
+    from steadytrain.store import pictures
+
+    def generated() -> Iterator[tuple[Path, "Image"]]:
+        counts = Counter[str]()
+        for name, picture in trained.each_sample(per_class):
+            if name == ".." or Path(name).name != name:
+                raise InputError(f"The model's class '{name}' cannot be the name of a folder.")
+            yield out / name / f"{counts[name]:04d}.png", picture
+            counts[name] += 1
+
+    outputs, before = Outputs(trained.input_paths(), force), set(out.glob("*/*.png"))
+    at_risk = (file for file in before if file.stem.isdecimal() and int(file.stem) < per_class)
+    if not all(map(pictures.is_marked, at_risk)):
+        # Generate without writing first, so that a refusal leaves the folder as it was.
+        for path, picture in generated():
+            outputs.check(path, partial(pictures.is_own, picture))
+    written = 0
+    for path, picture in generated():
+        pictures.save_marked(picture, path)
+        before.discard(path)
+        written += 1
+    if before:
+        log.warning("%s also holds %d images from before.", out, len(before))
+    print(printable(f"Wrote {written} files under {out}"))
 
 
 def _write_speech(trained: "TrainedModel", texts: list[str], out: Path) -> None:

@@ -8,9 +8,11 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from steadytrain.cli.options import add_force, path_argument
 from steadytrain.config.groups import SHIPPED_CONF, group_options
-from steadytrain.errors import InputError, TrainingError
+from steadytrain.errors import InputError, MachineError, SteadytrainError, TrainingError, describe
 from steadytrain.reporting.logs import printable
+from steadytrain.reporting.streams import outliving_the_console
 
 if TYPE_CHECKING:
     from steadytrain.recipe import Recipe
@@ -28,7 +30,8 @@ _EXAMPLES = """examples:
 
 common keys:
   run.dir  seed  data.train  data.valid  data.test  data.root  optim.lr
-  trainer.max_steps  trainer.max_minutes  trainer.precision  trainer.accumulate
+  trainer.max_steps  trainer.max_epochs  trainer.max_minutes
+  trainer.precision  trainer.accumulate
 
 stability flags, each as stability.FLAG=VALUE:
   fp32_residual  fp32_modulation  fp32_norm  zero_infinity  grad_clamp
@@ -43,9 +46,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="config overrides")
     parser.add_argument("-m", "--multirun", action="store_true", help="run each mix of KEY=A,B")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the config and stop")
-    parser.add_argument("--config-dir", type=Path, metavar="DIR", help="add your own config groups")
+    parser.add_argument(
+        "--config-dir", type=path_argument, metavar="DIR", help="add your own config groups"
+    )
+    add_force(parser)
 
 
+@outliving_the_console()
 def run(args: Namespace) -> int:
     from steadytrain.config.overrides import expand_sweep
     from steadytrain.store.run_folder import config_yaml
@@ -55,6 +62,8 @@ def run(args: Namespace) -> int:
 
     jobs = expand_sweep(args.overrides) if args.multirun else [args.overrides]
     recipes = [load_job(job, args.config_dir, in_sweep=args.multirun) for job in jobs]
+    for recipe in recipes:
+        recipe.config.run.force |= args.force
     if args.cfg:
         print("---\n".join(config_yaml(recipe.config) for recipe in recipes), end="")
         return 0
@@ -90,15 +99,28 @@ def _train(recipe: "Recipe[Any]", job: list[str], ranks: "Ranks") -> int | None:
     try:
         summary = launch(recipe, folder, ranks, job)
     except TrainingError as error:
-        if ranks.is_main:
+        if ranks.is_main and error.can_go_on:
             advice = "The last checkpoint holds only finite values. To go on from it"
             log.error("%s\n%s: %s", error, advice, resume(*error.cure))
+        elif ranks.is_main:
+            log.error("%s", error)
         return error.exit_status
     except InputError as error:
         if ranks.size > 1:  # the other ranks may not have met it
             raise
         log.error("%s", error)  # the other jobs of a sweep may be fine
         return error.exit_status
+    except Exception as error:
+        if isinstance(error, SteadytrainError) or not (
+            ranks.is_main and folder.has_failed_with(error)
+        ):
+            raise
+        advice = f"\nTo go on once that is fixed: {resume()}" * bool(folder.checkpoints.steps())
+        message = f"{describe(error)}\nThe traceback is in {shown / folder.log.name}{advice}"
+        if ranks.size > 1:
+            raise MachineError(message) from error
+        log.error("%s", message)
+        return TrainingError.exit_status
     except KeyboardInterrupt:
         if folder.checkpoints.steps():
             log.info("To go on from the last checkpoint: %s", resume())

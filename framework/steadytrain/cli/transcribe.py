@@ -8,7 +8,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from steadytrain.cli.options import as_overrides
+from steadytrain.cli.options import as_overrides, path_argument
 from steadytrain.errors import InputError, abridge
 from steadytrain.reporting.logs import printable
 
@@ -30,7 +30,9 @@ _KEYS = {
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run, checkpoint or export")
+    parser.add_argument(
+        "run", type=path_argument, metavar="RUN", help="a run, checkpoint or export"
+    )
     parser.add_argument("audio", nargs="+", metavar="AUDIO", help="files of any length, or folders")
     parser.add_argument("--json", action="store_true", help='print JSON lines: {"path", "text"}')
     parser.add_argument("--timestamps", action="store_true", help="give each word's start and end")

@@ -3,24 +3,26 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
 from steadytrain.errors import InputError, abridge
 
 
-def changes(stored: Mapping[str, Any], wanted: Mapping[str, Any], keys: Iterable[str]) -> str:
+def changes(stored: Mapping[str, Any], config: BaseModel, keys: Iterable[str]) -> str:
     """In words; empty if there are none. `keys` are dotted keys or whole sections."""
-    before, after = dict(flatten(stored)), dict(flatten(wanted))
     watched = tuple(f"{key}." for key in keys)
     return abridge(
-        f"{key} was {before[key]} and is now {after[key]}"
-        for key in before
-        if f"{key}.".startswith(watched) and key in after and before[key] != after[key]
+        f"{key} was {_shown(before)} and is now {_shown(after)}"
+        for key, before, after in _in_section(stored, config, "")
+        if f"{key}.".startswith(watched)
     )
 
 
 def refuse_changes(
-    stored: Mapping[str, Any], wanted: Mapping[str, Any], keys: Iterable[str], advice: str
+    stored: Mapping[str, Any], config: BaseModel, keys: Iterable[str], advice: str
 ) -> None:
-    if found := changes(stored, wanted, keys):
+    if found := changes(stored, config, keys):
         raise InputError(f"The config does not fit the run: {found}. {advice}")
 
 
@@ -30,3 +32,42 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", "null" if value is None else value
+
+
+def _in_section(
+    stored: Mapping[str, Any], section: BaseModel, prefix: str
+) -> Iterator[tuple[str, Any, Any]]:
+    """A key that the schema has gained since is taken to have had its default."""
+    values = section.model_dump(mode="json", by_alias=True)
+    for name, field in type(section).model_fields.items():
+        if (key := field.alias or name) not in values or (
+            key not in stored and key in getattr(section, "only_for_new_runs", ())
+        ):
+            continue
+        if key in stored or field.is_required():
+            before = stored.get(key)
+        else:
+            before = to_jsonable_python(field.get_default(call_default_factory=True))
+        if isinstance(inner := getattr(section, name), BaseModel) and isinstance(before, Mapping):
+            yield from _in_section(before, inner, f"{prefix}{key}.")
+        else:
+            yield from _in_value(before, values[key], f"{prefix}{key}")
+    for key in stored:
+        if key not in values:
+            yield from _in_value(stored[key], None, f"{prefix}{key}")
+
+
+def _in_value(before: Any, after: Any, key: str) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(before, Mapping) and isinstance(after, Mapping):
+        for name in {**before, **after}:
+            yield from _in_value(before.get(name), after.get(name), f"{key}.{name}")
+        # Replacements are made in order, and hooks run in order.
+        was, now = [k for k in before if k in after], [k for k in after if k in before]
+        if was != now:
+            yield key, f"in the order {was}", f"in the order {now}"
+    elif before != after:
+        yield key, before, after
+
+
+def _shown(value: Any) -> str:
+    return "null" if value is None else "''" if value == "" else str(value)

@@ -48,8 +48,8 @@ def compose(
 def amend(
     stored: Mapping[str, Any], texts: Sequence[str], config_dir: Path | None = None
 ) -> dict[str, Any]:
-    """A run's stored config with overrides set on it."""
-    values, settings = dict(stored), []
+    """A run's stored config with overrides set on it. Only the overrides are interpolated."""
+    values, settings = grammar.escaped(stored), []
     files = functools.cache(lambda: ConfigFiles(config_dir))  # most loads need none
     for override in map(grammar.parse, texts):
         if "." in override.key_or_group or not _is_pick(override, files()):
@@ -64,7 +64,9 @@ def amend(
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
         return cast(dict[str, Any], dict(yaml.safe_load(whole_text(path))))
-    except (OSError, yaml.YAMLError, TypeError, ValueError) as error:
+    except InputError:
+        raise
+    except (yaml.YAMLError, TypeError, ValueError) as error:
         raise InputError(f"Cannot read {path}: {error}. Mend it or use another run.dir.") from None
 
 

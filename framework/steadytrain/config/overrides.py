@@ -14,8 +14,10 @@ from hydra.errors import HydraException
 from steadytrain.errors import InputError
 
 _DISPLACES = {
-    "trainer.max_steps": ["trainer.max_minutes"],
-    "trainer.max_minutes": ["trainer.max_steps"],
+    "trainer.max_steps": ["trainer.max_minutes", "trainer.max_epochs"],
+    "trainer.max_minutes": ["trainer.max_steps", "trainer.max_epochs"],
+    "trainer.max_epochs": ["trainer.max_steps", "trainer.max_minutes"],
+    "schedule.warmup": ["schedule.warmup_steps"],
     "data.train": ["data.valid", "data.test", "data.root"],
     "data.root": ["data.train", "data.valid", "data.test"],
 }
@@ -83,15 +85,28 @@ def apply(values: Mapping[str, Any], overrides: Sequence[Override]) -> dict[str,
     return result
 
 
+def escaped(value: Any) -> Any:
+    """So that interpolation leaves every text in it as it is."""
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    if isinstance(value, Mapping):
+        return {key: escaped(item) for key, item in value.items()}
+    return list(map(escaped, value)) if isinstance(value, list) else value
+
+
+def unescaped(text: str) -> str:
+    return re.sub(r"(\\*)\1\\\$\{", r"\1${", text)
+
+
 def _as_typed(path: str, sweeping: bool) -> str:
     """A path is text, even if it holds brackets or commas or looks like a number."""
     is_list = path.startswith("[") and path.endswith("]")
     if os.path.lexists(path) or not (is_list or (sweeping and "," in path)):
-        return _quoted(path)
+        return _quoted_path(path)
     if "'" in path or '"' in path or "],[" in path:
         return path
     items = ",".join(
-        _quoted(item.strip()) for item in path[is_list : len(path) - is_list].split(",")
+        _quoted_path(item.strip()) for item in path[is_list : len(path) - is_list].split(",")
     )
     return f"[{items}]" if is_list else items
 
@@ -104,6 +119,12 @@ def _parsed(text: str, key: str, value: str) -> Override:
         if not value or value[0] in "[{'\"" or re.match(r"\w+\(", value):
             raise
         return OverridesParser.create().parse_override(f"{key}={_quoted(value)}")
+
+
+def _quoted_path(path: str) -> str:
+    """`${seed}` is an interpolation, unless there is a file or folder of that very name."""
+    start = re.match(r".*\$\{[^/]*", path)
+    return _quoted(escaped(path) if start and os.path.lexists(start[0]) else path)
 
 
 def _quoted(text: str) -> str:

@@ -4,7 +4,6 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from pydantic import (
@@ -18,7 +17,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from steadytrain.config.projects import open_local_project
+from steadytrain.config.projects import make_importable
 from steadytrain.errors import InputError, suggest
 
 T = TypeVar("T")
@@ -97,11 +96,7 @@ def _import(path: str, example: str) -> Any:
     module_name, _, name = path.rpartition(".")
     if not module_name or module_name.startswith("."):
         raise InputError(f"'{path}' is not a dotted path to a {example}.")
-    if module_name not in sys.modules:
-        open_local_project()
-    # Last, so that a config can name the user's own modules, but they shadow nothing installed.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    make_importable(module_name)
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:

@@ -3,13 +3,17 @@
 import difflib
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any, TypeVar
 
+import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from steadytrain.errors import InputError, suggest
+from steadytrain.config.groups import SHIPPED_CONF
+from steadytrain.config.section import Component, import_class
+from steadytrain.errors import InputError, abridge, suggest
 
 S = TypeVar("S", bound=BaseModel)
 
@@ -18,16 +22,24 @@ def validate(schema: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
     try:
         return schema.model_validate(values)
     except ValidationError as error:
-        raise InputError(_explain(error.errors()[0], schema, prefix)) from None
+        first, *others = error.errors()
+        # Each member of a union has an error. One that a validator has worded says the most.
+        worded = (e for e in others if e["type"] == "value_error" and _key(e) == _key(first))
+        telling = first if first["type"] == "value_error" else next(worded, first)
+        raise InputError(_explain(telling, schema, prefix)) from None
+
+
+def _key(error: ErrorDetails) -> str:
+    # In a union, pydantic adds the member that it tried, such as list[str].
+    return ".".join(takewhile(lambda part: "[" not in part, map(str, error["loc"])))
 
 
 def _explain(error: ErrorDetails, schema: type[BaseModel], prefix: str) -> str:
-    # In a union, pydantic adds the member that it tried, such as list[str].
-    parts = takewhile(lambda part: "[" not in part, map(str, error["loc"]))
-    key = ".".join(filter(None, [prefix, *parts]))
+    key = ".".join(filter(None, [prefix, _key(error)]))
     context, value = error.get("ctx", {}), error["input"]
     if error["type"] == "unknown_key":
-        advice = _nearest_key(key, context["key"], context["valid"], schema)
+        advice = _option_with(key, context["key"], schema)
+        advice = advice or _nearest_key(key, context["key"], context["valid"], schema)
         return f"Unknown config key '{_spelled_out(key, context['key'], value)}'. {advice}"
     if error["type"] == "missing":
         return f"{key} needs a value. Add {key}=..."
@@ -52,12 +64,26 @@ def _spelled_out(section: str, name: str, values: Mapping[str, Any]) -> str:
     return ".".join(filter(None, path))
 
 
+def _option_with(group: str, name: str, schema: type[BaseModel]) -> str | None:
+    """Advice for a key that another of the group's shipped options has."""
+    base = schema.model_fields[group].annotation if group in schema.model_fields else None
+    if not (isinstance(base, type) and issubclass(base, Component)):
+        return None
+    options = []
+    for file in sorted((SHIPPED_CONF / group).glob("*.yaml")):
+        values = yaml.safe_load(file.read_bytes())
+        with suppress(InputError):  # it is for another recipe
+            if name in import_class(values.get(group, values)["_target_"], base).model_fields:
+                options.append(f"{group}={file.stem}")
+    return f"It is a key of {abridge(options)}. Add that, or remove the key." if options else None
+
+
 def _nearest_key(section: str, name: str, valid: list[str], schema: type[BaseModel]) -> str:
     lead = f"{section}." if section else ""
     misplaced = [key for key in _keys(schema) if key.endswith(f".{name}")]
     if misplaced and not difflib.get_close_matches(name, valid, cutoff=0.8):
         return f"Did you mean '{misplaced[0]}'?"
-    if nearest := difflib.get_close_matches(name, valid, n=1, cutoff=0.5):
+    if nearest := difflib.get_close_matches(name, valid, n=1, cutoff=0.6):
         return f"Did you mean '{lead}{nearest[0]}'?"
     return f"Choose from: {', '.join(lead + key for key in valid)}."
 

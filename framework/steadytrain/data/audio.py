@@ -16,6 +16,7 @@ from torch import Tensor
 
 from steadytrain.data import external_audio
 from steadytrain.errors import InputError
+from steadytrain.paths import local_path
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".opus", ".ogg", ".sph")
 MAX_CLIP_SECONDS = 1800
@@ -61,9 +62,9 @@ def audio_header(clip: Clip) -> tuple[float, int]:
         return file.frames / file.samplerate, file.samplerate
 
 
-def read_audio(clip: Clip, sample_rate: int) -> Tensor:
-    """Mono fp32 samples. Only the clip's part of the file is decoded."""
-    samples, rate = read_channels(clip)
+def read_audio(clip: Clip | Path | str, sample_rate: int) -> Tensor:
+    """Mono fp32 samples of a file, or of a clip, of which only its part is decoded."""
+    samples, rate = read_channels(clip if isinstance(clip, Clip) else Clip(local_path(clip)))
     channels = torch.from_numpy(samples)
     return resample(
         channels.mean(1) if channels.shape[1] > 1 else channels[:, 0], rate, sample_rate
@@ -135,6 +136,7 @@ def _opened(clip: Clip) -> Iterator[Any]:
     elif clip.kind == "url":
         source = external_audio.download(str(clip.path))
     elif not os.path.isfile(source):  # noqa: PTH113 (it never raises)
+        local_path(source)  # which may know why
         raise InputError(f"There is no audio file {source}. Mend the path.")
     else:
         source = os.fsencode(source)

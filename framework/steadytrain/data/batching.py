@@ -1,4 +1,4 @@
-"""Which samples go together: the held-out share, and each epoch's batches."""
+"""Which samples go together in each epoch's batches."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from steadytrain.data.dataset import Dataset
-from steadytrain.errors import InputError
 
 # Lengths are blurred by up to this share before sorting, so that neighbours vary between epochs.
 _BUCKET_BLUR = 0.2
@@ -43,6 +42,10 @@ class Batches:
 class Split:
     dataset: Dataset
     indices: np.ndarray
+    noise_keys: np.ndarray | None = None
+    """For each sample of the dataset, what seeds its draws in evaluation. None: its index."""
+    fingerprint: str = ""
+    """Of the samples, in any order."""
 
     @classmethod
     def whole(cls, dataset: Dataset) -> "Split":
@@ -63,20 +66,6 @@ class Split:
         bounds = np.array([0, *_cuts(sizes[indices].tolist(), limit), len(indices)])
         order = np.arange(len(bounds) - 1) if rng is None else rng.permutation(len(bounds) - 1)
         return Batches(indices, bounds, order)
-
-
-def hold_out(dataset: Dataset, share: float, seed: int) -> tuple[Split, Split]:
-    """Training and validation parts. Each gets at least one sample, or one group."""
-    labels = np.arange(len(dataset)) if dataset.groups is None else np.asarray(dataset.groups)
-    units = np.unique(labels)
-    if len(units) < 2:
-        unit = "sample" if dataset.groups is None else "speaker or group"
-        raise InputError(
-            f"The training data has one {unit}, so none can be held out. Set data.valid."
-        )
-    count = min(max(round(share * len(units)), 1), len(units) - 1)
-    held = np.isin(labels, np.random.default_rng(seed).permutation(units)[:count])
-    return Split(dataset, np.flatnonzero(~held)), Split(dataset, np.flatnonzero(held))
 
 
 def _cuts(sizes: list[float], limit: float) -> list[int]:

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from steadytrain.errors import MachineError
+from steadytrain.paths import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -56,11 +57,6 @@ def file_stamp(path: str, status: os.stat_result | None = None) -> str:
     except OSError:
         return path
     return f"{path} {status.st_size} {status.st_mtime_ns}"
-
-
-def cache_folder(name: str) -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    return Path(home, "steadytrain", name)
 
 
 def digest(text: str) -> str:

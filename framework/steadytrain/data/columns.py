@@ -28,6 +28,16 @@ def plain_name(column: str) -> str:
     return re.sub(r"[\W_]+", "", column).lower()
 
 
+def words_in(name: str) -> list[str]:
+    """'startTime', 'start_time' and 'Start time' have the same."""
+    return re.findall(r"t10k|[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def ignoring(column: str) -> str:
+    """The override that leaves a column unread, ready to paste."""
+    return f"data.ignore_columns={plain_name(column) if not column.isidentifier() else column}"
+
+
 def assign(columns: Sequence[str], roles: Mapping[str, Role], source: str) -> dict[str, str]:
     """The column of each role that the table has."""
     found = {}

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -14,6 +14,8 @@ from torch import Tensor
 from steadytrain.data.config import DataConfig
 
 SplitName = Literal["train", "valid", "test"]
+LEAST_DISTINCT = 0.3
+"""Samples of one name are held out together, unless under this share of the names differ."""
 # What corpora call each split, in the names of files and folders.
 _SPLIT_OF = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -77,6 +79,17 @@ class Dataset(ABC):
 
     @abstractmethod
     def __len__(self) -> int: ...
+
+    def sample_keys(self) -> Iterable[tuple[str, str]] | None:
+        """Each sample's name, such as its path, and its transcript or class.
+
+        With these, the held-out set stays the same in any order, and a changed corpus is noticed.
+        """
+        return None
+
+    def total_hours(self, indices: np.ndarray) -> float | None:
+        """Of these samples, if they have a duration."""
+        return None
 
     def prepare(self, device: torch.device) -> None:  # noqa: B027 (most have nothing to do)
         """Heavy work before the first batch, which `steadytrain check` leaves out."""

@@ -4,7 +4,7 @@ import functools
 import logging
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 DELIMITERS = "\t;,|"
 _LINES_SEARCHED, _LINES_IN_A_CELL = 200, 20
 _FILE_NAME = re.compile(r"\w\.(wav|flac|mp3|opus|ogg|sph|png|jpe?g|webp)\b", re.IGNORECASE)
+_JOINED = "a cell in quotes runs on over lines that look like rows. If they are, remove the quote."
 
 
 class Header(NamedTuple):
@@ -46,9 +47,18 @@ def find_header(path: Path, roles: Mapping[str, Role]) -> Header | None:
     return best
 
 
-def delimited_rows(path: Path, header: Header) -> Iterator[Row | Problem]:
+def delimited_rows(
+    path: Path, header: Header, needed: list[str], is_file: Callable[[str], bool]
+) -> Iterator[Row | Problem]:
+    """A row must have cells for the `needed` columns, of which the first names its file."""
     delimiter, columns, name = header.delimiter, header.columns, str(path)
     width = max(place for place, column in enumerate(columns, 1) if column)
+    places = [columns.index(column) for column in needed]
+
+    def is_row(line: str) -> bool:
+        readings = (split_cells(line, delimiter, len(columns)), line.split(delimiter))
+        return any(len(cells) > places[0] and is_file(cells[places[0]]) for cells in readings)
+
     lines, ahead = numbered_lines(path), deque[tuple[int, str]]()
     while entry := ahead.popleft() if ahead else next(lines, None):
         number, line = entry
@@ -56,18 +66,27 @@ def delimited_rows(path: Path, header: Header) -> Iterator[Row | Problem]:
             log.info("%s:%d is above the header, and is passed over", name, number)
         if number > header.line and line.count('"') % 2:
             ahead.extend(islice(lines, _LINES_IN_A_CELL - len(ahead)))
-            line = _continued(line, ahead, delimiter)
+            line = _continued(line, ahead, delimiter, is_row)
         cells = split_cells(line, delimiter, len(columns))
         if number <= header.line or not any(cells) or cells == columns:
             continue
+        source = f"{name}:{number}"
+        if "\n" in line and all(delimiter in part for part in line.split("\n")):
+            yield Problem(source, "joined_lines", _JOINED)
         if any(cells[width:]):
             yield bad_row(
-                f"{name}:{number}",
+                source,
                 f"the row has more cells than the {width} that the header names. Put quotes "
                 f"around text that holds {delimiter!r}.",
             )
-        else:
-            yield f"{name}:{number}", dict(zip(columns, chain(cells, [""] * width), strict=False))
+            continue
+        if len(cells) < width:
+            lack = f"the row has {len(cells)} of the header's {width} cells"
+            if len(cells) <= max(places):
+                yield bad_row(source, f"{lack}, and none for {columns[max(places)]}. Add it.")
+                continue
+            yield Problem(source, "short_row", f"{lack}. The last are taken as empty.")
+        yield source, dict(zip(columns, chain(cells, [""] * width), strict=False))
 
 
 def split_cells(line: str, delimiter: str, count: int = 0) -> list[str]:
@@ -87,7 +106,9 @@ def _cell_pattern(delimiter: str, barred: str = "") -> re.Pattern[str]:
     return re.compile(rf' *+(?:"((?:[^"{barred}]|"")*+)" *|([^{mark}]*)){mark}')
 
 
-def _continued(line: str, ahead: deque[tuple[int, str]], delimiter: str) -> str:
+def _continued(
+    line: str, ahead: deque[tuple[int, str]], delimiter: str, is_row: Callable[[str], bool]
+) -> str:
     """If a quoted cell runs on over lines that are no rows themselves, takes those from `ahead`."""
     joined = line
     for count, (_, following) in enumerate(ahead, 1):
@@ -95,6 +116,9 @@ def _continued(line: str, ahead: deque[tuple[int, str]], delimiter: str) -> str:
             cells = _cell_pattern(delimiter).findall(joined + delimiter)
             swallows = (_FILE_NAME.search(quoted) and "\n" in quoted for quoted, _ in cells)
             if any(swallows) or any("\n" in plain for _, plain in cells):
+                return line
+            # The lines of one row name one file between them.
+            if sum(map(is_row, joined.split("\n"))) > 1:
                 return line
             for _ in range(count):
                 ahead.popleft()

@@ -4,6 +4,7 @@ import itertools
 import math
 import sys
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from torch.utils.data import DataLoader
 
 from steadytrain.data.batching import Split
 from steadytrain.data.dataset import Batch, Dataset
-from steadytrain.errors import InputError
+from steadytrain.data.workers import supervised
+from steadytrain.errors import InputError, SteadytrainError
 from steadytrain.seeding import order_rng, sample_rng
 from steadytrain.signals import leave_stopping_to_parent
 
@@ -31,6 +33,8 @@ class Load(NamedTuple):
     """Where the next step starts."""
     unreadable: list[str]
     """What is wrong with each sample that was left out."""
+    epochs: float = 0.0
+    """How many are done after this batch."""
 
 
 class Filler(Batch):
@@ -44,6 +48,7 @@ class _Order(NamedTuple):
     indices: np.ndarray
     epoch: int | None
     following: Position = Position()
+    epochs: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -66,9 +71,11 @@ class Loader:
         batches = split.batches(order_rng(self.seed, epoch)).largest(split.dataset.sizes)
         return self._load(builder, [_Order(indices, epoch) for indices in batches], workers=0)
 
-    def for_evaluation(self, split: Split) -> Iterator[Load]:
+    def for_evaluation(self, split: Split) -> Generator[Load, None, None]:
         """The ranks take turns, with batches as large as a rank's part in training."""
-        builder = _Builder(split.dataset, self.seed, self.accumulate * self.ranks)
+        builder = _Builder(
+            split.dataset, self.seed, self.accumulate * self.ranks, noise_keys=split.noise_keys
+        )
         batches = split.batches()
         orders = [_Order(batches[n], None) for n in range(self.rank, len(batches), self.ranks)]
         return self._load(builder, orders, self.workers)
@@ -77,7 +84,8 @@ class Loader:
         for epoch in itertools.count(start.epoch):
             batches = split.batches(order_rng(self.seed, epoch))
             for number in range(start.batch if epoch == start.epoch else 0, len(batches)):
-                yield _Order(batches[number], epoch, Position(epoch, number + 1))
+                done = epoch + (number + 1) / len(batches)
+                yield _Order(batches[number], epoch, Position(epoch, number + 1), done)
 
     def _load(
         self, builder: "_Builder", orders: Iterable[_Order], workers: int
@@ -94,10 +102,11 @@ class Loader:
             worker_init_fn=leave_stopping_to_parent,
             generator=torch.Generator(),  # or starting a loader would draw from the global one
         )
-        for load in loader:
-            if isinstance(load, InputError):
-                raise load
-            yield load._replace(micro_batches=[b.to(self.device) for b in load.micro_batches])
+        with closing(supervised(loader)) as loads:
+            for load in loads:
+                if isinstance(load, SteadytrainError):
+                    raise load
+                yield load._replace(micro_batches=[b.to(self.device) for b in load.micro_batches])
 
 
 @dataclass
@@ -107,10 +116,11 @@ class _Builder(torch.utils.data.Dataset[Any]):
     accumulate: int
     rank: int = 0
     ranks: int = 1
+    noise_keys: np.ndarray | None = None
 
-    def __getitem__(self, order: _Order) -> Load | InputError:
+    def __getitem__(self, order: _Order) -> Load | SteadytrainError:
         parts = np.array_split(order.indices, min(self.accumulate * self.ranks, len(order.indices)))
-        load = Load([], order.following, [])
+        load = Load([], order.following, [], order.epochs)
         try:
             for part in parts[self.rank :: self.ranks]:
                 if batch := self._readable(part.tolist(), order.epoch, load.unreadable):
@@ -118,7 +128,7 @@ class _Builder(torch.utils.data.Dataset[Any]):
             missing = math.ceil(len(parts) / self.ranks) - len(load.micro_batches)
             if missing and self.ranks > 1:
                 load.micro_batches.extend(self._filler(order) * missing)
-        except InputError as error:
+        except SteadytrainError as error:
             return error  # raised in a worker, it would get a traceback pasted into its message
         return load
 
@@ -137,7 +147,8 @@ class _Builder(torch.utils.data.Dataset[Any]):
         return [Filler(**vars(batch)) for batch in itertools.islice(filter(None, singles), 1)]
 
     def _batch(self, indices: list[int], epoch: int | None) -> Batch:
-        rngs = [sample_rng(self.seed, epoch, index) for index in indices]
+        keys = indices if self.noise_keys is None else self.noise_keys[indices].tolist()
+        rngs = [sample_rng(self.seed, epoch, key) for key in keys]
         with torch.autocast("cpu", enabled=False):  # evaluation asks for batches under it
             return self.dataset.batch(indices, rngs, training=epoch is not None)
 

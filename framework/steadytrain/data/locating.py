@@ -40,9 +40,15 @@ class Locator:
                 return path, status
         return None
 
+    def is_moved(self, written: str) -> bool:
+        return self._rewritten(written) != written
+
     def explain(self, written: str, what: str) -> str:
         """Of a file that was not found."""
         name = self._rewritten(written).replace("\\", "/")
+        if url := re.match(r"(?!file:)[a-z][a-z0-9+]+://[^/]*", name, re.IGNORECASE):
+            keys = [f"data.old_prefix={url[0][:200]}", "data.new_prefix=FOLDER"]
+            return f"The {what} {name[:200]} is a URL. Copy or mount it, and add {shlex.join(keys)}"
         parts = name.split("/")
         for cut in range(1, min(len(parts), 20)):
             tail = "/".join(parts[cut:])

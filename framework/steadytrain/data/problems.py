@@ -34,6 +34,8 @@ class Problems:
     listed: list[Problem] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     refusals: int = 0
+    notes: list[str] = field(default_factory=list)
+    """Guesses that the user should see, such as a file's encoding."""
 
     def add(self, problem: Problem) -> None:
         self.counts[problem.kind] += 1
@@ -48,6 +50,8 @@ class Problems:
         self.add(problem)
 
     def refuse_or_warn(self) -> None:
+        for note in self.notes:
+            log.warning("%s", note)
         if refused := [problem for problem in self.listed if problem.refuses]:
             first, *others = refused
             also = f" Also bad: {abridge(other.source for other in others)}." if others else ""
@@ -71,3 +75,5 @@ class Inspection:
     classes: dict[str, int] | None = None
     contents: dict[bytes, str] = field(default_factory=dict)
     """By a digest of each sample's content, where it is listed. It shows overlap between splits."""
+    unreadable: dict[int, str] = field(default_factory=dict)
+    """By the index of each sample that does not decode, what is wrong."""

@@ -1,32 +1,46 @@
 """Any table with named columns, told by its content: JSON, JSON lines, CSV or TSV."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from steadytrain.data.columns import Role, assign
+from steadytrain.data.columns import Role, assign, plain_name
 from steadytrain.data.delimited import delimited_rows, find_header
 from steadytrain.data.json_rows import Row, is_json, json_rows
+from steadytrain.data.locating import Locator
 from steadytrain.data.problems import Problem, bad_row
 from steadytrain.errors import InputError
+
+Layout = TypeVar("Layout")
 
 _LAYOUTS_REMEMBERED = 1000
 
 
-def table_rows(path: Path, roles: Mapping[str, Role]) -> Iterator[Row | Problem] | None:
-    """None if the file is not JSON, and has no header that names one of the roles."""
+def table_rows(
+    path: Path, roles: Mapping[str, Role], locator: Locator
+) -> Iterator[Row | Problem] | None:
+    """None if the file is not JSON, and has no header that names one of the roles.
+
+    The first role is that of the sample's file.
+    """
     if is_json(path):
         return json_rows(path)
     header = find_header(path, roles)
     if header is None:
         return None
-    assign(header.columns, roles, f"{path}:{header.line}")
-    return delimited_rows(path, header)
+    columns = assign(header.columns, roles, f"{path}:{header.line}")
+    needed = [column for name, column in columns.items() if roles[name].required]
+    return delimited_rows(path, header, needed, lambda cell: bool(locator.find(cell.strip(' "'))))
 
 
-def by_role(rows: Iterable[Row | Problem], roles: Mapping[str, Role]) -> Iterator[Row | Problem]:
-    """The rows with the roles' names for keys. Each row of JSON may have other columns."""
-    layouts: dict[tuple[str, ...], list[tuple[str, str]]] = {}
+def with_layouts(
+    rows: Iterable[Row | Problem],
+    ignored: Iterable[str],
+    layout_of: Callable[[str, dict[str, Any]], Layout],
+) -> Iterator[tuple[str, dict[str, Any], Layout] | Problem]:
+    """Each row of JSON may have other columns. `layout_of` sees the first row of each kind."""
+    layouts: dict[tuple[str, ...], Layout] = {}
+    left_out = set(map(plain_name, ignored))
     for row in rows:
         if isinstance(row, Problem):
             yield row
@@ -34,7 +48,8 @@ def by_role(rows: Iterable[Row | Problem], roles: Mapping[str, Role]) -> Iterato
         source, values = row
         if (layout := layouts.get(columns := tuple(values))) is None:
             try:
-                layout = list(assign(_plain_columns(values), roles, source).items())
+                kept = {k: v for k, v in values.items() if plain_name(k) not in left_out}
+                layout = layout_of(source, kept)
             except InputError as error:
                 if not layouts:  # every row would say the same
                     raise
@@ -42,9 +57,9 @@ def by_role(rows: Iterable[Row | Problem], roles: Mapping[str, Role]) -> Iterato
                 continue
             if len(layouts) < _LAYOUTS_REMEMBERED:
                 layouts[columns] = layout
-        yield source, {role: values[column] for role, column in layout}
+        yield source, values, layout
 
 
-def _plain_columns(values: dict[str, Any]) -> list[str]:
+def plain_columns(values: Mapping[str, Any]) -> list[str]:
     """Beside "text", a list of "words" with their times is no transcript."""
     return [column for column, value in values.items() if not isinstance(value, list)]

@@ -4,8 +4,6 @@ import math
 import time
 from typing import Literal
 
-import torch
-
 Resource = Literal["replays", "time", "memory"]
 
 
@@ -25,8 +23,3 @@ class Budget:
         if time.monotonic() > self._deadline:
             raise OutOfBudget("time")
         self.spent += 1
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    is_of_the_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    return is_of_the_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from steadytrain.doctor.arithmetic import Arithmetic, MatmulFlops
-from steadytrain.doctor.budget import Budget, OutOfBudget, is_out_of_memory
+from steadytrain.doctor.budget import Budget, OutOfBudget
 from steadytrain.doctor.case import Case, Part
 from steadytrain.doctor.cures import Cure, as_overrides, trying
 from steadytrain.doctor.findings import Finding
@@ -27,7 +27,7 @@ from steadytrain.doctor.preservation import (
 )
 from steadytrain.doctor.randomness import RandomTape
 from steadytrain.doctor.trace import Tracer
-from steadytrain.errors import InputError
+from steadytrain.errors import InputError, is_out_of_memory
 from steadytrain.seeding import seed_torch
 from steadytrain.stability.buffers import BufferSnapshot
 from steadytrain.stability.nested import leaves_of, map_tensors

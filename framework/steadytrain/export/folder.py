@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from steadytrain.errors import InputError
+from steadytrain.export.destination import CONFIG_FILE, Destination
 from steadytrain.export.graph import write_onnx
 from steadytrain.recipe import Signature
 from steadytrain.stability.nested import tensors_in
 from steadytrain.stability.precision import Precision, inference
 from steadytrain.store import storage
-from steadytrain.store.run_folder import RunFolder
 from steadytrain.training.trained import TrainedModel
 
 log = logging.getLogger(__name__)
@@ -31,24 +31,25 @@ TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2}
 _PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d)
 
 
-def export(trained: TrainedModel, out: Path, file_format: Format) -> float:
+def export(trained: TrainedModel, out: Path, file_format: Format, force: bool = False) -> float:
     """In the precision of the model's config. Returns the largest error that the check found."""
     recipe, precision = trained.recipe, trained.config.trainer.precision
     signature = recipe.signature()
     if signature is None and (file_format, precision) != ("safetensors", "fp32"):
         raise InputError("The recipe has no signature method, so it exports only fp32 safetensors.")
-    _refuse_harm(trained, out)
+    if trained.path.suffix == ".onnx":
+        raise InputError(f"{trained.path} is an export already. Export from the run.")
+    destination = Destination(out, trained, force)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out if out.is_dir() else out.parent) as scratch:
         draft = Path(scratch)
         file = write_model(trained, signature, draft, file_format)
         recipe.export_files(draft)
         error = _check(trained, TrainedModel(file, ["trainer.device=cpu"]), signature)
-        for part in filter(Path.is_file, draft.glob("**/*")):
-            (target := out / part.relative_to(draft)).parent.mkdir(parents=True, exist_ok=True)
-            part.replace(target)
-    for other in set(out.glob("model.*")) - set(out.glob(f"{file.name}*")):
-        log.warning("%s is from an earlier export, and is left as it was.", other)
+        destination.fill_from(draft)
+    for other in {out / storage.WEIGHTS_FILE, out / storage.ONNX_FILE} - {out / file.name}:
+        if other.exists():
+            log.warning("%s is from before, and is left as it was.", other)
     return error
 
 
@@ -60,30 +61,13 @@ def write_model(
         model = _halved(trained, signature.examples[0])
     config = trained.config.to_values() | {"hooks": {}}
     weights = storage.Weights(model.state_dict(), config, trained.recipe.assets)
-    storage.write_json(json.loads(weights.header()), folder / "config.json")
+    storage.write_json(json.loads(weights.header()), folder / CONFIG_FILE)
     if signature is None or file_format == "safetensors":
         weights.save(folder)
         return folder / storage.WEIGHTS_FILE
     metadata = {storage.METADATA_KEY: weights.header()}
     write_onnx(model, signature, precision, metadata, folder / storage.ONNX_FILE)
     return folder / storage.ONNX_FILE
-
-
-def _refuse_harm(trained: TrainedModel, out: Path) -> None:
-    if trained.path.suffix == ".onnx":
-        raise InputError(f"{trained.path} is an export already. Export from the run.")
-    if out.suffix in (".onnx", ".safetensors") and not out.is_dir():
-        raise InputError(f"--out takes a folder. Write --out DIR --format {out.suffix[1:]}.")
-    is_training_state = RunFolder(out).config.exists() or any(out.glob("st*.safetensors"))
-    if is_training_state or out.resolve() == trained.path.parent.resolve():
-        raise InputError(f"{out} holds a run or the model itself. Give --out another folder.")
-    if (config := out / "config.json").exists() or RunFolder(out).weights.exists():
-        try:
-            assets = storage.read_json(config).get("assets")
-        except storage.DamagedFile:
-            assets = None
-        if assets != trained.recipe.assets:
-            raise InputError(f"{out} holds another model. Give --out another folder.")
 
 
 def _halved(trained: TrainedModel, example: dict[str, Tensor]) -> nn.Module:

@@ -12,6 +12,7 @@ from steadytrain.config.section import Component
 from steadytrain.errors import InputError
 from steadytrain.fields import Share
 from steadytrain.optim.muon import Muon
+from steadytrain.optim.shared_state import SharedState
 from steadytrain.stability import shards
 from steadytrain.stability.selection import blocks_and_output
 
@@ -76,8 +77,8 @@ class Optimizers:
     def __init__(self, config: OptimizerConfig, model: nn.Module) -> None:
         self._all = config.build(model)
         self._names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
-        self._groups = [group for optimizer in self._all for group in optimizer.param_groups]
         self._peak_rates = [group["lr"] for group in self._groups]
+        self.shared_state = SharedState(self._all)
 
     def scale_rates(self, factor: float) -> None:
         for group, peak in zip(self._groups, self._peak_rates, strict=True):
@@ -97,16 +98,22 @@ class Optimizers:
             optimizer.step()
 
     def state_dict(self) -> dict[str, Any]:
-        return {self._names[p]: state for each in self._all for p, state in each.state.items()}
+        states = (item for each in self._all for item in each.state.items())
+        return {self._names[p]: state for p, state in states if isinstance(p, Tensor)}
 
     def load_state_dict(self, by_name: dict[str, Any]) -> None:
         for optimizer in self._all:
             parameters = [p for group in optimizer.param_groups for p in group["params"]]
-            state = {
+            state: dict[int | str, Any] = {
                 index: {key: shards.split_like(value, p) for key, value in stored.items()}
                 for index, p in enumerate(parameters)
                 if (stored := by_name.get(self._names[p]))
             }
-            optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
-        # Loading replaces each optimizer's group dictionaries.
-        self._groups = [group for optimizer in self._all for group in optimizer.param_groups]
+            now = optimizer.state_dict()
+            state |= {key: value for key, value in now["state"].items() if isinstance(key, str)}
+            optimizer.load_state_dict(now | {"state": state})
+
+    @property
+    def _groups(self) -> list[dict[str, Any]]:
+        """Not kept, because loading a state replaces them."""
+        return [group for optimizer in self._all for group in optimizer.param_groups]

@@ -1,9 +1,10 @@
 """Warm-up and decay of the learning rate, over the share of the run that is done."""
 
 import math
-from typing import Literal
+import re
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt, field_validator
 
 from steadytrain.config.section import Section
 from steadytrain.fields import Share
@@ -11,15 +12,42 @@ from steadytrain.fields import Share
 
 class ScheduleConfig(Section):
     warmup: Share = 0.05
-    """The share of the run, in steps or minutes, over which the rate rises from zero."""
+    """The share of the run, in steps, epochs or minutes, over which the rate rises from zero."""
+    warmup_steps: NonNegativeInt | None = None
+    """The warm-up as a number of steps, which takes the place of `warmup`."""
     decay: Literal["cosine", "linear"] = "cosine"
     """How the rate falls after the warm-up."""
     final: float = Field(0.0, ge=0, le=1)
     """The last rate, as a share of `optim.lr`. 1 keeps the rate constant."""
 
-    def factor(self, done: float) -> float:
-        if done < self.warmup:
-            return done / self.warmup
-        decayed = min((done - self.warmup) / (1 - self.warmup), 1.0)
+    @field_validator("warmup", mode="before")
+    @classmethod
+    def _not_steps(cls, value: Any) -> Any:
+        if type(value) in (int, float) and 1 <= value < math.inf:
+            raise ValueError(
+                f"it is a share of the run, under 1. Write schedule.warmup_steps={value:.0f}"
+            )
+        return value
+
+    @field_validator("warmup_steps", mode="before")
+    @classmethod
+    def _not_a_share(cls, value: Any) -> Any:
+        if type(value) is float and 0 < value < 1:
+            raise ValueError(f"for a share of the run, write schedule.warmup={value}")
+        return value
+
+    @field_validator("decay", mode="before")
+    @classmethod
+    def _not_constant(cls, value: Any) -> Any:
+        if re.match(r"const|no(ne)?$|false$|off$|flat$|fixed$", str(value), re.IGNORECASE):
+            raise ValueError("for a constant learning rate, write schedule.final=1")
+        return value
+
+    def factor(self, done: float, warmup: float | None = None) -> float:
+        """Both are shares of the run."""
+        warmup = self.warmup if warmup is None else warmup
+        if done < warmup:
+            return done / warmup
+        decayed = min((done - warmup) / (1 - warmup), 1.0) if warmup < 1 else 0.0
         left = (1 + math.cos(math.pi * decayed)) / 2 if self.decay == "cosine" else 1 - decayed
         return self.final + (1 - self.final) * left

@@ -26,10 +26,8 @@ _ON_EACH_LINE = ("train/loss", "train/grad_norm", "train/lr", "train/loss_scale"
 
 
 class ProgressDisplay:
-    def __init__(
-        self, max_steps: int | None, max_minutes: float | None, step: int, minutes: float
-    ) -> None:
-        self._max_steps, self._max_minutes = max_steps, max_minutes
+    def __init__(self, max_steps: int | None, share_done: float) -> None:
+        self._max_steps = max_steps
         self._is_live = sys.stderr.isatty()
         self._bar = Progress(
             TextColumn("{task.description}", markup=False),
@@ -43,7 +41,7 @@ class ProgressDisplay:
             disable=not self._is_live,
         )
         self._task = self._bar.add_task("starting", total=1)
-        self._bar.reset(self._task, completed=self._share(step, minutes))  # type: ignore[arg-type]
+        self._bar.reset(self._task, completed=share_done)  # type: ignore[arg-type]
 
         if self._is_live:
             self._bar.start()
@@ -52,10 +50,10 @@ class ProgressDisplay:
         if self._is_live:
             self._bar.stop()
 
-    def advance(self, step: int, minutes: float, loss: float | None) -> None:
+    def advance(self, step: int, share_done: float, loss: float | None) -> None:
         outcome = "skipped" if loss is None else f"loss {loss:.4f}"
         description = f"{self._step_text(step)}  {outcome}"
-        self._bar.update(self._task, completed=self._share(step, minutes), description=description)
+        self._bar.update(self._task, completed=share_done, description=description)
 
     def report(self, step: int, metrics: Mapping[str, float]) -> None:
         training = [name for name in _ON_EACH_LINE if name in metrics]
@@ -67,10 +65,6 @@ class ProgressDisplay:
 
     def _step_text(self, step: int) -> str:
         return f"step {step}/{self._max_steps}" if self._max_steps else f"step {step}"
-
-    def _share(self, step: int, minutes: float) -> float:
-        by_steps = step / self._max_steps if self._max_steps else 0
-        return max(by_steps, minutes / self._max_minutes if self._max_minutes else 0)
 
 
 def in_parallel(work: Callable[[int], T], count: int, title: str) -> Iterator[T]:

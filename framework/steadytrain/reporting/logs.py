@@ -4,10 +4,13 @@ import logging
 import os
 import re
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
+
+from steadytrain.errors import SteadytrainError
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -68,8 +71,10 @@ class RunLog(logging.Handler):
         self._path = path
 
     def record(self, error: Exception) -> None:
-        """For an error that the command line will show."""
-        self.emit(logging.LogRecord(__name__, logging.ERROR, "", 0, str(error), (), None))
+        """For an error that the command line will show. One that we did not expect is in full."""
+        is_ours = isinstance(error, SteadytrainError)
+        text = str(error) if is_ours else "".join(traceback.format_exception(error)).rstrip()
+        self.emit(logging.LogRecord(__name__, logging.ERROR, "", 0, text, (), None))
 
     def emit(self, record: logging.LogRecord) -> None:
         time = logging.Formatter().formatTime(record, "%Y-%m-%d %H:%M:%S")

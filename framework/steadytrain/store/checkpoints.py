@@ -1,5 +1,6 @@
 """A run's checkpoints: one folder for each step kept. Each appears and disappears whole."""
 
+import itertools
 import logging
 import re
 import shutil
@@ -61,6 +62,22 @@ class Checkpoints:
             )
         return storage.load_state(self.path(step) / "state")
 
+    def config(self, step: int) -> dict[str, Any]:
+        return storage.Weights.load_header(self.path(step) / storage.WEIGHTS_FILE).config
+
+    def best_steps_at(self, step: int | None) -> list[int]:
+        """Those that a return to this checkpoint would make the best again."""
+        try:
+            state = storage.read_json(self.path(step or 0) / "state.json")
+        except storage.DamagedFile:  # or gone, and then there is no return to it
+            return []
+        return [best for _, best in state["progress"]["best"]]
+
+    def copied_links(self) -> list[Path]:
+        """`cp -rL`, zip and object stores turn the links into folders."""
+        paths = (self._folder / name for name in ("best", "last"))
+        return [path for path in paths if path.is_dir() and not path.is_symlink()]
+
     def average(self, steps: Sequence[int]) -> dict[str, Tensor]:
         """The mean of their weights for inference."""
         total: dict[str, Tensor] = {}
@@ -71,7 +88,13 @@ class Checkpoints:
                     total[name] = total.get(name, 0) + widen(tensor) / len(steps)
         return total
 
-    def save(self, step: int, weights: storage.Weights, state: Mapping[str, Any]) -> None:
+    def save(
+        self,
+        step: int,
+        weights: storage.Weights,
+        state: Mapping[str, Any],
+        is_damaged: bool = False,
+    ) -> None:
         draft = self._folder / ".draft"
         shutil.rmtree(draft, ignore_errors=True)
         try:
@@ -80,39 +103,56 @@ class Checkpoints:
             storage.save_state(state, draft / "state")
             checksums = {name: _checksum(draft / name) for name in _FILES}
             storage.write_json({"crc32": checksums}, draft / _CHECKSUMS_FILE)
-            draft.rename(self.path(step))
+            draft.rename(self._cleared_aside(step) if is_damaged else self.path(step))
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         storage.sync_folder(self._folder)
 
     def prune(self, keep: int, protected: Iterable[int | None]) -> None:
         for step in set(self.steps()[:-keep]) - set(protected):
-            self._remove(step)
+            self._remove(self.path(step))
 
     def remove_after(self, step: int) -> None:
         for later in reversed(self.steps()):
             if later > step:
-                self._remove(later)
+                self._remove(self.path(later))
 
     def set_aside_after(self, step: int) -> None:
         """For damaged ones, whose steps will be saved again. Part of one may be of use."""
-        for path in (self.path(later) for later in self.steps() if later > step):
-            aside = path.with_name(f"damaged-{path.name}")
-            shutil.rmtree(aside, ignore_errors=True)
-            path.rename(aside)
+        for later in self.steps():
+            if later > step:
+                self.path(later).rename(self._cleared_aside(later))
 
     def link(self, best_step: int | None) -> None:
         steps = self.steps()
+        for copy in self.copied_links():
+            self._clear_copy(copy)
         for name, step in {"best": best_step, "last": max(steps, default=None)}.items():
             with suppress(OSError):  # not every file system has links, and resuming needs none
                 (self._folder / name).unlink(missing_ok=True)
                 if step is not None and step in steps:
                     (self._folder / name).symlink_to(self.path(step).name, True)
 
-    def _remove(self, step: int) -> None:
+    def _cleared_aside(self, step: int) -> Path:
+        shutil.rmtree(aside := self._folder / f"damaged-{self.path(step).name}", ignore_errors=True)
+        return aside
+
+    def _clear_copy(self, copy: Path) -> None:
+        def contents(folder: Path) -> tuple[set[str], int | None]:
+            return {file.name for file in folder.iterdir()}, _checksum(folder / _CHECKSUMS_FILE)
+
+        twins = (step for step in self.steps() if contents(self.path(step)) == contents(copy))
+        if any(map(self.is_intact, twins)):
+            self._remove(copy)
+            return
+        names = (copy.with_name(f"{copy.name}-copy-{number}") for number in itertools.count(1))
+        kept = copy.rename(next(name for name in names if not name.exists()))
+        log.warning("%s was a folder that no checkpoint matches. It is now %s.", copy, kept.name)
+
+    def _remove(self, folder: Path) -> None:
         trash = self._folder / ".trash"
         shutil.rmtree(trash, ignore_errors=True)
-        shutil.rmtree(self.path(step).rename(trash), ignore_errors=True)
+        shutil.rmtree(folder.rename(trash), ignore_errors=True)
 
 
 def _checksum(path: Path) -> int | None:

@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import re
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,7 +14,7 @@ from steadytrain.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_LOCK_FILE = ".lock"
+LOCK_FILE = ".lock"
 
 
 @contextmanager
@@ -23,18 +24,23 @@ def locked(folder: Path) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context((folder / _LOCK_FILE).open("a+", encoding="utf-8"))
+            file = stack.enter_context((folder / LOCK_FILE).open("a+", encoding="utf-8"))
         except OSError as error:
             raise InputError(f"Cannot write to {folder}: {error.strerror}. Mend run.dir.") from None
         _acquire(file, folder)
         try:
             yield
         finally:
-            if [path.name for path in folder.glob("*")] == [_LOCK_FILE]:
+            if [path.name for path in folder.glob("*")] == [LOCK_FILE]:
                 with suppress(OSError):
-                    (folder / _LOCK_FILE).unlink()
+                    (folder / LOCK_FILE).unlink()
                     for path in made:
                         path.rmdir()
+
+
+def is_lock_file(file: Path) -> bool:
+    with file.open("rb") as held:
+        return bool(re.fullmatch(rb"process \d+ on \S*", held.read(1000)))
 
 
 def _acquire(file: IO[str], folder: Path) -> None:

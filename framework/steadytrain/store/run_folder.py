@@ -11,9 +11,11 @@ import yaml
 
 from steadytrain.config.changes import refuse_changes
 from steadytrain.config.compose import read_yaml
-from steadytrain.errors import InputError
+from steadytrain.errors import InputError, describe
+from steadytrain.outputs import Outputs
 from steadytrain.schema import Config
 from steadytrain.store.checkpoints import Checkpoints
+from steadytrain.store.lock import LOCK_FILE, is_lock_file
 from steadytrain.store.storage import (
     ONNX_FILE,
     WEIGHTS_FILE,
@@ -22,11 +24,14 @@ from steadytrain.store.storage import (
     write_json,
     write_text,
 )
+from steadytrain.text_files import whole_text
 
 log = logging.getLogger(__name__)
 
 _FIXED_ON_RESUME = ("seed", "recipe._target_", "optim._target_")
 _FREE_DATA_KEYS = {"test", "workers", "cache_mb", "max_unreadable", "allow_commands"}
+_FREE_DATA_KEYS |= {"min_seconds", "max_seconds", "max_held_out"}
+_OF_A_STEP = "step-" + "[0-9]" * 8 + "*"
 
 
 def new_run_dir(name: str) -> Path:
@@ -61,32 +66,73 @@ class RunFolder:
         self.checkpoints = Checkpoints(path)
 
     def stored_config(self) -> dict[str, Any] | None:
-        """None if the folder holds no run. Files of another program are never overwritten."""
-        values = read_yaml(self.config) if self.config.is_file() else {}
-        if "format_version" in values and "recipe" in values:
-            return values
-        for file in (
-            self.config,
-            self.summary,
-            self.metrics,
-            self.weights,
-            self.path / "checkpoints",
-        ):
-            if file.exists():
-                raise InputError(f"{self.path} holds {file.name}, but no run. Use another run.dir.")
-        return None
+        """None if the folder holds no run."""
+        # Another program's file need not even parse.
+        is_ours = self.config.is_file() and "format_version" in whole_text(self.config)
+        if "recipe" not in (values := read_yaml(self.config) if is_ours else {}):
+            return None
+        run = values.get("run") or {}  # its other keys are opt-ins, which only the user may give
+        return values | {"run": {key: run.get(key) for key in ("dir", "init_from")}}
+
+    def contents(self) -> list[Path]:
+        """All that the run stores, except its report."""
+        files = [self.config, self.summary, self.metrics, self.events, self.log, self.launches]
+        folders = [self.results, self.previews, self.tensorboard]
+        return [*files, self.weights, *folders, self.path / "checkpoints", self.path / "incidents"]
 
     def check_fits(self, config: Config, also_fixed: Iterable[str] = ()) -> None:
-        stored, wanted = self.stored_config(), config.to_values()
-        if not (stored and (self.checkpoints.steps() or self.weights.exists())):
+        """Refuses a launch that would replace other files, or go on with another config."""
+        stored, has_checkpoint = self.stored_config(), bool(self.checkpoints.steps())
+        if has_checkpoint and not stored:
+            raise InputError(f"{self.path} holds checkpoints, but no run. Use another run.dir.")
+        goes_on = has_checkpoint or (self.is_finished() and not config.run.force)
+        self._check_outputs(config, bool(stored), goes_on)
+        if not (stored and goes_on):
             return
         advice = f"To start a new run, use a run.dir other than {self.path}."
         keys = [*config.fixed_by_weights, *_FIXED_ON_RESUME, *also_fixed]
-        refuse_changes(stored, wanted, keys, advice)
+        refuse_changes(stored, config, keys, advice)
         if not config.run.accept_data_change:
-            keys = [f"data.{key}" for key in wanted["data"].keys() - _FREE_DATA_KEYS]
+            keys = [f"data.{key}" for key in config.to_values()["data"].keys() - _FREE_DATA_KEYS]
             advice += " If the data has only moved, add run.accept_data_change=true."
-            refuse_changes(stored, wanted, keys, advice)
+            refuse_changes(stored, config, keys, advice)
+
+    def _check_outputs(self, config: Config, has_config: bool, goes_on: bool) -> None:
+        force, copies = config.run.force, self.checkpoints.copied_links()
+        if has_config and not (goes_on or force) and (self.weights.exists() or copies):
+            trained = self.weights if self.weights.exists() else copies[0]
+            raise InputError(
+                f"{self.path} has no checkpoint to go on from, and starting over would replace "
+                f"{trained}. Use another run.dir, perhaps with run.init_from={trained}, or add "
+                "--force."
+            )
+        outputs = Outputs(config.input_paths(), force, "run.dir")
+        was_launched = goes_on or (has_config and bool(self.stored_launches()))
+        outputs.check(self.config, lambda _: has_config, self._clash(self.config))
+        outputs.check(self.weights, lambda _: goes_on, self._clash(self.weights))
+        outputs.check(self.path / LOCK_FILE, is_lock_file)
+        if not was_launched:  # a later launch only leaves out a report that it may not write
+            outputs.check(self.report, is_report)
+        written = [self.summary, self.metrics, self.events, self.launches]
+        written += [self.results / f"{split}.jsonl" for split in ("valid", "test")]
+        written += [*self.previews.glob(_OF_A_STEP), *self.path.glob(f"incidents/{_OF_A_STEP}/*")]
+        written += [self.path / "checkpoints" / name for name in ("best", "last")] * (
+            not was_launched
+        )
+        for path in written:
+            if not (force and path in copies):  # those are set aside
+                outputs.check(path, lambda _: was_launched, self._clash(path))
+
+    def _clash(self, path: Path) -> str:
+        return f"{self.path} holds {path.relative_to(self.path)}, but no run"
+
+    def has_failed_with(self, error: Exception) -> bool:
+        summary = self.stored_summary() if self.stored_config() else None
+        return bool(summary and summary.get("error") == describe(error))
+
+    def is_finished(self) -> bool:
+        summary = self.stored_summary() if self.stored_config() else None
+        return bool(summary and summary["status"] == "finished")
 
     def stored_summary(self) -> dict[str, Any] | None:
         return read_json(self.summary) if self.summary.is_file() else None
@@ -94,7 +140,10 @@ class RunFolder:
     def stored_launches(self) -> list[dict[str, Any]]:
         try:
             return read_json(self.launches)["launches"]
-        except DamagedFile:  # or absent. They are only a record, which must not stop a resume
+        except (
+            DamagedFile,
+            KeyError,
+        ):  # or absent. They are only a record, which must not stop a resume
             return []
 
     def open(self, config: Config, overrides: Sequence[str], warm_starts: list[Any]) -> None:
@@ -102,12 +151,29 @@ class RunFolder:
         launch = {"overrides": list(overrides), "warm_starts": warm_starts}
         write_json({"launches": [*self.stored_launches(), launch]}, self.launches)
         self.summary.unlink(missing_ok=True)
+        if not self.checkpoints.steps():  # a new start, over whatever `check_fits` allowed
+            self.weights.unlink(missing_ok=True)
+            self.metrics.unlink(missing_ok=True)
+            if config.run.force:
+                self.report.unlink(missing_ok=True)
 
     def write_config(self, config: Config) -> None:
         write_text(config_yaml(config), self.config)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_json(summary, self.summary)
+
+
+def is_report(file: Path) -> bool:
+    with file.open("rb") as page:
+        start = page.read(2**14)
+    return start.startswith(b"<!doctype html>") and b" - steadytrain</title>\n<style>" in start
+
+
+def opened_folder(path: Path) -> Path:
+    """The run, if this is one of its checkpoints or incidents, and otherwise its own folder."""
+    folder = path.resolve() if path.is_dir() else path.absolute().parent.resolve()
+    return folder.parents[1] if folder.parent.name in ("checkpoints", "incidents") else folder
 
 
 def weights_file(run: Path) -> Path:

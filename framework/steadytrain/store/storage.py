@@ -38,7 +38,7 @@ class Weights:
     assets: dict[str, Any]
 
     def header(self) -> str:
-        config = {key: value for key, value in self.config.items() if key != "run"}
+        config = _without_run(self.config)
         values = {"format_version": FORMAT_VERSION, "config": config, "assets": self.assets}
         return json.dumps(values)
 
@@ -51,6 +51,12 @@ class Weights:
             return cls.described_by(file.metadata() or {}, path, load_file(path))
 
     @classmethod
+    def load_header(cls, path: Path) -> "Weights":
+        """With no tensors."""
+        with _reading(path), safe_open(path, "pt") as file:
+            return cls.described_by(file.metadata() or {}, path, {})
+
+    @classmethod
     def described_by(
         cls, metadata: Mapping[str, str], path: Path, tensors: Mapping[str, Tensor]
     ) -> "Weights":
@@ -61,7 +67,12 @@ class Weights:
             )
         with _reading(path):
             header = _versioned(json.loads(metadata[METADATA_KEY]), path)
-            return cls(tensors, header["config"], header["assets"])
+            return cls(tensors, _without_run(header["config"]), header["assets"])
+
+
+def _without_run(config: Mapping[str, Any]) -> dict[str, Any]:
+    """That section is about one launch, and holds opt-ins that only the user may give."""
+    return {key: config[key] for key in config if key != "run"}
 
 
 def save_state(state: Mapping[str, Any], stem: Path) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from steadytrain.report.history import read_records
 from steadytrain.reporting.logs import console_log
+from steadytrain.reporting.streams import outliving_the_console
 from steadytrain.store.run_folder import RunFolder
 from steadytrain.training.jobs import RecipeGiven, assign_folders, load_job
 from steadytrain.training.launch import launch
@@ -32,7 +33,7 @@ def train(
     `recipe` is a name, or a class that then needs no YAML file. Beside "recipe=NAME", a class takes
     that recipe's settings. A signal saves the run, and raises KeyboardInterrupt.
     """
-    with console_log(prints=not logging.getLogger().handlers):
+    with outliving_the_console(), console_log(prints=not logging.getLogger().handlers):
         job = load_job(overrides, config_dir, recipe)
         recorded = [f"recipe={recipe}", *overrides] if isinstance(recipe, str) else overrides
         with joined(job.config.trainer) as ranks:

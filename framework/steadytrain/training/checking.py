@@ -8,6 +8,7 @@ from steadytrain.data.dataset import SplitName
 from steadytrain.data.problems import Inspection, Problem
 from steadytrain.errors import InputError
 from steadytrain.recipe import Recipe
+from steadytrain.training.ledger import too_many_unreadable
 from steadytrain.training.splits import load_splits
 
 _SPLITS: list[SplitName] = ["train", "valid", "test"]
@@ -29,12 +30,24 @@ def check_data(recipe: Recipe[Any]) -> dict[SplitName, Inspection]:
     if not any(inspection.problems.refusals for inspection in found.values()):
         logging.disable(logging.WARNING)  # all of those are among the problems
         try:
-            load_splits(recipe, _SPLITS)  # as training does
+            _try_splits(recipe, found)
         except InputError as error:
             _refuse(found.setdefault("train", Inspection()), error)
         finally:
             logging.disable(logging.NOTSET)
     return found
+
+
+def _try_splits(recipe: Recipe[Any], found: dict[SplitName, Inspection]) -> None:
+    """As training does. It stops at a split of which too much turns out unreadable."""
+    limit = recipe.config.data.max_unreadable
+    for name, split in load_splits(recipe, _SPLITS).items():
+        inspection = found.get(name) or found.get("train")  # of which it is held out
+        lost = {} if inspection is None else inspection.unreadable
+        indices = set(split.indices.tolist()) if lost else set()
+        problems = [problem for index, problem in lost.items() if index in indices]
+        if inspection and (error := too_many_unreadable(problems, len(split.indices), limit, name)):
+            _refuse(inspection, error)
 
 
 def _refuse(inspection: Inspection, error: InputError) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -16,10 +16,12 @@ from steadytrain.data.dataset import SplitName
 from steadytrain.data.loading import Loader
 from steadytrain.errors import abridge, suggest
 from steadytrain.recipe import Recipe, Scores
+from steadytrain.signals import interruptible, stop_if_signalled
 from steadytrain.stability.precision import Precision, inference
 from steadytrain.store.run_folder import RunFolder
 from steadytrain.store.storage import write_records
 from steadytrain.training.ledger import too_many_unreadable
+from steadytrain.training.out_of_memory import naming_lone_sample
 from steadytrain.training.placement import Placement
 from steadytrain.training.ranks import ALONE, Ranks
 from steadytrain.training.recipe_guards import guarded_losses
@@ -50,19 +52,28 @@ def evaluate(
 ) -> Scores:
     """Call it inside `evaluating`. The metrics' names start with the split's."""
     tally, batches, problems = LossTally(), [], []
-    for load in loader.for_evaluation(split):
-        problems += load.unreadable
-        batches.append(list[dict[str, Any]]())
-        for batch in load.micro_batches:
-            losses = guarded_losses(recipe, model, batch)
-            tally.add(batch, list(losses.metrics), sample_columns(batch, losses).cpu().numpy())
-            batches[-1] += losses.records
-    tallies, batches_by_rank, problems_by_rank = zip(
-        *ranks.gather([vars(tally), batches, problems]), strict=True
-    )
+    with ranks.together(), closing(loader.for_evaluation(split)) as loads:
+        stop_if_signalled()
+        for load in loads:
+            problems += load.unreadable
+            batches.append(list[dict[str, Any]]())
+            for batch in load.micro_batches:
+                with naming_lone_sample(batch, name):
+                    losses = guarded_losses(recipe, model, batch)
+                tally.add(batch, list(losses.metrics), sample_columns(batch, losses).cpu().numpy())
+                batches[-1] += losses.records
+            stop_if_signalled()
+    parts = ranks.gather([vars(tally), batches, problems])
+    with ranks.together():
+        return _scores(recipe, parts, split, name)
+
+
+def _scores(recipe: Recipe[Any], parts: list[Any], split: Split, name: SplitName) -> Scores:
+    """From each rank's part."""
+    tallies, batches_by_rank, problems_by_rank = zip(*parts, strict=True)
     samples, unreadable = LossTally.merged(tallies), list(chain(*problems_by_rank))
     limit = recipe.config.data.max_unreadable
-    if error := too_many_unreadable(unreadable, len(split.indices), limit):
+    if error := too_many_unreadable(unreadable, len(split.indices), limit, name):
         raise error
     turns = zip_longest(*batches_by_rank, fillvalue=[])  # in the order of a single process
     records = [record for turn in turns for batch in turn for record in batch]
@@ -110,11 +121,17 @@ class Evaluator:
             evaluating(model, placement.device, recipe.config.trainer.precision),
         ):
             self.scores[name] = evaluate(recipe, model, self.loader, split, name, placement.ranks)
-            if name == "valid" and placement.ranks.is_main:
-                self.folder.previews.mkdir(exist_ok=True)
-                self.preview = recipe.preview(model, self.folder.previews / f"step-{step:08d}")
-                if not any(self.folder.previews.iterdir()):
-                    self.folder.previews.rmdir()
-        if self.scores[name].records and placement.ranks.is_main:
-            write_records(self.scores[name].records, self.folder.results / f"{name}.jsonl")
+            with placement.ranks.together():
+                if placement.ranks.is_main:
+                    self._store(name, model, step)
         return self.scores[name].metrics
+
+    def _store(self, name: SplitName, model: nn.Module, step: int) -> None:
+        if records := self.scores[name].records:
+            write_records(records, self.folder.results / f"{name}.jsonl")
+        if name == "valid":
+            self.folder.previews.mkdir(exist_ok=True)
+            with interruptible():
+                self.preview = self.recipe.preview(model, self.folder.previews / f"step-{step:08d}")
+            if not any(self.folder.previews.iterdir()):
+                self.folder.previews.rmdir()

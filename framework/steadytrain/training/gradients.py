@@ -17,6 +17,7 @@ from steadytrain.seeding import dropout_seed, seed_torch
 from steadytrain.stability import shards
 from steadytrain.stability.buffers import BufferSnapshot
 from steadytrain.stability.precision import autocast, fast_products
+from steadytrain.training.out_of_memory import naming_lone_sample
 from steadytrain.training.placement import Placement
 from steadytrain.training.tally import LossTally, sample_columns
 
@@ -116,7 +117,11 @@ class GradientPass:
             return kept_sum(losses) * (0 if isinstance(batch, Filler) else factor)
 
         seed_torch(dropout_seed(self._seed, step, number, self._ranks.rank), self._device)
-        with fast_products(self._device, self._precision), self._placement.accumulating(is_last):
+        with (
+            fast_products(self._device, self._precision),
+            self._placement.accumulating(is_last),
+            naming_lone_sample(batch, "train"),
+        ):
             self._placement.forward(scaled_loss).backward()
         return found[0]
 

@@ -1,6 +1,7 @@
 """Users' code that runs beside the loop."""
 
 import inspect
+import logging
 import typing
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,7 +13,10 @@ from torch import nn
 from steadytrain.config.section import Section, import_class
 from steadytrain.config.validation import validate
 from steadytrain.errors import InputError
+from steadytrain.store.storage import split_state
 from steadytrain.training.step import StepResult
+
+log = logging.getLogger(__name__)
 
 
 class Trainer(Protocol):
@@ -75,6 +79,15 @@ class Hooks:
 
     def state_dict(self) -> dict[str, Any]:
         return {name: hook.state_dict() for name, hook in self._all.items()}
+
+    def drop_unstorable(self) -> None:
+        """For a last save, which a broken hook must not prevent."""
+        for name, hook in list(self._all.items()):
+            try:
+                split_state(hook.state_dict())
+            except Exception as error:
+                log.warning("hooks.%s will start afresh, as its state is lost: %r", name, error)
+                del self._all[name]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, hook in self._all.items():

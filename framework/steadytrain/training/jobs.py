@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from steadytrain.config.compose import amend, compose
-from steadytrain.config.overrides import parse
+from steadytrain.config.overrides import parse, unescaped
+from steadytrain.config.trust import refuse_bundled_code, remember_own_code
 from steadytrain.errors import InputError
+from steadytrain.paths import local_path
 from steadytrain.recipe import Recipe, load_recipe
 from steadytrain.store.run_folder import RunFolder, new_run_dir
 from steadytrain.training.ranks import Ranks
@@ -28,15 +30,20 @@ def load_job(
                 f'Give each override as text, such as "optim.lr=1e-3", and a class as recipe=. '
                 f"This is a {type(override).__name__}."
             )
-    folder = None if config_dir is None else Path(config_dir).expanduser()
+    folder = None if config_dir is None else local_path(config_dir)
     if isinstance(recipe, str):
         overrides, recipe = [f"recipe={recipe}", *overrides], None
     given = {override.key_or_group: override.value() for override in map(parse, overrides)}
     if given.get("run.dir") and not (in_sweep or recipe or given.keys() & {"recipe", "experiment"}):
-        stored = RunFolder(Path(str(given["run.dir"])).expanduser()).stored_config()
-        if stored:
-            return load_recipe(amend(stored, overrides, folder))
-    return load_recipe(compose(overrides, folder, None if recipe is None else _path_of(recipe)))
+        run = RunFolder(local_path(unescaped(str(given["run.dir"]))))
+        if stored := run.stored_config():
+            values = amend(stored, overrides, folder)
+            refuse_bundled_code(stored, values, run.path)
+            return load_recipe(values)
+    values = compose(overrides, folder, None if recipe is None else _path_of(recipe))
+    job = load_recipe(values)
+    remember_own_code(values)
+    return job
 
 
 def assign_folders(

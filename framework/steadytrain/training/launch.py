@@ -1,30 +1,27 @@
 """Start, resume or recognise as finished the run that a config describes."""
 
-import errno
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from steadytrain.config.changes import changes
-from steadytrain.doctor.budget import is_out_of_memory
-from steadytrain.errors import InputError, MachineError, SteadytrainError
+from steadytrain.errors import InputError
 from steadytrain.recipe import Recipe
 from steadytrain.report.page import write_report
 from steadytrain.reporting.logs import RunLog
 from steadytrain.schema import Config
 from steadytrain.signals import StopSignals
 from steadytrain.store.lock import locked
-from steadytrain.store.run_folder import RunFolder
+from steadytrain.store.run_folder import RunFolder, is_report
+from steadytrain.training.ending import explained
 from steadytrain.training.loop import train_to_end
+from steadytrain.training.progress import Progress
 from steadytrain.training.ranks import ALONE, Ranks
 from steadytrain.training.run import Run
-from steadytrain.training.state import Progress
 from steadytrain.training.wandb import WandbMirror
 
 log = logging.getLogger(__name__)
-
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def launch(
@@ -36,27 +33,31 @@ def launch(
         return finished
     with RunLog() as run_log, ExitStack() as held:
         try:
-            with _explained(config, folder):
+            if ranks.is_main:
+                held.enter_context(locked(folder.path))
+                _note_changes(config, folder)
+            run = Run(recipe, folder, ranks)
+            with StopSignals() as signals:
                 if ranks.is_main:
-                    held.enter_context(locked(folder.path))
-                    _note_changes(config, folder)
-                run = Run(recipe, folder, ranks)
-                with StopSignals() as signals:
-                    if ranks.is_main:
-                        if config.wandb.project:
-                            run.hooks.add(held.enter_context(WandbMirror(config, folder)))
-                        folder.open(config, overrides, run.warm_starts)
-                        run_log.write_to(folder.log)
-                        held.callback(_report_if_ended, folder)
-                    return train_to_end(run, signals)
-        except SteadytrainError as error:
-            run_log.record(error)
+                    if config.wandb.project:
+                        run.hooks.add(held.enter_context(WandbMirror(config, folder)))
+                    folder.open(config, overrides, run.warm_starts)
+                    run_log.write_to(folder.log)
+                    held.callback(_report_if_ended, folder)
+                return train_to_end(run, signals)
+        except Exception as error:
+            explanation = explained(error, config)
+            run_log.record(explanation or error)
+            if explanation:
+                raise explanation from None
             raise
 
 
 def _report_if_ended(folder: RunFolder) -> None:
     try:
-        if folder.summary.is_file():
+        if folder.summary.is_file() and folder.report.exists() and not is_report(folder.report):
+            log.warning("%s is not a report of ours, so it is left as it is.", folder.report)
+        elif folder.summary.is_file():
             write_report([folder.path], folder.report)
     except Exception as error:  # the run itself is safe by now
         log.warning("The report could not be written: %r", error)
@@ -64,50 +65,26 @@ def _report_if_ended(folder: RunFolder) -> None:
 
 def _finished(config: Config, folder: RunFolder) -> dict[str, Any] | None:
     folder.check_fits(config)
-    summary = folder.stored_summary()
-    if not (summary and summary["status"] == "finished"):
+    has_checkpoint = bool(folder.checkpoints.steps())
+    if not folder.is_finished() or (config.run.force and not has_checkpoint):
         return None
-    if not Progress(summary["step"], summary["minutes"]).is_over(config.trainer):
-        if not folder.checkpoints.steps():
-            raise InputError(f"{folder.path} has no checkpoint to go on from. Use another run.dir.")
+    summary = folder.stored_summary() or {}
+    done = Progress(summary["step"], summary["minutes"], summary.get("epochs", 0))
+    if not done.is_over(config.trainer):
+        if not has_checkpoint:
+            raise InputError(
+                f"{folder.path} has no checkpoint to go on from. Use another run.dir, perhaps with "
+                f"run.init_from={folder.path}"
+            )
         return None
     log.info("%s is finished. Raise its limit of steps or minutes to go on.", folder.path)
-    wanted = config.to_values()
-    keys = wanted.keys() - {"run", "stability" if summary["healed"] else ""}
-    if unused := changes(folder.stored_config() or {}, wanted, keys):
+    keys = config.to_values().keys() - {"run", "stability" if summary["healed"] else ""}
+    if unused := changes(folder.stored_config() or {}, config, keys):
         log.warning("Its results are not those of this config: %s", unused)
     return summary
 
 
 def _note_changes(config: Config, folder: RunFolder) -> None:
-    wanted = config.to_values()
-    if changed := changes(folder.stored_config() or {}, wanted, wanted.keys() - {"run"}):
+    stored = folder.stored_config()
+    if stored and (changed := changes(stored, config, config.to_values().keys() - {"run"})):
         log.info("Changed since the last launch: %s", changed)
-
-
-@contextmanager
-def _explained(config: Config, folder: RunFolder) -> Iterator[None]:
-    """Turns the machine's limits, and DDP's, into one message."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _NO_ROOM:
-            raise
-        raise MachineError(
-            f"Cannot write to {folder.path}: {error.strerror}. Its earlier checkpoints are intact. "
-            "Free some space, and run the same command again to resume."
-        ) from None
-    except (RuntimeError, MemoryError) as error:
-        if is_out_of_memory(error):
-            raise MachineError(
-                f"Out of memory. Set trainer.accumulate={2 * config.trainer.accumulate}, which "
-                "keeps the result, or trainer.activation_checkpointing=true. Half precision, "
-                "shorter samples and trainer.strategy=fsdp also help. torch says: "
-                + (str(error).splitlines() or ["nothing"])[0]
-            ) from None
-        if "Expected to have finished reduction" in str(error):
-            raise InputError(
-                "A parameter got no gradient, which DDP has to be told of. Set "
-                "trainer.find_unused_parameters=true."
-            ) from None
-        raise

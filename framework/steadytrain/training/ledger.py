@@ -29,13 +29,15 @@ _COUNTS = (
 )
 
 
-def too_many_unreadable(problems: list[str], samples: int, limit: int) -> InputError | None:
+def too_many_unreadable(
+    problems: list[str], samples: int, limit: int, split: str
+) -> InputError | None:
     if len(problems) <= min(limit, samples // 2):
         return None
     rule = f"data.max_unreadable={limit}" if len(problems) > limit else "half"
     return InputError(
-        f"{len(problems)} of {samples} samples turned out unreadable, which is over {rule}. "
-        f"The last: {problems[-1]}"
+        f"In the {split} split, {len(problems)} of {samples} samples turned out unreadable, which "
+        f"is over {rule}. The last: {problems[-1]}"
     )
 
 
@@ -83,7 +85,9 @@ class Ledger:
                 self._unreadable.append(problem)
                 self.record(step, "unreadable", reason=problem)
                 self._count("unreadable_samples", 1, step, f"left out: {problem}", about=problem)
-        if error := too_many_unreadable(self._unreadable, self._samples, self._max_unreadable):
+        if error := too_many_unreadable(
+            self._unreadable, self._samples, self._max_unreadable, "train"
+        ):
             self._unreadable = []  # a resumed run gets a fresh allowance
         return error
 

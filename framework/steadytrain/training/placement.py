@@ -61,11 +61,16 @@ class Placement:
             torch.compiler.reset()  # compiled code does not notice new hooks
 
     @contextmanager
-    def whole(self, replaced: Mapping[str, Tensor] | None = None) -> Iterator[nn.Module]:
-        """`plain`, with the model's weights or `replaced` ones. All ranks enter it together."""
+    def whole(
+        self, replaced: Mapping[str, Tensor] | None = None, shares_buffers: bool = True
+    ) -> Iterator[nn.Module]:
+        """`plain`, with the model's weights or `replaced` ones.
+
+        All ranks enter it together, unless nothing is sharded and no buffer is shared.
+        """
         live = dict(self.model.named_parameters())
         if self.plain is not self.model:
-            self._follow_model(live)
+            self._follow_model(live, shares_buffers and self.ranks.size > 1)
         resting = {name: (p, p.data) for name, p in self.plain.named_parameters()}
         try:
             for name, (parameter, _) in resting.items():
@@ -76,7 +81,7 @@ class Placement:
             for parameter, data in resting.values():
                 parameter.data = data
 
-    def _follow_model(self, live: Mapping[str, Tensor]) -> None:
+    def _follow_model(self, live: Mapping[str, Tensor], shares_buffers: bool) -> None:
         self._plain_guards.begin_step()
         for name, parameter in self.plain.named_parameters():
             parameter.requires_grad_(live[name].requires_grad)
@@ -85,7 +90,7 @@ class Placement:
             module.training = original.training
             for key, buffer in original.named_buffers(recurse=False):
                 module._buffers[key] = shared = buffer.clone(memory_format=torch.contiguous_format)
-                if self.ranks.size > 1:  # the main rank's statistics are the ones stored
+                if shares_buffers:  # the main rank's statistics are the ones stored
                     distributed.broadcast(shared, 0)
 
 

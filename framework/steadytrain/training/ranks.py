@@ -14,13 +14,15 @@ import safetensors.torch
 import torch
 from torch import Tensor, distributed
 
-from steadytrain.errors import MachineError
+from steadytrain.errors import InputError, MachineError, describe
 from steadytrain.schema import TrainerConfig
+from steadytrain.signals import Stopped
 from steadytrain.store.storage import join_state, split_state
 from steadytrain.training.device import pick_device
 from steadytrain.training.rendezvous import fresh_store
 
 _USUAL_MESSAGE_BYTES = 1024
+_SHARED = "is_on_all_ranks"
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,28 @@ class Ranks:
             distributed.broadcast(payload, source)
         return _decode(payload.numpy().tobytes())
 
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """For work with no messages in it. If it fails on one rank, it fails on all."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            status = getattr(error, "exit_status", MachineError.exit_status)
+            self.gather(
+                [0, str(error)] if isinstance(error, Stopped) else [status, describe(error)]
+            )
+            vars(error)[_SHARED] = True
+            raise
+        for rank, failure in enumerate(self.gather(None)):
+            if failure:
+                status, message = failure
+                kind = InputError if status == InputError.exit_status else MachineError
+                theirs = kind(f"On rank {rank}: {message}") if status else Stopped(message)
+                vars(theirs)[_SHARED] = True
+                raise theirs
+
     def _exchange(self, message: bytes, length: int) -> list[bytes]:
         received = [torch.empty(length, dtype=torch.uint8) for _ in range(self.size)]
         with _contact():
@@ -65,6 +89,11 @@ class Ranks:
 
 
 ALONE = Ranks()
+
+
+def is_on_all_ranks(error: BaseException) -> bool:
+    """Then the ranks can still exchange messages."""
+    return _SHARED in vars(error)
 
 
 @contextmanager

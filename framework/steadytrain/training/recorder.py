@@ -9,7 +9,7 @@ from steadytrain.reporting.console import ProgressDisplay
 from steadytrain.reporting.metrics import MetricsWriter, append_record
 from steadytrain.schema import TrainerConfig
 from steadytrain.store.run_folder import RunFolder
-from steadytrain.training.state import Progress
+from steadytrain.training.progress import Progress
 
 
 class Recorder:
@@ -23,13 +23,11 @@ class Recorder:
     def __enter__(self) -> Self:
         """Takes back what was written after the checkpoint, as those steps will be taken again."""
         if self._is_main:
-            limits, progress, events = self._limits, self._progress, self._folder.events
+            events, share = self._folder.events, self._progress.share_of_first_limit(self._limits)
             events.touch()
             os.truncate(events, min(self._events_bytes, events.stat().st_size))
             self._open_metrics()
-            self._display = ProgressDisplay(
-                limits.max_steps, limits.max_minutes, progress.step, progress.minutes
-            )
+            self._display = ProgressDisplay(self._limits.max_steps, share)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -39,7 +37,8 @@ class Recorder:
 
     def advance(self, loss: float | None) -> None:
         if self._is_main:
-            self._display.advance(self._progress.step, self._progress.minutes, loss)
+            share = self._progress.share_of_first_limit(self._limits)
+            self._display.advance(self._progress.step, share, loss)
 
     def metrics(self, metrics: Mapping[str, float], preview: Path | None) -> None:
         if self._is_main:
@@ -70,5 +69,5 @@ class Recorder:
         self._events_bytes = state["events_bytes"]
 
     def _open_metrics(self) -> None:
-        folder = self._folder
-        self._metrics = MetricsWriter(folder.metrics, folder.tensorboard, self._progress.step)
+        folder, written = self._folder, self._progress.step - bool(self._progress.unreported)
+        self._metrics = MetricsWriter(folder.metrics, folder.tensorboard, written)

@@ -7,7 +7,8 @@ from steadytrain.errors import TrainingError
 from steadytrain.stability.flags import Stability
 from steadytrain.stability.spikes import DivergenceWatch
 from steadytrain.training.ledger import Ledger
-from steadytrain.training.state import Progress, TrainingState
+from steadytrain.training.progress import Progress
+from steadytrain.training.state import TrainingState
 from steadytrain.training.step import StepResult
 
 log = logging.getLogger(__name__)
@@ -88,11 +89,11 @@ class Recovery:
 
     def _try_rollback(self, reason: str) -> None:
         progress, target = self._progress, self.good_step
-        step, position, minutes = progress.step, progress.position, progress.minutes
+        step, spent = progress.step, (progress.position, progress.epochs, progress.minutes)
         if target is None or self._ledger.counts["rollbacks"] >= self._flags.max_rollbacks:
             return
         if self._state.rewind(target, _SURVIVES_ROLLBACK):
-            progress.position, progress.minutes = position, minutes
+            progress.position, progress.epochs, progress.minutes = spent
             self.bad_in_a_row, self._untried_step = 0, None
             self._watch.begin_probation()
             self._ledger.enter_rollback(step, target, reason)

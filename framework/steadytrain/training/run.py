@@ -10,8 +10,10 @@ from steadytrain.data.loading import Loader
 from steadytrain.recipe import Recipe
 from steadytrain.reporting.metrics import finite
 from steadytrain.reporting.pace import Pace
+from steadytrain.seeding import order_rng
 from steadytrain.store.run_folder import RunFolder
 from steadytrain.store.storage import Weights, plain_assets, split_state
+from steadytrain.training.best import review_best
 from steadytrain.training.clinic import Clinic
 from steadytrain.training.device import pick_device
 from steadytrain.training.evaluation import Evaluator
@@ -19,11 +21,13 @@ from steadytrain.training.hooks import Hooks
 from steadytrain.training.kernels import suit_kernels
 from steadytrain.training.ledger import Ledger
 from steadytrain.training.placement import Placement
+from steadytrain.training.plan import log_plan
+from steadytrain.training.progress import Progress
 from steadytrain.training.ranks import Ranks
 from steadytrain.training.recorder import Recorder
 from steadytrain.training.recovery import Recovery
 from steadytrain.training.splits import load_splits
-from steadytrain.training.state import Progress, TrainingState
+from steadytrain.training.state import TrainingState
 from steadytrain.training.step import Stepper
 from steadytrain.training.warm_start import warm_start
 from steadytrain.training.weight_dtypes import describe_weights, widen_trainable
@@ -75,7 +79,11 @@ class Run:
         self._averaged: list[int] = []
         split_state(state.state_dict())  # what cannot be stored should fail now
         recipe.assets |= plain_assets(recipe.assets)
-        self._announce(device)
+        epoch, batch = self.progress.position
+        steps_in_epoch = len(self.splits["train"].batches(order_rng(config.seed, epoch)))
+        self.progress.epochs = epoch + min(batch / steps_in_epoch, 1)
+        self.review_best()
+        self._announce(device, steps_in_epoch)
 
     @property
     def step(self) -> int:
@@ -89,6 +97,16 @@ class Run:
     def rank(self) -> int:
         return self.ranks.rank
 
+    @property
+    def saved_step(self) -> int:
+        return self._state.saved_step or 0
+
+    def review_best(self) -> None:
+        progress = self.progress
+        if self.ranks.is_main:
+            review_best(progress, self.splits["valid"], self.config, self.folder.checkpoints)
+        progress.best = self.ranks.share(progress.best)
+
     def save_checkpoint(self, prune: bool) -> None:
         self.recorder.sync()
         self._state.save(self.step, self._weights())
@@ -96,10 +114,16 @@ class Run:
             return
         self.folder.checkpoints.link(self.progress.best_step)
         if prune:
-            protected = [*self.progress.best_steps, self.recovery.good_step]
+            good_step = self.recovery.good_step
+            protected = [*self.progress.best_steps, good_step]
+            protected += self.folder.checkpoints.best_steps_at(good_step)
             self.folder.checkpoints.prune(self.config.checkpoint.keep, protected)
         if self.clinic.healed:  # no sooner, or a resumed run would have a cure too early
             self.folder.write_config(self.config)
+
+    def save_damaged_checkpoint(self) -> None:
+        """Under a name that no launch resumes from."""
+        self._state.save(self.step, self._weights(), is_damaged=True)
 
     def average_best(self) -> None:
         """If the config asks for it, the final weights become the mean of the best checkpoints."""
@@ -120,7 +144,7 @@ class Run:
             weights.save(self.run_dir)
             self.folder.checkpoints.link(self.progress.best_step)
 
-    def write_summary(self, status: str) -> dict[str, Any]:
+    def write_summary(self, status: str, error: str | None = None) -> dict[str, Any]:
         self.ledger.log_totals(self.step)
         scores = list(self.evaluate.scores.values()) if status == "finished" else []
         preview = self.evaluate.preview
@@ -128,6 +152,7 @@ class Run:
             "status": status,
             "step": self.step,
             "minutes": self.progress.minutes,
+            "epochs": self.progress.epochs,
             "metrics": finite({key: value for s in scores for key, value in s.metrics.items()}),
             **self.ledger.counts,
             "healed": self.clinic.healed,
@@ -135,20 +160,19 @@ class Run:
             "averaged_steps": self._averaged,
             "examples": scores[-1].examples if scores else [],
             "preview": preview and preview.relative_to(self.run_dir).as_posix(),
-        }
+        } | ({"error": error} if error else {})
         if self.ranks.is_main:
             self.folder.write_summary(summary)
         return summary
 
     def _weights(self) -> Weights:
-        with self._placement.whole(self.evaluate.weights) as model:
+        with self._placement.whole(self.evaluate.weights, shares_buffers=False) as model:
             return Weights(model.state_dict(), self.config.to_values(), self.recipe.assets)
 
-    def _announce(self, device: torch.device) -> None:
+    def _announce(self, device: torch.device, steps_in_epoch: int) -> None:
         trainer, size = self.config.trainer, self.ranks.size
-        sizes = ", ".join(f"{len(split.indices):,} {name}" for name, split in self.splits.items())
         place = f"{size} {device.type} processes under {trainer.strategy}" if size > 1 else device
-        log.info("Samples: %s", sizes)
+        log_plan(self.splits, self.config, steps_in_epoch)
         log.info("Model: %s, %s on %s", describe_weights(self.model), trainer.precision, place)
         self._placement.guards.log_reach()
         opening = f"Resuming after step {self.step} in" if self.step else "Run:"

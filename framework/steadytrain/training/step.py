@@ -55,19 +55,29 @@ class Stepper:
         self.ema = Ema(config.ema, model)
         self.loss_scale = LossScale(config.trainer.loss_scale, config.trainer.precision == "fp16")
         self.spikes = SpikeDetector(config.stability)
+        self.is_updating = False
+        """Still true after an exception that left the update half done."""
 
     def parts(self) -> dict[str, Any]:
         """Those with state, by their names in a checkpoint."""
         return {
             "optimizer": self.optimizers,
+            "optimizer_shared": self.optimizers.shared_state,
             "ema": self.ema,
             "loss_scale": self.loss_scale,
             "spikes": self.spikes,
         }
 
     def __call__(self, micro_batches: list[Batch], step: int) -> StepResult:
-        buffers = BufferSnapshot(self._modules)
+        buffers, loss_scale = BufferSnapshot(self._modules), self.loss_scale.state_dict()
+        try:
+            return self._step(micro_batches, step, buffers)
+        except BaseException:  # so that the step before can be saved
+            buffers.restore()
+            self.loss_scale.load_state_dict(loss_scale)
+            raise
 
+    def _step(self, micro_batches: list[Batch], step: int, buffers: BufferSnapshot) -> StepResult:
         def retry(loss_scale: float) -> Gradients:
             buffers.restore()
             return self._pass(micro_batches, step, loss_scale, buffers)
@@ -97,9 +107,11 @@ class Stepper:
             factor, result.clipped = factor * limit / gradients.norm, True
         if factor != 1:
             torch._foreach_mul_(gradients.tensors, torch.tensor(factor))
+        self.is_updating = True
         self.optimizers.step()
         self.ema.update()
         self.loss_scale.count_good_step()
+        self.is_updating = False
         result.metrics = metrics
         return result
 

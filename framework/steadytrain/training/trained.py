@@ -11,12 +11,14 @@ from torch import Tensor, nn
 
 from steadytrain.config.changes import refuse_changes
 from steadytrain.config.compose import amend
+from steadytrain.config.trust import refuse_bundled_code
 from steadytrain.config.validation import validate
 from steadytrain.data.recording import Recording
 from steadytrain.errors import InputError
+from steadytrain.paths import local_path
 from steadytrain.recipe import Sampler, Speaker, Speech, Transcriber, Word, load_recipe
 from steadytrain.store.onnx_model import OnnxModel
-from steadytrain.store.run_folder import weights_file
+from steadytrain.store.run_folder import RunFolder, opened_folder, weights_file
 from steadytrain.store.storage import Weights
 from steadytrain.training.device import pick_device
 from steadytrain.training.evaluation import evaluating
@@ -24,11 +26,12 @@ from steadytrain.training.recipe_guards import RecipeGuards
 from steadytrain.training.weight_dtypes import widen_as_stored
 
 Audio = Path | str | Tensor | np.ndarray
+MOST_PER_CLASS = 1_000_000
 
 
 def load(run: Path | str, *overrides: str) -> "TrainedModel":
     """From a run, a checkpoint or an export. Overrides are as typed: "trainer.device=cpu"."""
-    return TrainedModel(Path(run).expanduser(), overrides)
+    return TrainedModel(local_path(run), overrides)
 
 
 class TrainedModel:
@@ -40,11 +43,13 @@ class TrainedModel:
         weights = Weights.described_by(graph.metadata, path, {}) if graph else Weights.load(path)
         weights.config["data"].pop("allow_commands", None)  # the weights may be a stranger's
         values = amend(weights.config, [f"trainer.device={'cpu' if graph else 'auto'}", *overrides])
+        self.folder = opened_folder(run)
+        refuse_bundled_code(weights.config | {"hooks": {}}, values, self.folder)  # no hook runs
         self.recipe = load_recipe(values, weights.assets)
         self.recipe.home = path.parent
         self.config = config = self.recipe.config
         advice = "These keys are stored with the weights, so leave them out."
-        refuse_changes(weights.config, config.to_values(), config.fixed_by_weights, advice)
+        refuse_changes(weights.config, config, config.fixed_by_weights, advice)
         self.device = pick_device(config.trainer)
         self.model: nn.Module = (graph or self._built(weights)).eval()
 
@@ -52,6 +57,15 @@ class TrainedModel:
         """The model's own forward pass, without gradients."""
         with self.running():
             return self.model(*args, **kwargs)
+
+    def input_paths(self) -> list[Path]:
+        """What no command on this model may replace."""
+        run = RunFolder(self.folder)
+        return [
+            self.path,
+            *self.config.input_paths(),
+            *(run.contents() if run.launches.exists() else []),
+        ]
 
     def running(self) -> AbstractContextManager[None]:
         """Evaluation mode, in the run's precision."""
@@ -85,6 +99,8 @@ class TrainedModel:
         if not isinstance(self.recipe, Sampler):
             speaks = ". Give it --text, or call `speak`" * isinstance(self.recipe, Speaker)
             raise self._cannot(f"sample images{speaks}")
+        if not 0 <= per_class <= MOST_PER_CLASS:
+            raise InputError(f"Ask for 1 to {MOST_PER_CLASS:,} images of a class at a time.")
         names = [classes] if isinstance(classes, str) else list(map(str, classes))
         samples = self.recipe.sample(self.model, per_class, names)
         while True:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from steadytrain.config.changes import changes
+from steadytrain.config.trust import refuse_bundled_code
 from steadytrain.errors import InputError, abridge
 from steadytrain.recipe import Pretrained, Recipe, load_recipe
 from steadytrain.stability.precision import widen
-from steadytrain.store.run_folder import weights_file
+from steadytrain.store.run_folder import opened_folder, weights_file
 from steadytrain.store.storage import Weights
 from steadytrain.training.weight_dtypes import widen_as_stored
 
@@ -35,7 +36,10 @@ def warm_start(recipe: Recipe[Any], model: nn.Module) -> list[dict[str, Any]]:
 
 def _earlier_run(run: Path, recipe: Recipe[Any]) -> tuple[Pretrained, str]:
     weights, config = Weights.load(weights_file(run)), recipe.config
-    differences = changes(weights.config, config.to_values(), config.fixed_by_weights)
+    differences = changes(weights.config, config, config.fixed_by_weights)
+    weights.config["hooks"] = {}
+    opt_in = {"run": {"trust_code": config.run.trust_code}}
+    refuse_bundled_code(weights.config, weights.config | opt_in, opened_folder(run))
     labels = load_recipe(weights.config, weights.assets).row_labels()
     return Pretrained(str(run), weights.tensors, labels), differences
 

@@ -14,6 +14,7 @@ from steadytrain_recipes.asr_ctc.tokenizers import TokenizerConfig
 
 class AsrConfig(Config):
     fixed_by_weights = (*Config.fixed_by_weights, "features", "text", "tokenizer")
+    changes_scores = ("decoding.beam", "decoding.lm", "decoding.lm_weight", "decoding.word_bonus")
 
     data: SpeechDataConfig = SpeechDataConfig()
     model: SerializeAsAny[EncoderConfig] = ConformerConfig()

@@ -2,6 +2,9 @@
 
 import json
 import logging
+import os
+import shutil
+import zlib
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -60,7 +63,7 @@ class AsrCtc(Recipe[AsrConfig]):
 
     @cached_property
     def search(self) -> Search:
-        decoding = self.config.decoding
+        decoding = self.config.decoding.model_copy(update={"lm": self._language_model()})
         return BeamSearch(decoding, self.tokenizer) if decoding.beam or decoding.lm else greedy
 
     def dataset(self, split: SplitName) -> Dataset | None:
@@ -144,9 +147,27 @@ class AsrCtc(Recipe[AsrConfig]):
     def export_files(self, out: Path) -> None:
         labels = json.dumps(self.tokenizer.labels, ensure_ascii=False)
         (out / "tokens.json").write_text(labels + "\n", encoding="utf-8")
+        if source := self._language_model():
+            shutil.copyfile(source, out / self._exported_lm_name())
 
     def next_command(self, run: str) -> list[str]:
         return ["transcribe", run, str(self._example_clip.path) if self._example_clip else "AUDIO"]
+
+    def _language_model(self) -> Path | None:
+        if (named := self.config.decoding.lm) is None:
+            return None
+        if self.home and (exported := self.home / self._exported_lm_name()).is_file():
+            return exported
+        if not named.exists():
+            raise InputError(
+                f"There is no language model {named}. Set decoding.lm to where it is, or to null."
+            )
+        return named
+
+    def _exported_lm_name(self) -> str:
+        """After the path that it stands for, so that another `decoding.lm` takes its place."""
+        named = str(self.config.decoding.lm)
+        return f"lm-{zlib.crc32(os.fsencode(named)):08x}.arpa{'.gz' * named.endswith('.gz')}"
 
     def _read(self, split: SplitName, problems: Problems | None = None) -> Utterances | None:
         text = self.config.text

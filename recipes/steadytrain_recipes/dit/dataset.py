@@ -1,6 +1,6 @@
 """Images as batches that carry their noise, timesteps and dropped labels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -81,6 +81,10 @@ class ImageDataset(Dataset):
 
     def __len__(self) -> int:
         return len(self._corpus.ids)
+
+    def sample_keys(self) -> Iterator[tuple[str, str]]:
+        names = (name.replace(".gz#", "#") for name in self._corpus.ids)  # IDX may be unpacked
+        return zip(names, self._corpus.labels, strict=True)
 
     def prepare(self, device: torch.device) -> None:
         if self._latents:

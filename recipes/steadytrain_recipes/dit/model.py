@@ -23,7 +23,8 @@ class DiTModelConfig(Component):
     mlp_ratio: PositiveInt = 2
     """The MLP's hidden units, over `width`."""
     patch_size: PositiveInt | None = None
-    """Null: the smallest, from 2 up, that cuts the image into 8 by 8 patches or fewer."""
+    """Null: the smallest, from 2 up, that cuts the image into 8 by 8 patches or fewer. If
+    that has more values than `width`, the largest that has not."""
     qk_norm: bool = False
     """Normalise queries and keys, which bounds the attention logits."""
     swiglu: bool = False
@@ -37,10 +38,14 @@ class DiTModelConfig(Component):
             )
         return self
 
+    def fitting_patch(self, size: int, channels: int) -> int:
+        """A token cannot carry the noise of more values than the model is wide."""
+        patches = (p for p in range(coarse_patch(size), 0, -1) if size % p == 0)
+        return next((patch for patch in patches if channels * patch**2 <= self.width), 1)
+
     def build(self, size: int, channels: int, classes: int, stability: Stability) -> nn.Module:
         fitting = [patch for patch in range(1, size + 1) if size % patch == 0]
-        smallest = max(size / _MOST_PATCHES_A_SIDE, min(size, 2))
-        patch = self.patch_size or next(patch for patch in fitting if patch >= smallest)
+        patch = self.patch_size or coarse_patch(size)  # as in the runs of release 0.1.0
         if patch not in fitting:
             raise InputError(
                 f"model.patch_size={patch} does not divide images of {size} pixels. Choose from "
@@ -82,6 +87,11 @@ class DiT(nn.Module):
             x = block(x, condition)
         predicted = self.output(x, condition).mT.reshape(patches.shape)
         return functional.pixel_shuffle(predicted, self.patch)
+
+
+def coarse_patch(size: int) -> int:
+    smallest = max(size / _MOST_PATCHES_A_SIDE, min(size, 2))
+    return next(patch for patch in range(1, size + 1) if size % patch == 0 and patch >= smallest)
 
 
 def _sinusoid_positions(grid: int, width: int) -> Tensor:

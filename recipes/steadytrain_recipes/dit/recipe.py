@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,7 @@ from steadytrain.errors import suggest
 from steadytrain_recipes.dit.config import DitConfig
 from steadytrain_recipes.dit.dataset import ImageDataset, ImageFormat
 from steadytrain_recipes.dit.latents import Latents
+from steadytrain_recipes.dit.model import DiTModelConfig, coarse_patch
 from steadytrain_recipes.dit.vae import LatentFormat, Vae
 
 log = logging.getLogger(__name__)
@@ -81,6 +83,10 @@ class Dit(Recipe[DitConfig]):
             return self.images.channels, size, size
         return len(latent.scale), size // latent.reduction, size // latent.reduction
 
+    @property
+    def _patch_size(self) -> int | None:
+        return self.config.model.patch_size or self.assets.get("patch_size")
+
     def dataset(self, split: SplitName) -> Dataset | None:
         if (corpus := self._read(split)) is None:
             return None
@@ -90,6 +96,12 @@ class Dit(Recipe[DitConfig]):
             log.info(
                 "Images: %d x %d, %s, %d classes", size, size, colour, len(self.images.classes)
             )
+            if not self.config.model.patch_size:
+                self.assets["patch_size"] = self.config.model.fitting_patch(
+                    self.shape[1], self.shape[0]
+                )
+        if split == "train" and (fault := self._patch_fault()):
+            log.warning("%s", fault)
         data, latents = self.config.data, None
         if self.vae and self.latent:
             flips = data.flip and split == "train"
@@ -103,7 +115,8 @@ class Dit(Recipe[DitConfig]):
 
     def build_model(self) -> nn.Module:
         config, (channels, size, _) = self.config, self.shape
-        return config.model.build(size, channels, len(self.images.classes), config.stability)
+        model = config.model.model_copy(update={"patch_size": self._patch_size})
+        return model.build(size, channels, len(self.images.classes), config.stability)
 
     def row_labels(self) -> dict[str, list[str]]:
         return {"label.weight": [*self.images.classes, ""]}
@@ -168,6 +181,18 @@ class Dit(Recipe[DitConfig]):
     def next_command(self, run: str) -> list[str]:
         return ["sample", run, "--out", "samples"]
 
+    def _patch_fault(self) -> str | None:
+        model, (channels, size, _) = self.config.model, self.shape
+        patch = self._patch_size or coarse_patch(size)
+        is_our_model = type(model).build is DiTModelConfig.build
+        if not is_our_model or (values := channels * patch**2) <= model.width:
+            return None
+        return (
+            f"A patch of {patch} x {patch} has {values} values, and model.width is {model.width}, "
+            "so the model cannot learn to remove all of their noise. In a new run, set "
+            f"model.patch_size={model.fitting_patch(size, channels)}, or use a wider model."
+        )
+
     def _read(self, split: SplitName, problems: Problems | None = None) -> ImageCorpus | None:
         paths, required = corpus_paths(self.config.data, split, EMBEDDED)
         return read_images(paths, split, required, self.config.data, problems)
@@ -176,10 +201,9 @@ class Dit(Recipe[DitConfig]):
         self, model: nn.Module, labels: Sequence[int], per_class: int
     ) -> Iterator[tuple[int, int, Tensor]]:
         """Each image's noise depends on the seed, its class and its number alone."""
-        wanted = [(label, number) for label in labels for number in range(per_class)]
+        wanted = ((label, number) for label in labels for number in range(per_class))
         size = max(self.config.data.batch_size // self.config.trainer.accumulate, 1)
-        for start in range(0, len(wanted), size):
-            part = wanted[start : start + size]
+        while part := list(islice(wanted, size)):
             for (label, number), pixels in zip(part, self._denoise(model, part), strict=True):
                 yield label, number, pixels
 

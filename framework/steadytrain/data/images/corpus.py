@@ -16,9 +16,12 @@ from steadytrain.data.images.files import ImageFiles
 from steadytrain.data.images.idx import IdxImages, is_idx
 from steadytrain.data.images.pixels import ImageCorpus
 from steadytrain.data.problems import Inspection, Problem, Problems
+from steadytrain.data.split_columns import UNKNOWN, split_kind
 from steadytrain.errors import InputError, abridge
 from steadytrain.fields import Names
+from steadytrain.paths import local_path
 from steadytrain.reporting.console import in_parallel
+from steadytrain.text_files import decoding_as
 
 
 class ImageDataConfig(DataConfig):
@@ -29,7 +32,7 @@ class ImageDataConfig(DataConfig):
 
 
 def read_images(
-    paths: Path | Sequence[Path],
+    paths: Path | str | Sequence[Path | str],
     split: SplitName,
     required: bool = True,
     config: ImageDataConfig | None = None,
@@ -42,25 +45,15 @@ def read_images(
     """
     config = config or ImageDataConfig()
     found_problems = problems or Problems(config.skip_bad_samples)
-    parts: list[ImageCorpus] = []
-    for path in [paths] if isinstance(paths, Path) else paths:
-        if (source := _find(path, split, required, bool(config.reader))) is None:
-            continue
-        if config.reader:
-            parts.append(
-                ImageFiles(folders.list_own(config.reader, source, config), found_problems)
-            )
-        elif source.is_dir():
-            parts.append(ImageFiles(folders.list_folder(source), found_problems))
-        elif is_idx(source):
-            parts.append(IdxImages(source))
-        else:
-            listed = folders.list_metadata(source, split, config, config.label_column)
-            parts.append(ImageFiles(listed, found_problems))
+    places = map(local_path, [paths] if isinstance(paths, Path | str) else paths)
+    sources = [found for p in places if (found := _find(p, split, required, bool(config.reader)))]
+    with decoding_as(config.encoding) as decoding:
+        parts = [_read(source, split, config, found_problems) for source in sources]
+    found_problems.notes += decoding.notes.values()
     if not problems:
         found_problems.refuse_or_warn()
     if parts and not (any(part.ids for part in parts) or found_problems.refusals):
-        raise InputError(f"{source} has no usable {split} images.")
+        raise InputError(f"{sources[-1]} has no usable {split} images.")
     return _Joined(parts) if len(parts) > 1 else next(iter(parts), None)
 
 
@@ -79,6 +72,7 @@ def inspect_images(corpus: ImageCorpus, problems: Problems, title: str) -> Inspe
             problems.add(Problem(file, "duplicate_id", f"{corpus.file(first)} is also {name}."))
         if isinstance(found, InputError):
             problems.add(Problem(file, "unreadable", str(found)))
+            inspection.unreadable[index] = str(found)
         else:
             inspection.contents.setdefault(found, file)
     return inspection
@@ -107,6 +101,21 @@ class _Joined:
         return self._parts[part], index - self._starts[part]
 
 
+def _read(
+    source: Path, split: SplitName, config: ImageDataConfig, problems: Problems
+) -> ImageCorpus:
+    if config.reader:
+        return ImageFiles(
+            folders.list_own(config.reader, source, split, config, problems), problems
+        )
+    if source.is_dir():
+        return ImageFiles(folders.list_folder(source), problems)
+    if is_idx(source):
+        return IdxImages(source)
+    listed = folders.list_metadata(source, split, config, config.label_column, problems)
+    return ImageFiles(listed, problems)
+
+
 def _find(path: Path, split: SplitName, required: bool, has_reader: bool = False) -> Path | None:
     """A file, or a folder that is a split's own."""
     if not path.exists():
@@ -123,6 +132,7 @@ def _find(path: Path, split: SplitName, required: bool, has_reader: bool = False
         found = [file for file in idx_files if split in splits_named_in(file.name)]
     elif _are_splits(subfolders):
         found = [folder for folder in subfolders if split_named(folder.name) == split]
+        found = found or [folder for folder in subfolders if split_kind(folder.name) == split]
     elif len(subfolders) == 1 and not any(map(folders.is_image, children)) and _wraps(*subfolders):
         return _find(subfolders[0], split, required)
     else:
@@ -142,6 +152,9 @@ def _find(path: Path, split: SplitName, required: bool, has_reader: bool = False
 
 def _are_splits(subfolders: list[Path]) -> bool:
     """Beside `car` and `bus` alone, a `train` that holds images is a class."""
+    kinds = {split_kind(folder.name) for folder in subfolders}
+    if "train" in kinds and len(kinds) > 1 and UNKNOWN not in kinds:  # seg_train and seg_test
+        return True
     named = [folder for folder in subfolders if split_named(folder.name)]
     if len(named) != 1:
         return bool(named)

@@ -2,19 +2,20 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from steadytrain.data.columns import Role, plain_name
+from steadytrain.data.columns import Role, assign, plain_name
 from steadytrain.data.config import DataConfig
-from steadytrain.data.dataset import split_named
+from steadytrain.data.dataset import SplitName
 from steadytrain.data.images.files import ListedImage
 from steadytrain.data.json_rows import Row
 from steadytrain.data.locating import Locator
 from steadytrain.data.own_rows import own_rows
-from steadytrain.data.problems import Problem, bad_row
-from steadytrain.data.tables import by_role, table_rows
+from steadytrain.data.problems import Problem, Problems, bad_row
+from steadytrain.data.split_columns import SplitColumn, SplitTally, find_split_column, mark_of
+from steadytrain.data.tables import plain_columns, table_rows, with_layouts
 from steadytrain.errors import InputError, abridge
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,8 @@ _KOHYA = re.compile(r"([1-9]\d*)_(.+)")
 _FILE = Role(["filename", "image imagepath imagefile path filepath file img"], required=True)
 _LABEL_NAMES = ["label labels class classname category", "labelname classid target"]
 _CAPTION_NAMES = ["text", "caption", "prompt", "description", "additionalfeature"]
+_CAPTION_SUFFIXES = {".txt", ".caption", ".captions", ".json", ".tags"}
+_UNUSED = "is not used: the model learns from classes, not captions."
 
 
 def list_folder(folder: Path) -> list[ListedImage | Problem]:
@@ -37,16 +40,17 @@ def list_folder(folder: Path) -> list[ListedImage | Problem]:
     in_classes = [file for file in images if file.parent != folder]
     names = {file: file.relative_to(folder).as_posix() for file in in_classes or images}
     classes = _class_names({name.partition("/")[0] for name in names.values() if "/" in name})
-    captioned = {file.with_suffix("") for file in names}
-    return [
-        ListedImage(
-            str(file), names[file], str(file), classes.get(names[file].split("/")[0], ONLY_CLASS)
-        )
-        if file in names
-        else Problem(str(file), "stray_file", "it is not an image in a class, and is left out.")
-        for file in files
-        if file in names or is_image(file) or file.with_suffix("") not in captioned
-    ]
+    stems = {file.with_suffix("") for file in names}
+
+    def listed(file: Path) -> ListedImage | Problem:
+        if file in names:
+            label = classes.get(names[file].split("/")[0], ONLY_CLASS)
+            return ListedImage(str(file), names[file], str(file), label)
+        if file.suffix.lower() in _CAPTION_SUFFIXES and file.with_suffix("") in stems:
+            return Problem(str(file), "unused_caption", f"this file {_UNUSED}")
+        return Problem(str(file), "stray_file", "it is not an image in a class, and is left out.")
+
+    return list(map(listed, files))
 
 
 def metadata_in(folder: Path) -> Path | None:
@@ -59,39 +63,41 @@ def metadata_in(folder: Path) -> Path | None:
 
 
 def list_metadata(
-    table: Path, split: str, config: DataConfig, label_column: Sequence[str]
+    table: Path,
+    split: SplitName,
+    config: DataConfig,
+    label_column: Sequence[str],
+    problems: Problems,
 ) -> Iterator[ListedImage | Problem]:
     label = Role(_LABEL_NAMES, "data.label_column", [n for n in label_column if n != "none"])
-    roles = {"image": _FILE, "label": label}
-    rows = table_rows(table, roles)
+    roles, locator = {"image": _FILE, "label": label}, Locator([table.parent], config)
+    rows = table_rows(table, roles, locator)
     if rows is None:
         raise InputError(f"{table} is not an IDX file, or a table with a column named file_name.")
-    if (first := next(rows, None)) is None:
+    if not (listed := list(rows)):
         raise InputError(f"{table} lists no images.")
-    if list(label_column) == ["none"] or not _has_labels(first, label):
+    source, first = next((row for row in listed if not isinstance(row, Problem)), ("", {}))
+    captions = [c for c in first if plain_name(c) in _CAPTION_NAMES and not label.among([c])]
+    if captions:
+        problems.add(Problem(source, "unused_caption", f"the column {captions[0]} {_UNUSED}"))
+    if list(label_column) == ["none"] or (first and not _has_labels(source, first, label, config)):
         del roles["label"]
-    listed = list(by_role(chain([first], rows), roles | {"split": Role(["split"])}))
-    marks = [None if isinstance(row, Problem) else _split_of(row[1]) for row in listed]
-    is_split, locator = len(set(marks) - {None}) > 1, Locator([table.parent], config)
-    if is_split:
-        log.info("%s: %d of %d rows are for %s", table, marks.count(split), len(marks), split)
-    for row, mark in zip(listed, marks, strict=True):
-        if isinstance(row, Problem):
-            yield row
-        elif not is_split or mark in (None, split):
-            yield _listed(*row, locator, "label" in roles)
+    return _of_split(listed, roles, table, split, config, locator, problems)
 
 
-def list_own(reader: str, path: Path, config: DataConfig) -> Iterator[ListedImage | Problem]:
+def list_own(
+    reader: str, path: Path, split: SplitName, config: DataConfig, problems: Problems
+) -> Iterator[ListedImage | Problem]:
     example = '{"image": "a.png", "label": "cat"}'
+    rows = (
+        row
+        if isinstance(row, Problem) or isinstance(row[1].get("image"), str)
+        else bad_row(row[0], f"yield the path of an image file, as in {example}.")
+        for row in own_rows(reader, path, example)
+    )
     locator = Locator([path if path.is_dir() else path.parent], config)
-    for row in own_rows(reader, path, example):
-        if isinstance(row, Problem):
-            yield row
-        elif isinstance(row[1].get("image"), str):
-            yield _listed(*row, locator, "label" in row[1])
-        else:
-            yield bad_row(row[0], f"yield the path of an image file, as in {example}.")
+    roles = {"image": Role(["image"]), "label": Role(["label"])}
+    return _of_split(rows, roles, path, split, config, locator, problems)
 
 
 def visible(folder: Path) -> list[Path]:
@@ -117,12 +123,12 @@ def _class_names(folders: set[str]) -> dict[str, str]:
     return {match[0]: match[2] for match in matches if match}
 
 
-def _has_labels(first: Row | Problem, label: Role) -> bool:
-    if isinstance(first, Problem) or label.chosen or label.among(first[1]):
+def _has_labels(source: str, values: dict[str, Any], label: Role, config: DataConfig) -> bool:
+    if label.chosen or label.among(values):
         return True
-    source, values = first
-    known = [*_FILE.among(values), *(c for c in values if plain_name(c) in ("split", "id", ""))]
-    others = [column for column in values if column not in known]
+    split, unread = find_split_column(values), {"id", "", *map(plain_name, config.ignore_columns)}
+    known = [*_FILE.among(values), *(c for c in values if plain_name(c) in unread)]
+    others = [column for column in values if column not in (*known, split and split.name)]
     if any(plain_name(column) not in _CAPTION_NAMES for column in others):
         raise InputError(
             f"{source}: no column is named as a class. Set data.label_column to one of: "
@@ -132,9 +138,36 @@ def _has_labels(first: Row | Problem, label: Role) -> bool:
     return False
 
 
-def _split_of(values: dict[str, object]) -> str | None:
-    folder = str(values["image"]).replace("\\", "/").partition("/")[0]
-    return split_named(str(values.get("split") or folder))
+def _of_split(
+    rows: Iterable[Row | Problem],
+    roles: Mapping[str, Role],
+    table: Path,
+    split: SplitName,
+    config: DataConfig,
+    locator: Locator,
+    problems: Problems,
+) -> Iterator[ListedImage | Problem]:
+    def layout_of(source: str, values: dict[str, Any]) -> tuple[dict[str, str], SplitColumn | None]:
+        columns = assign(plain_columns(values), roles, source)
+        return columns, find_split_column(
+            {k: v for k, v in values.items() if k not in columns.values()}
+        )
+
+    tally, marked = SplitTally(table), []
+    for row in with_layouts(rows, config.ignore_columns, layout_of):
+        if isinstance(row, Problem):
+            yield row
+            continue
+        source, values, (columns, split_column) = row
+        by_role = {role: values[column] for role, column in columns.items()}
+        kind = tally.add(source, mark_of(values, split_column, str(by_role["image"])))
+        marked.append((kind, source, by_role))
+    kinds = tally.kinds_for(split, problems)
+    # Only a reader's rows may lack the class that others have.
+    has_labels = "label" in roles and roles["label"].key is not None
+    for kind, source, by_role in marked:
+        if kind in kinds:
+            yield _listed(source, by_role, locator, has_labels or "label" in by_role)
 
 
 def _listed(

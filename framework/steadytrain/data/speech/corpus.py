@@ -1,7 +1,6 @@
 """Read a split: find its listings, find their audio, and measure it."""
 
 import gc
-import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,18 +16,20 @@ from steadytrain.data.speech.layouts import find_listing, read_listing
 from steadytrain.data.speech.normalization import TextConfig
 from steadytrain.data.speech.sources import Found, Sources
 from steadytrain.data.speech.utterances import Chunk, Listed, Utterances
+from steadytrain.data.split_columns import SplitTally
 from steadytrain.errors import InputError
-
-log = logging.getLogger(__name__)
+from steadytrain.paths import local_path
+from steadytrain.text_files import decoding_as
 
 DURATION_TOLERANCE = 0.1  # seconds; manifests round their durations
 ROWS_VERIFIED = 20_000
 """Past these rows of a listing, training takes a stated duration on trust."""
+_LONG_SECONDS = 60
 _CHUNK_ROWS, _ENOUGH_REFUSALS = 5000, 100
 
 
 def read_speech(
-    paths: Path | Sequence[Path],
+    paths: Path | str | Sequence[Path | str],
     split: SplitName,
     required: bool = True,
     config: SpeechDataConfig | None = None,
@@ -41,21 +42,26 @@ def read_speech(
     every row and adds to them; otherwise it refuses or warns.
     """
     config, text = config or SpeechDataConfig(), text or TextConfig()
-    paths = [paths] if isinstance(paths, Path) else paths
-    listings = [found for path in paths if (found := find_listing(path, split, required, config))]
+    places = map(local_path, [paths] if isinstance(paths, Path | str) else paths)
+    with decoding_as(config.encoding):  # what is only looked into needs no note
+        listings = [found for p in places if (found := find_listing(p, split, required, config))]
     if not listings:
         return None
     found_problems = problems or Problems(config.skip_bad_samples)
-    with _collector_paused():
+    with _collector_paused(), decoding_as(config.encoding) as decoding:
         utterances = Utterances(
             chunk
             for listing in listings
             for chunk in _Reader(listing, config, text, found_problems, bool(problems)).read(split)
         )
+    found_problems.notes += decoding.notes.values()
     if not problems:
         found_problems.refuse_or_warn()
     if not (len(utterances) or found_problems.refusals):
-        raise InputError(f"{listings[0]} lists no usable {split} utterances.")
+        limits = " See data.min_seconds and data.max_seconds." * bool(
+            found_problems.counts.keys() & {"under_min_seconds", "over_max_seconds"}
+        )
+        raise InputError(f"{listings[0]} lists no usable {split} utterances.{limits}")
     return utterances
 
 
@@ -71,25 +77,57 @@ class _Reader:
         self._listing, self._rows = listing, read_listing(listing, config)
         self._sources, self._headers = Sources(listing, config), Headers(listing)
         self._text, self._problems, self._is_thorough = text, problems, is_thorough
+        self._config = config
 
     def read(self, split: SplitName) -> list[Chunk]:
-        by_split: dict[str | None, list[Chunk]] = defaultdict(list)
-        count = 0
+        by_kind: dict[str, list[Chunk]] = defaultdict(list)
+        lengths: dict[str, list[Problem]] = defaultdict(list)
+        tally, count = SplitTally(self._listing), 0
         while rows := list(islice(self._rows, _CHUNK_ROWS)):
             measured = defaultdict(list)
             for row, clip in self._measured(rows, self._is_thorough or count < ROWS_VERIFIED):
-                measured[row.split].append((row, clip, self._text.normalize(row.text)))
-            for name, part in measured.items():
-                by_split[name].append(Chunk(part))
+                kind = tally.add(row.source, row.split)
+                problem, is_kept = self._judge_length(row, clip, split)
+                if problem:
+                    lengths[kind].append(problem)
+                if is_kept:
+                    measured[kind].append((row, clip, self._text.normalize(row.text)))
+            for kind, part in measured.items():
+                by_kind[kind].append(Chunk(part))
             count += len(rows)
             if self._problems.refusals >= _ENOUGH_REFUSALS and not self._is_thorough:
                 break
         self._headers.save()
-        if len(by_split.keys() - {None}) > 1:
-            for name in sorted(by_split.keys() - {None, split}):  # type: ignore[type-var]
-                others = sum(len(chunk.seconds) for chunk in by_split.pop(name))
-                log.info("%s: %d rows are for data.%s, not %s", self._listing, others, name, split)
-        return [chunk for chunks in by_split.values() for chunk in chunks]
+        kinds = tally.kinds_for(split, self._problems)
+        for problem in (p for kind, found in lengths.items() if kind in kinds for p in found):
+            self._problems.add_for_sample(problem)
+        return [chunk for kind, chunks in by_kind.items() if kind in kinds for chunk in chunks]
+
+    def _judge_length(
+        self, row: Listed, clip: Clip, split: SplitName
+    ) -> tuple[Problem | None, bool]:
+        """What is wrong with the length, and whether the utterance is kept."""
+        config, seconds = self._config, clip.duration or 0.0
+        least, most = (config.min_seconds, config.max_seconds) if split == "train" else (None, None)
+        if least and seconds < least:
+            kind, remark = (
+                "under_min_seconds",
+                f"under data.min_seconds={least:g}, and is left out.",
+            )
+        elif most and seconds > most:
+            kind, remark = "over_max_seconds", f"over data.max_seconds={most:g}, and is left out."
+        elif seconds > MAX_CLIP_SECONDS:
+            return Problem(row.source, "too_long", too_long(clip.name), refuses=True), False
+        elif seconds < 1e-3:
+            return Problem(row.source, "too_short", "it lasts under a millisecond.", True), False
+        elif seconds > _LONG_SECONDS and not most:
+            fix = "Segment it, or set data.max_seconds." if split == "train" else "Segment it."
+            kind, remark = "long", f"which may not fit in memory. {fix}"
+        else:
+            return None, True
+        return Problem(
+            row.source, kind, f"{row.id} lasts {seconds:.4g} s, {remark}"
+        ), kind == "long"
 
     def _measured(
         self, rows: Iterable[Listed | Problem], verifies: bool
@@ -129,14 +167,11 @@ class _Reader:
                 offset, duration = offset / rate, duration / rate
             if (available := seconds - offset) * rate < 1:
                 message = (
-                    f"{recording.name} ends at {seconds:.2f} s. Mend the start of {offset:g} s."
+                    f"{recording.name} ends at {seconds:.2f} s. Fix the start of {offset:g} s or, "
+                    "if a table's times are not within this file, set data.ignore_columns."
                 )
                 return self._leave_out(row, "duration_mismatch", message)
             duration = self._agreed(row, duration, available, recording)
-        if duration > MAX_CLIP_SECONDS:
-            return self._leave_out(row, "too_long", too_long(recording.name))
-        if duration < 1e-3:
-            return self._leave_out(row, "too_short", "it lasts under a millisecond.")
         path, _, _, channel, kind, recipe = recording
         return Clip(
             path, offset, duration, row.channel if channel is None else channel, kind, recipe

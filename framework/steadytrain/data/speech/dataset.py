@@ -1,7 +1,7 @@
 """What the datasets of speech recipes share."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,12 @@ class SpeechDataset(Dataset):
 
     def __len__(self) -> int:
         return len(self.utterances)
+
+    def sample_keys(self) -> Iterable[tuple[str, str]]:
+        return self.utterances.sample_keys()
+
+    def total_hours(self, indices: np.ndarray) -> float:
+        return float(self.utterances.seconds[indices].sum()) / 3600
 
     @abstractmethod
     def row(self, utterance: Utterance, rng: np.random.Generator, training: bool) -> dict[str, Any]:

@@ -12,8 +12,9 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from steadytrain.data.audio import Clip, audio_header
-from steadytrain.data.cache import cache_folder, digest
+from steadytrain.data.cache import digest
 from steadytrain.errors import InputError
+from steadytrain.paths import cache_folder
 
 Header = tuple[float, int] | str
 """Seconds and sample rate, or what is wrong."""

@@ -19,7 +19,10 @@ def inspect_speech(utterances: Utterances, problems: Problems, title: str) -> In
     inspection = Inspection(len(utterances), problems, utterances.seconds.tolist())
     first_with_id: dict[str, str] = {}
     listened = in_parallel(lambda index: _listen(utterances[index]), len(utterances), title)
-    for utterance, (content, faults) in zip(utterances, listened, strict=True):
+    for index, (content, faults) in enumerate(listened):
+        utterance = utterances[index]
+        if "unreadable" in faults:
+            inspection.unreadable[index] = f"{utterance.source}: {faults['unreadable']}"
         if not utterance.text:
             faults["empty_text"] = "the transcript is empty."
         if utterance.id in first_with_id:

@@ -13,6 +13,7 @@ from steadytrain.data.speech import headerless, kaldi, librispeech, sphinx
 from steadytrain.data.speech.config import SpeechDataConfig
 from steadytrain.data.speech.lhotse import read_lhotse
 from steadytrain.data.speech.manifests import read_manifest, speech_roles
+from steadytrain.data.speech.sources import audio_locator
 from steadytrain.data.speech.utterances import Listed
 from steadytrain.data.tables import table_rows
 from steadytrain.errors import InputError, abridge
@@ -46,7 +47,7 @@ def read_listing(path: Path, config: SpeechDataConfig) -> Iterator[Listed | Prob
         return cuts or read_manifest(table, config, name.startswith("metadata."))
     if name.endswith(".wrd"):
         path = path.with_name(f"{name.removesuffix('.wrd')}.tsv")
-    if delimited := table_rows(path, speech_roles(config)):
+    if delimited := table_rows(path, speech_roles(config), audio_locator(path, config)):
         return read_manifest(delimited, config, name.startswith("metadata."))
     labels = headerless.fairseq_labels(path)
     return headerless.read_fairseq(path, labels) if labels else headerless.read_headerless(path)
@@ -115,4 +116,4 @@ def _is_listing(table: Path, config: SpeechDataConfig) -> bool:
     try:
         return any(isinstance(row, Listed) for row in islice(read_listing(table, config), 20))
     except InputError as error:
-        return "more than one column" in str(error)
+        return any(sign in str(error) for sign in ("more than one column", "start_ms"))

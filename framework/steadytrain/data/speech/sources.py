@@ -16,7 +16,7 @@ from steadytrain.data.speech import lhotse
 from steadytrain.data.speech.config import SpeechDataConfig
 from steadytrain.data.speech.utterances import Listed
 
-_URL = re.compile(r"(?!file:)[a-z][a-z0-9+]+://", re.IGNORECASE)
+_URL = re.compile(r"(https?|ftp)://", re.IGNORECASE)
 _FLAC_OPTION = re.compile(r"-[cds]+|--(stdout|decode|silent|totally-silent)")
 _SPH2PIPE_OPTIONS = re.compile(r"(?: -f (?:wav|rif)| -p| -c (?P<channel>[12]))*")
 
@@ -28,14 +28,22 @@ class Found(NamedTuple):
     """It changes when the recording does."""
 
 
+def audio_locator(listing: Path, config: SpeechDataConfig) -> Locator:
+    home = _home(listing)
+    # Kaldi's and Lhotse's paths start at the recipe's folder, two above the listing's.
+    folders = [home, *(home / name for name in ("clips", "wavs", "wav", "audio"))]
+    folders = [*filter(Path.is_dir, folders), *home.parents[:2]]
+    return Locator(folders, config, [*AUDIO_SUFFIXES, *map(str.upper, AUDIO_SUFFIXES)])
+
+
+def _home(listing: Path) -> Path:
+    return (listing if listing.is_dir() else listing.parent).absolute()
+
+
 class Sources:
     def __init__(self, listing: Path, config: SpeechDataConfig) -> None:
-        home = (listing if listing.is_dir() else listing.parent).absolute()
-        # Kaldi's and Lhotse's paths start at the recipe's folder, two above the listing's.
-        folders = [home, *(home / name for name in ("clips", "wavs", "wav", "audio"))]
-        folders = [*filter(Path.is_dir, folders), *home.parents[:2]]
-        suffixes = [*AUDIO_SUFFIXES, *map(str.upper, AUDIO_SUFFIXES)]
-        self._locator, self._allowed = Locator(folders, config, suffixes), config.allow_commands
+        home = _home(listing)
+        self._locator, self._allowed = audio_locator(listing, config), config.allow_commands
         is_in_recipe = home.parent.name == "data"
         self._working_folder = config.root or (home.parents[1] if is_in_recipe else home)
 
@@ -63,7 +71,7 @@ class Sources:
                 clip = Clip(str(self._working_folder), kind="command", recipe=command)
                 return self._opted_in(clip, source, f"the command '{command[:200]}'")
             written, channel = direct
-        elif "://" in written and _URL.match(written):
+        elif "://" in written and _URL.match(written) and not self._locator.is_moved(written):
             return self._opted_in(Clip(written, kind="url"), source, f"the URL {written[:200]}")
         if found := self._locator.find(written):
             return Found(Clip(found[0], 0.0, None, channel), file_stamp(*found))

@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from steadytrain.data.audio import Clip
+from steadytrain.data.dataset import LEAST_DISTINCT
+from steadytrain.data.split_columns import Mark
 
 
 class Listed(NamedTuple):
@@ -25,7 +27,7 @@ class Listed(NamedTuple):
     extent: Literal["whole", "seconds", "samples"] = "whole"
     """`whole`: no start is stated, so the duration should be the file's. Otherwise the unit."""
     channel: int | None = None
-    split: str | None = None
+    split: Mark | None = None
     cut: dict[str, Any] | None = None
     """A Lhotse cut that only Lhotse can render."""
 
@@ -61,6 +63,13 @@ class Utterances:
     def texts(self) -> Iterator[str]:
         for chunk in self._chunks:
             yield from chunk.texts.all()
+
+    def sample_keys(self) -> Iterator[tuple[str, str]]:
+        """For `Dataset.sample_keys`: the audio of each, and its text."""
+        names = [name for chunk in self._chunks for name in chunk.audio_names()]
+        if len(set(names)) < LEAST_DISTINCT * len(names):  # then only the ids tell them apart
+            names = [name for chunk in self._chunks for name in chunk.ids()]
+        return zip(names, self.texts(), strict=True)
 
     def words(self, most: float = math.inf) -> Counter[str]:
         """Counting ends early once there are more than `most` different ones."""
@@ -101,6 +110,17 @@ class Chunk:
                 for field in (row.id, row.source, row.speaker, clip.path, clip.kind, clip.recipe)
             ]
         )
+
+    def ids(self) -> list[str]:
+        return self._fields.all()[::6]
+
+    def audio_names(self) -> Iterator[str]:
+        """Without the suffix, so that they outlast a conversion. Ids may be mere row numbers."""
+        fields, places = self._fields.all(), (self._offsets.tolist(), self._channels.tolist())
+        for row, (offset, channel) in enumerate(zip(*places, strict=True)):
+            name, _, _, path, kind, _ = fields[6 * row : 6 * row + 6]
+            stem = path.rpartition(".")[0] if "." in path[-5:] else path
+            yield f"{stem} {offset:.3f} {channel}" if kind in ("file", "url") else name
 
     def utterance(self, row: int) -> Utterance:
         name, source, speaker, path, kind, recipe = map(

@@ -1,0 +1,62 @@
+"""A stored config names Python code. Code that came in the same folder runs only on opt-in."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from steadytrain.config.projects import module_files
+from steadytrain.errors import InputError
+from steadytrain.paths import cache_folder, is_within
+
+_KEYS_THAT_NAME_CODE = ("_target_", "reader")
+
+
+def refuse_bundled_code(stored: Mapping[str, Any], wanted: Mapping[str, Any], folder: Path) -> None:
+    """`wanted` is `stored` with the user's overrides, and those may name any code."""
+    if (wanted.get("run") or {}).get("trust_code") is True:
+        return
+    for key, name in sorted(set(_code_names(stored)) & set(_code_names(wanted))):
+        module = name.rpartition(".")[0]
+        files = [] if module in sys.modules else module_files(module)
+        if any(
+            is_within(file.parent, folder) or is_within(file, folder) for file in files
+        ) and not _is_users_own(files, folder):
+            raise InputError(
+                f"The stored {key}={name} would run {files[-1]}, which is inside {folder}. If you "
+                "trust that code, add run.trust_code=true."
+            )
+
+
+def remember_own_code(values: Mapping[str, Any]) -> None:
+    """Of a config that the user composed, so that a run beside its own code opens again."""
+    for _, name in _code_names(values):
+        files = module_files(name.rpartition(".")[0])
+        if files and is_within(files[0], Path.cwd()):
+            with suppress(OSError):  # the opt-in is left
+                (record := _record(files[-1])).parent.mkdir(parents=True, exist_ok=True)
+                record.touch()
+
+
+def _is_users_own(files: list[Path], folder: Path) -> bool:
+    root = files[0].parent
+    if not is_within(root, folder):  # the folder is itself imported, as a package
+        return False
+    is_installed = root not in (Path.cwd(), Path.cwd() / "src")  # as in a .venv beside the weights
+    return is_installed or _record(files[-1]).exists()
+
+
+def _record(file: Path) -> Path:
+    return cache_folder("own_code") / hashlib.sha256(os.fsencode(file)).hexdigest()
+
+
+def _code_names(values: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
+    items = enumerate(values) if isinstance(values, list) else values.items()
+    for key, value in items:
+        if isinstance(value, Mapping | list):
+            yield from _code_names(value, f"{prefix}{key}.")
+        elif key in _KEYS_THAT_NAME_CODE and isinstance(value, str):
+            yield f"{prefix}{key}", value

@@ -1,0 +1,34 @@
+"""Say at start-up how much data there is, and how much of it the run will see."""
+
+import logging
+from collections.abc import Mapping
+
+from steadytrain.data.batching import Split
+from steadytrain.data.dataset import SplitName
+from steadytrain.schema import Config
+
+log = logging.getLogger(__name__)
+
+
+def log_plan(splits: Mapping[SplitName, Split], config: Config, steps_in_epoch: int) -> None:
+    log.info("Samples: %s", ", ".join(f"{len(s.indices):,} {name}" for name, s in splits.items()))
+    hours = {name: split.dataset.total_hours(split.indices) for name, split in splits.items()}
+    if audio := [f"{_figure(h)} hours {name}" for name, h in hours.items() if h is not None]:
+        log.info("Audio: %s", ", ".join(audio))
+    limits, epoch = config.trainer, f"An epoch is about {steps_in_epoch:,} steps"
+    steps = limits.max_steps or round((limits.max_epochs or 0) * steps_in_epoch)
+    if not (limits.max_steps or limits.max_epochs):
+        log.info("%s, and the run lasts %g minutes.", epoch, limits.max_minutes)
+        return
+    epochs = steps / steps_in_epoch if limits.max_steps else limits.max_epochs or 0
+    plan = f"{epoch}, so {steps:,} steps are {_figure(epochs)} epochs."
+    if limits.max_steps and epochs < 0.5:
+        log.warning("%s Most of the data is never seen; set trainer.max_epochs to use it.", plan)
+    else:
+        log.info("%s", plan)
+    if (config.schedule.warmup_steps or 0) > steps:
+        log.warning("The run ends within schedule.warmup_steps, so it never reaches optim.lr.")
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.1f}" if value >= 10 else f"{value:.2g}"

@@ -1,0 +1,78 @@
+"""How far a run has come, and its best validations."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from steadytrain.data.loading import Position
+from steadytrain.optim.schedule import ScheduleConfig
+from steadytrain.recipe import Recipe
+from steadytrain.schema import TrainerConfig
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    minutes: float = 0.0
+    epochs: float = 0.0
+    position: Position = field(default_factory=Position)
+    best: list[list[Any]] = field(default_factory=list)
+    """The score and step of the best validations, best first."""
+    best_data: str = ""
+    """The fingerprint of the samples that those were scored on."""
+    warmup_end: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    """The minutes and epochs at which `schedule.warmup_steps` were done."""
+    unreported: dict[str, Any] | None = None
+    """This step's row of metrics, until its validation is done and it is written."""
+
+    @property
+    def best_steps(self) -> list[int]:
+        return [step for _, step in self.best]
+
+    @property
+    def best_step(self) -> int | None:
+        return next(iter(self.best_steps), None)
+
+    def is_over(self, limits: TrainerConfig) -> bool:
+        return self.share_of_first_limit(limits) >= 1
+
+    def share_of_first_limit(self, limits: TrainerConfig) -> float:
+        return max(self._shares(limits))
+
+    def share_of_schedule(self, limits: TrainerConfig) -> float:
+        return self._shares(limits)[0]
+
+    def next_rate(self, limits: TrainerConfig, schedule: ScheduleConfig) -> float:
+        """As a share of the peak. Taken at the middle of the coming step, so that none is zero."""
+        middle, steps = self.step + 0.5, schedule.warmup_steps
+        if steps is not None and self.step <= steps:
+            self.warmup_end = [self.minutes, self.epochs]
+        if steps is not None and middle < steps:
+            return middle / steps
+        done = middle / limits.max_steps if limits.max_steps else self.share_of_schedule(limits)
+        minutes, epochs = self.warmup_end
+        warmup = (
+            None if steps is None else Progress(steps, minutes, epochs).share_of_schedule(limits)
+        )
+        return schedule.factor(done, warmup)
+
+    def note_validation(self, metrics: dict[str, float], recipe: Recipe[Any]) -> None:
+        # The loss breaks ties, which error rates often have.
+        score = [metrics.get(f"valid/{name}", math.nan) for name in (recipe.monitor, "loss")]
+        score[0] *= -1 if recipe.higher_is_better else 1
+        kept = recipe.config.checkpoint.average_best or 1
+        if all(map(math.isfinite, score)) and self.step not in self.best_steps:
+            self.best = sorted([*self.best, [score, self.step]])[:kept]
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Release 0.1.0 stored fewer fields."""
+        vars(self).update(asdict(Progress()) | state, position=Position(*state["position"]))
+
+    def _shares(self, limits: TrainerConfig) -> list[float]:
+        """Of each limit that is set. The first drives the schedule."""
+        done = self.step, self.epochs, self.minutes
+        most = limits.max_steps, limits.max_epochs, limits.max_minutes
+        return [part / limit for part, limit in zip(done, most, strict=True) if limit]

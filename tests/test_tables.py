@@ -1,0 +1,210 @@
+"""Encodings, splits, times and broken rows: a table is read right, or its fault is named."""
+
+import json
+
+import numpy as np
+import pytest
+import soundfile
+from PIL import Image
+
+from steadytrain import InputError
+from steadytrain.config.compose import read_yaml
+from steadytrain.data import ImageDataConfig, SpeechDataConfig, read_images, read_speech
+
+
+@pytest.fixture
+def table(tmp_path):
+    for name in "abc":
+        soundfile.write(tmp_path / f"{name}.wav", np.sin(np.arange(32_000)) / 2, 16_000)
+
+    def read(text, split="train", saved_as="utf-8", name="m.csv", **keys):
+        (tmp_path / name).write_bytes(text.encode(saved_as))
+        return list(read_speech(tmp_path / name, split, config=SpeechDataConfig(**keys)))
+
+    return read
+
+
+def rows(column, values):
+    return f"audio,text,{column}\n" + "".join(f"a.wav,{n},{v}\n" for n, v in enumerate(values))
+
+
+def texts(utterances):
+    return "|".join(utterance.text for utterance in utterances)
+
+
+SPEECH = {
+    "cp1251": "привет мир|как дела",
+    "cp1250": "příliš žluťoučký kůň|děkuji",
+    "cp1254": "teşekkür ederim|günaydın",  # noqa: RUF001
+    "cp1252": "le café est très chaud|schöne Grüße",
+    "cp1253": "καλημέρα κόσμε|ευχαριστώ",
+    "koi8-r": "привет мир|как дела",
+    "gbk": "今天天气很好|我们去公园",
+    "big5": "今天天氣很好|我們去公園",
+    "shift_jis": "今日はいい天気です|ありがとう",
+    "euc-kr": "안녕하세요|감사합니다",
+    "utf-8": "привет|café",
+    "utf-16-le": "привет|café",
+    "utf-32": "привет|café",
+}
+
+
+@pytest.mark.parametrize("encoding", SPEECH)
+def test_each_encoding_is_read_and_named_unless_it_is_unicode(table, caplog, encoding):
+    listing = "audio,text\n" + "".join(f"a.wav,{text}\n" for text in SPEECH[encoding].split("|"))
+    assert texts(table(listing, saved_as=encoding)) == SPEECH[encoding]
+    assert (SPEECH[encoding].split("|")[1].split()[0] in caplog.text) == ("utf" not in encoding)
+    assert ("data.encoding" in caplog.text) == ("utf" not in encoding)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_an_only_accent_far_down_or_in_yaml(table, tmp_path, encoding):
+    listing = "audio,text\n" + f"a.wav,{'one two ' * 100}\n" * 400 + "a.wav,café\n"
+    assert table(listing, saved_as=encoding)[-1].text == "café"
+    (tmp_path / "a.yaml").write_bytes("name: Müller café\n".encode(encoding))
+    assert read_yaml(tmp_path / "a.yaml") == {"name": "Müller café"}
+
+
+def test_the_key_takes_the_place_of_detection_and_check_shows_its_words(table, cli):
+    listing = "audio,text\na.wav,ačiū\nb.wav,ąžuolas\n"
+    assert texts(table(listing, saved_as="iso8859-4", encoding="latin4")) == "ačiū|ąžuolas"
+    check = ["check", "recipe=asr_ctc", "data.train=m.csv"]
+    assert (
+        "read as iso8859-4, with words such as: ačiū, ąžuolas"
+        in cli(*check, "data.encoding=latin4").out
+    )
+    assert (
+        "ačiū" in json.loads(cli(*check, "data.encoding=latin4", "--json").out)["train"]["notes"][0]
+    )
+    assert "m.csv is not utf-8 text" in cli(*check, "data.encoding=utf8").err
+    assert "data.encoding=base64 is not valid" in cli(*check, "data.encoding=base64").err
+
+
+@pytest.mark.parametrize(
+    ("column", "values", "train", "valid", "test"),
+    [
+        ("split", ["train", "eval"], "0", "1", "1"),
+        ("split", ["train", "eval", "dev"], "0", "2", "1"),
+        (
+            "Split",
+            ["train-clean-100", "test-clean", "train-other-500", "dev-other"],
+            "0|2",
+            "3",
+            "1",
+        ),
+        ("subset", ["Testing", " TRAIN ", "val"], "1", "2", "0"),
+        ("Usage", ["Training", "PublicTest", "validated_dev"], "0", "2", "1"),
+        ("Menge", ["test", "train", "valid"], "1", "2", "0"),
+        ("subset", ["clean", "other"], "0|1", "0|1", "0|1"),
+        ("topic", ["train", "bus"], "0|1", "0|1", "0|1"),
+        ("split", ["", ""], "0|1", "0|1", "0|1"),
+    ],
+)
+def test_splits(table, column, values, train, valid, test):
+    found = [texts(table(rows(column, values), split)) for split in ("train", "valid", "test")]
+    assert ["|".join(sorted(each.split("|"))) for each in found] == [train, valid, test]
+
+
+@pytest.mark.parametrize(
+    ("column", "values"),
+    [
+        ("split", ["train", "holdout"]),
+        ("split", ["train", ""]),
+        ("split", ["train", "not_train"]),
+        ("split", ["train", "train_dev"]),
+        ("split", ["1", "2"]),
+        ("split", ["blind", "blind"]),
+        ("set", ["extra", "train"]),
+        ("is_test", ["False", "True"]),
+    ],
+)
+def test_a_value_that_is_not_understood_never_means_train(table, column, values):
+    with pytest.raises(InputError, match=rf"m.csv:\d: .* data.ignore_columns={column}"):
+        table(rows(column, values))
+    assert texts(table(rows(column, values), ignore_columns=column)) == "0|1"
+    if "train" in values:
+        assert texts(table(rows(column, values), skip_bad_samples=True)) == str(
+            values.index("train")
+        )
+
+
+@pytest.mark.parametrize(
+    ("columns", "values"),
+    [
+        ("start_sec,end_sec", "0.5,1.25"),
+        ("start_ms,end_ms", "500,1250"),
+        ("Start (sec),End (sec)", "0.5,1.25"),
+        ("start_time,stop_time", "0.5,1.25"),
+        ("startTimeMs,durationMs", "500,750"),
+        ("segment_start,segment_end", "00:00:00.5,00:00:01.25"),
+        ("onset,offset", "0.5,1.25"),
+        ("from,to", "0.5,1.25"),
+        ("start_sample,end_sample,duration", "8000,20000,0.75"),
+        ("start_sample,end_sample,start_s,end_s", "1,2,0.5,1.25"),
+        ("offset_sec,dur,start_date", "0.5,0.75,2024-01-02"),
+    ],
+)
+def test_times(table, columns, values):
+    (utterance,) = table(rows(columns, [values]))
+    assert (utterance.clip.offset, utterance.clip.duration) == pytest.approx((0.5, 0.75))
+
+
+@pytest.mark.parametrize(
+    ("columns", "values", "message"),
+    [
+        ("start_frame,end_frame", "50,125", "start_frame and end_frame"),
+        ("vad_begin,vad_end", "0.5,1", "vad_begin and vad_end"),
+        ("timestamp", "0.5-1.25", "what times timestamp"),
+        ("start_ms,end", "500,1250", "different units"),
+        ("start_ms,end_ms", '500,"1,250"', "two ways"),
+    ],
+)
+def test_times_that_cannot_be_read_are_named(table, columns, values, message):
+    with pytest.raises(InputError, match=message):
+        table(rows(columns, [values]))
+    assert table(rows(columns, [values]), ignore_columns=columns.split(","))[0].clip.duration == 2
+
+
+@pytest.mark.parametrize("delimiter", "\t,")
+def test_stray_quotes_join_no_rows_whatever_the_file_names(table, delimiter):
+    listing = 'path,text\na,"open\nb,plain\nc,closed"\n'.replace(",", delimiter)
+    assert texts(table(listing)) == '"open|plain|closed"'
+
+
+def test_a_short_row(table, caplog):
+    with pytest.raises(InputError, match=r"m.csv:3: the row has 2 of .* none for text"):
+        table("audio\tspeaker\ttext\na.wav\tann\thello\nb.wav\thello\n")
+    assert texts(table("audio\ttext\tage\na.wav\thello\nb.wav\t\t\n")) == "hello|"
+    assert "m.csv:2: the row has 2 of" in caplog.text
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    def write(*names):
+        for name in names:
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            Image.new("L", (8, 8), len(name)).save(tmp_path / name)
+        return tmp_path
+
+    return write
+
+
+def test_splits_of_images(pictures):
+    folder = pictures("seg_train/cat/a.png", "seg_test/cat/b.png")
+    assert read_images(folder, "train").ids == ["cat/a.png"]
+    listing = "file_name,label,split\nseg_train/cat/a.png,кот,train\nseg_test/cat/b.png,кот,eval\n"
+    (folder / "metadata.csv").write_bytes(listing.encode("cp866"))
+    config = ImageDataConfig(encoding="cp866")
+    assert read_images(str(folder), "train", config=config).labels == ["кот"]
+    (folder / "metadata.csv").write_text(listing.replace("eval", "other"))
+    with pytest.raises(InputError, match="'other' in the column split"):
+        read_images(folder, "train")
+
+
+def test_captions_are_named_as_unused(pictures, cli, caplog):
+    folder = pictures("in/cat/a.png", "in/cat/b.png") / "in"
+    (folder / "cat/a.txt").write_text("a cat on a mat")
+    assert "unused_caption: 1" in cli("check", "recipe=dit", "data.train=in").out
+    (folder / "metadata.csv").write_text("file_name,label,caption\ncat/a.png,cat,a cat\n")
+    read_images(folder, "train")
+    assert "the column caption is not used" in caplog.text
