@@ -266,13 +266,12 @@ def test_restarts_need_a_named_folder(cli, monkeypatch):
     assert "Set run.dir" in cli("train", "recipe=dit").err
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 @pytest.mark.parametrize(("name", "step"), [("fails_on_rank_1", 3), ("validation_fails", 8)])
-def test_an_error_on_one_rank_saves_the_run(runs, strategy, name, step):
-    main_rank, other = runs(strategy, "dit", name)
+def test_an_error_on_one_rank_saves_the_run(on_two, name, step):
+    main_rank, other = on_two("dit", name), on_two("dit", name, 1)
     assert (main_rank.status, other.status) == (3, 1)
     assert "On rank 1: LookupError: a bug of mine" in main_rank.err
     assert (main_rank.summary["status"], main_rank.summary["step"]) == ("failed", step)
     assert (main_rank.dir / f"checkpoints/step-{step:08d}").is_dir()
     if step == 8:
-        assert_same(main_rank.state, runs(strategy, "dit", "whole")[0].state)
+        assert_same(main_rank.state, on_two("dit", "whole").state)

@@ -33,6 +33,9 @@ def test_new_runs_get_it_and_stored_models_keep_theirs(cli, tmp_path):
     )
     assert (new.weights["embed.weight"].shape[1], "cannot learn" in new.err) == (12, False)
     assert "48 values, and model.width is 32" in given.err
+    assert (
+        "48 values" in cli("check", *small("dit", None), "data.train=in", "model.patch_size=4").out
+    )
     old = Weights.load(given.dir / "model.safetensors")
     old.config["model"]["patch_size"] = None
     old.save(tmp_path)
@@ -68,7 +71,7 @@ def test_epochs_end_the_run_and_drive_its_schedule(cli):
     run = cli.train("asr_ctc", *settings, steps=None)
     last, rates = run.metrics[-1], [row["train/lr"] / 5e-3 for row in run.metrics]
     assert (run.summary["epochs"], last["train/epoch"], "valid/loss" in last) == (3, 2, True)
-    assert rates[:5] == pytest.approx([1 / 8, 3 / 8, 5 / 8, 7 / 8, 1])
+    assert rates[:4] == pytest.approx([1 / 8, 3 / 8, 5 / 8, 7 / 8]) and rates[4] > 0.9
     assert rates[4:] == sorted(rates[4:], reverse=True) and 0 < rates[-1] < 0.15
     assert "hours train" in run.err and "are 3 epochs" in run.err
     cli.train("asr_ctc", *settings, *hook("Crash", step=8), steps=None, into="broken")

@@ -70,11 +70,10 @@ def test_the_loss_inside_transformers():
 
 def test_the_trainer_counts_and_names_what_a_recipes_own_loss_leaves_out(cli):
     settings, kernel = ["trainer.max_steps=3", "data.batch_size=32"], torch.ctc_loss
-    off = steadytrain.train(
-        *settings, "stability.zero_infinity=false", recipe=foreign.FunctionalCtc
-    )
+    with pytest.raises(steadytrain.TrainingError, match="All 3 steps were skipped"):
+        steadytrain.train(*settings, "stability.zero_infinity=false", recipe=foreign.FunctionalCtc)
     on = steadytrain.train(*settings, recipe=foreign.FunctionalCtc)
-    assert (off.summary["skipped_steps"], on.summary["skipped_steps"]) == (3, 0)
+    assert on.summary["skipped_steps"] == 0
     assert 15 < on.summary["zeroed_samples"] < 50
     assert on.summary["metrics"]["valid/zeroed_samples"] > 0
     assert torch.ctc_loss is kernel

@@ -129,7 +129,7 @@ def _examined(
         _check_size(path, file, limit)
         if (start := file.peek(4)[:4]) in _NOT_TEXT:
             raise InputError(f"{path} is {_NOT_TEXT[start]}. Give a table saved as CSV.")
-        data = file.read()
+        data = b"" if encoding and encoding.startswith("utf") else file.read()
     if encoding is None:
         encoding = chardet.detect(
             data, max_bytes=len(data) or 1, include_encodings=_ENCODINGS, prefer_superset=True

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from steadytrain.cli.options import add_force, as_overrides, path_argument
 from steadytrain.errors import InputError
 from steadytrain.outputs import Outputs
+from steadytrain.paths import is_within
 from steadytrain.reporting.logs import printable
 
 if TYPE_CHECKING:
@@ -98,6 +99,8 @@ def _write_images(trained: "TrainedModel", per_class: int, out: Path, force: boo
 
     outputs, before = Outputs(trained.input_paths(), force), set(out.glob("*/*.png"))
     at_risk = (file for file in before if file.stem.isdecimal() and int(file.stem) < per_class)
+    if force:
+        at_risk = (file for file in at_risk if any(is_within(file, p) for p in outputs.inputs))
     if not all(map(pictures.is_marked, at_risk)):
         # Generate without writing first, so that a refusal leaves the folder as it was.
         for path, picture in generated():

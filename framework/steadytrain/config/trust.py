@@ -22,11 +22,10 @@ def refuse_bundled_code(stored: Mapping[str, Any], wanted: Mapping[str, Any], fo
     for key, name in sorted(set(_code_names(stored)) & set(_code_names(wanted))):
         module = name.rpartition(".")[0]
         files = [] if module in sys.modules else module_files(module)
-        if any(
-            is_within(file.parent, folder) or is_within(file, folder) for file in files
-        ) and not _is_users_own(files, folder):
+        inside = [f for f in files if is_within(f, folder) or is_within(f.parent, folder)]
+        if inside and not _is_users_own(inside, folder):
             raise InputError(
-                f"The stored {key}={name} would run {files[-1]}, which is inside {folder}. If you "
+                f"The stored {key}={name} would run {inside[-1]}, which is inside {folder}. If you "
                 "trust that code, add run.trust_code=true."
             )
 

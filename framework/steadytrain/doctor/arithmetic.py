@@ -14,6 +14,8 @@ from steadytrain.stability.precision import HALF_DTYPES, call_rounded, call_wide
 
 _aten = torch.ops.aten
 _LOOKUPS = {_aten.embedding, _aten.index_select, _aten.index}
+# Some CPUs have fp16 matmuls, but no fp16 LSTM.
+_RECURRENT = {_aten.mkldnn_rnn_layer.default, _aten.mkldnn_rnn_layer_backward.default}
 _FIRST_FACTOR = {_aten.mm: 0, _aten.bmm: 0, _aten.addmm: 1, _aten.baddbmm: 1}
 
 
@@ -24,7 +26,8 @@ class Arithmetic:
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         if not self.in_fp32:
-            return call_rounded(func, args, kwargs) if self._emulates else func(*args, **kwargs)
+            emulates = self._emulates or func in _RECURRENT
+            return call_rounded(func, args, kwargs) if emulates else func(*args, **kwargs)
         if kwargs.get("dtype") in HALF_DTYPES:  # the model's own `x.half()`
             kwargs = kwargs | {"dtype": torch.float32}
         if func.is_view or func._schema.is_mutable:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 _FIXED_ON_RESUME = ("seed", "recipe._target_", "optim._target_")
 _FREE_DATA_KEYS = {"test", "workers", "cache_mb", "max_unreadable", "allow_commands"}
 _FREE_DATA_KEYS |= {"min_seconds", "max_seconds", "max_held_out"}
+_PART_OF_A_RUN = re.compile(r"/(checkpoints|incidents)/((damaged-)?step-[\d-]+|best|last)$")
 _OF_A_STEP = "step-" + "[0-9]" * 8 + "*"
 
 
@@ -173,7 +175,7 @@ def is_report(file: Path) -> bool:
 def opened_folder(path: Path) -> Path:
     """The run, if this is one of its checkpoints or incidents, and otherwise its own folder."""
     folder = path.resolve() if path.is_dir() else path.absolute().parent.resolve()
-    return folder.parents[1] if folder.parent.name in ("checkpoints", "incidents") else folder
+    return folder.parents[1] if _PART_OF_A_RUN.search(folder.as_posix()) else folder
 
 
 def weights_file(run: Path) -> Path:

@@ -46,7 +46,7 @@ def _take_steps(run: Run, loads: Iterator[Load], signals: StopSignals) -> None:
     while not progress.is_over(limits):
         with run.pace.timing("waiting"), run.ranks.together():
             load = next(loads)
-        rate = progress.next_rate(limits, run.config.schedule)
+        rate = progress.next_rate(limits, run.config.schedule, load.epochs)
         run.stepper.optimizers.scale_rates(rate)
         with run.pace.timing("stepping"):
             result, cure = _advance(run, load)

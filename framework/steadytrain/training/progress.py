@@ -21,7 +21,7 @@ class Progress:
     best_data: str = ""
     """The fingerprint of the samples that those were scored on."""
     warmup_end: list[float] = field(default_factory=lambda: [0.0, 0.0])
-    """The minutes and epochs at which `schedule.warmup_steps` were done."""
+    """The epochs and minutes at which `schedule.warmup_steps` were done."""
     unreported: dict[str, Any] | None = None
     """This step's row of metrics, until its validation is done and it is written."""
 
@@ -37,23 +37,22 @@ class Progress:
         return self.share_of_first_limit(limits) >= 1
 
     def share_of_first_limit(self, limits: TrainerConfig) -> float:
-        return max(self._shares(limits))
+        return max(_shares(limits, self.step, self.epochs, self.minutes))
 
     def share_of_schedule(self, limits: TrainerConfig) -> float:
-        return self._shares(limits)[0]
+        return _shares(limits, self.step, self.epochs, self.minutes)[0]
 
-    def next_rate(self, limits: TrainerConfig, schedule: ScheduleConfig) -> float:
+    def next_rate(
+        self, limits: TrainerConfig, schedule: ScheduleConfig, epochs_after: float
+    ) -> float:
         """As a share of the peak. Taken at the middle of the coming step, so that none is zero."""
         middle, steps = self.step + 0.5, schedule.warmup_steps
         if steps is not None and self.step <= steps:
-            self.warmup_end = [self.minutes, self.epochs]
+            self.warmup_end = [self.epochs, self.minutes]
         if steps is not None and middle < steps:
             return middle / steps
-        done = middle / limits.max_steps if limits.max_steps else self.share_of_schedule(limits)
-        minutes, epochs = self.warmup_end
-        warmup = (
-            None if steps is None else Progress(steps, minutes, epochs).share_of_schedule(limits)
-        )
+        done = _shares(limits, middle, (self.epochs + epochs_after) / 2, self.minutes)[0]
+        warmup = None if steps is None else _shares(limits, steps, *self.warmup_end)[0]
         return schedule.factor(done, warmup)
 
     def note_validation(self, metrics: dict[str, float], recipe: Recipe[Any]) -> None:
@@ -71,8 +70,8 @@ class Progress:
         """Release 0.1.0 stored fewer fields."""
         vars(self).update(asdict(Progress()) | state, position=Position(*state["position"]))
 
-    def _shares(self, limits: TrainerConfig) -> list[float]:
-        """Of each limit that is set. The first drives the schedule."""
-        done = self.step, self.epochs, self.minutes
-        most = limits.max_steps, limits.max_epochs, limits.max_minutes
-        return [part / limit for part, limit in zip(done, most, strict=True) if limit]
+
+def _shares(limits: TrainerConfig, *steps_epochs_minutes: float) -> list[float]:
+    """Of each limit that is set. The first drives the schedule."""
+    most = limits.max_steps, limits.max_epochs, limits.max_minutes
+    return [part / limit for part, limit in zip(steps_epochs_minutes, most, strict=True) if limit]

@@ -62,24 +62,23 @@ class Ranks:
     @contextmanager
     def together(self) -> Iterator[None]:
         """For work with no messages in it. If it fails on one rank, it fails on all."""
+        mine: BaseException | None = None
         try:
             yield
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:
-            status = getattr(error, "exit_status", MachineError.exit_status)
-            self.gather(
-                [0, str(error)] if isinstance(error, Stopped) else [status, describe(error)]
-            )
-            vars(error)[_SHARED] = True
-            raise
-        for rank, failure in enumerate(self.gather(None)):
-            if failure:
-                status, message = failure
-                kind = InputError if status == InputError.exit_status else MachineError
-                theirs = kind(f"On rank {rank}: {message}") if status else Stopped(message)
-                vars(theirs)[_SHARED] = True
-                raise theirs
+        except (Exception, SystemExit, Stopped) as error:
+            mine = error
+        failures = self.gather(None if mine is None else _as_message(mine))
+        if not any(failures):
+            return
+        rank = max(
+            (r for r, failure in enumerate(failures) if failure), key=lambda r: failures[r][0]
+        )
+        status, text = failures[rank]
+        if mine is None or (isinstance(mine, Stopped) and status):
+            kind = InputError if status == InputError.exit_status else MachineError
+            mine = kind(f"On rank {rank}: {text}") if status else Stopped(text)
+        vars(mine)[_SHARED] = True
+        raise mine
 
     def _exchange(self, message: bytes, length: int) -> list[bytes]:
         received = [torch.empty(length, dtype=torch.uint8) for _ in range(self.size)]
@@ -130,6 +129,13 @@ def _contact() -> Iterator[None]:
             "Another process of the run ended, or was silent for trainer.timeout_minutes. Launch "
             f"the same command again to resume. torch says: {str(error).splitlines()[0]}"
         ) from None
+
+
+def _as_message(error: BaseException) -> tuple[int, str]:
+    """The exit status that it calls for, and its text."""
+    if isinstance(error, Stopped):
+        return 0, str(error)
+    return getattr(error, "exit_status", MachineError.exit_status), describe(error)
 
 
 def _padded(message: bytes, length: int) -> Tensor:

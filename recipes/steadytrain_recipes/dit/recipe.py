@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
 from itertools import islice
@@ -19,6 +20,7 @@ from steadytrain.data import (
     Dataset,
     ImageCorpus,
     Inspection,
+    Problem,
     Problems,
     SplitName,
     corpus_paths,
@@ -90,16 +92,7 @@ class Dit(Recipe[DitConfig]):
     def dataset(self, split: SplitName) -> Dataset | None:
         if (corpus := self._read(split)) is None:
             return None
-        if "images" not in self.assets:
-            self.assets["images"] = asdict(ImageFormat.of(corpus, self.config.data, self.vae))
-            size, colour = self.images.size, "grey" if self.images.channels == 1 else "RGB"
-            log.info(
-                "Images: %d x %d, %s, %d classes", size, size, colour, len(self.images.classes)
-            )
-            if not self.config.model.patch_size:
-                self.assets["patch_size"] = self.config.model.fitting_patch(
-                    self.shape[1], self.shape[0]
-                )
+        self._choose_format(corpus)
         if split == "train" and (fault := self._patch_fault()):
             log.warning("%s", fault)
         data, latents = self.config.data, None
@@ -111,6 +104,11 @@ class Dit(Recipe[DitConfig]):
     def inspect(self, split: SplitName) -> Inspection | None:
         problems = Problems(self.config.data.skip_bad_samples)
         corpus = self._read(split, problems)
+        if corpus and corpus.ids and split == "train":
+            with suppress(InputError):  # `dataset` raises it again, once the files are listed
+                self._choose_format(corpus)
+                if fault := self._patch_fault():
+                    problems.add(Problem("", "large_patch", fault))
         return inspect_images(corpus, problems, split) if corpus else None
 
     def build_model(self) -> nn.Module:
@@ -180,6 +178,17 @@ class Dit(Recipe[DitConfig]):
 
     def next_command(self, run: str) -> list[str]:
         return ["sample", run, "--out", "samples"]
+
+    def _choose_format(self, corpus: ImageCorpus) -> None:
+        """From the first split that a new run reads, which is the training one."""
+        if "images" in self.assets:
+            return
+        self.assets["images"] = asdict(ImageFormat.of(corpus, self.config.data, self.vae))
+        size, colour = self.images.size, "grey" if self.images.channels == 1 else "RGB"
+        log.info("Images: %d x %d, %s, %d classes", size, size, colour, len(self.images.classes))
+        if not self.config.model.patch_size:
+            channels, side, _ = self.shape
+            self.assets["patch_size"] = self.config.model.fitting_patch(side, channels)
 
     def _patch_fault(self) -> str | None:
         model, (channels, size, _) = self.config.model, self.shape
