@@ -43,7 +43,7 @@ def _next_from_workers(items: Iterator[Any], workers: list[BaseProcess]) -> Any:
     def check(*_: object) -> None:
         if dead := next((worker for worker in workers if worker.exitcode), None):
             code = dead.exitcode or 0
-            how = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
+            how = f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
             raise MachineError(
                 f"The data loader's worker {dead.pid} {how}. If memory ran out, lower data.workers "
                 "or data.cache_mb. With data.workers=0, an error in reading shows itself."
@@ -53,6 +53,9 @@ def _next_from_workers(items: Iterator[Any], workers: list[BaseProcess]) -> Any:
         with _on_child_exit(check):  # one that dies while it sends would block the wait for ever
             check()
             return _next(items)
+    except RuntimeError:  # torch may have reworded ours
+        check()
+        raise
     except (OSError, EOFError):  # a batch's memory is fetched from the worker that made it
         wait([worker.sentinel for worker in workers], _GRACE_SECONDS)
         check()

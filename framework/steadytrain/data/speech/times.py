@@ -29,7 +29,7 @@ _TIME_NAME = re.compile(
 _STARTS, _ENDS = {"start", "begin", "onset"}, {"end", "stop", "finish"}
 _SPAN_NAMES = {"timestamp", "timestamps", "time", "times", "span", "interval", "segment"}
 _CLOCK_TIME = re.compile(r"(?:(\d{1,3}):)?(\d{1,2}):(\d{1,2}(?:\.\d+)?)")
-_AMBIGUOUS = re.compile(r"[1-9]\d{0,2},\d{3}|.*:.*")  # where the unit is not seconds
+_AMBIGUOUS = re.compile(r"([1-9]\d{0,2},|[1-9]\d?\.)\d{3}")  # thousands, or a fraction
 
 
 class TimeColumn(NamedTuple):
@@ -158,7 +158,8 @@ def _value(row: Mapping[str, Any], column: TimeColumn | None) -> float | None:
         return None
     value, scale = row[column.name], _UNITS.get(column.unit, 1.0)
     is_seconds = scale == 1 and column.unit not in _SAMPLES
-    if not is_seconds and isinstance(value, str) and _AMBIGUOUS.fullmatch(value):
+    text = value if isinstance(value, str) else ""
+    if not is_seconds and (":" in text or (scale <= 1 and _AMBIGUOUS.fullmatch(text))):
         raise ValueError(
             f"the {column.name} of {value} can be read in two ways. Write digits only."
         )
