@@ -59,9 +59,8 @@ def mark_of(row: Mapping[str, Any], column: SplitColumn | None, file: str | None
     """`file` is given for Hugging Face's metadata, where its first folder may name the split."""
     value = row[column.name] if column else None
     mark = column and _mark(column, "" if value is None else str(value).strip())
-    if file is None or (
-        mark and (mark.kind != UNKNOWN or (mark.value and mark.column.evidence in ("name", "flag")))
-    ):
+    is_stated = mark and mark.value and mark.column.evidence in ("name", "flag")
+    if file is None or is_stated or (mark and mark.kind != UNKNOWN):
         return mark
     folder, slash, _ = file.replace("\\", "/").removeprefix("./").partition("/")
     by_folder = _mark(SplitColumn("", "folders"), folder if slash else "")
@@ -87,29 +86,26 @@ class SplitTally:
         return kind
 
     def kinds_for(self, split: SplitName, problems: Problems) -> set[str]:
-        kinds = set(self._counts)
+        column, kinds = self._column, set(self._counts)
         known = kinds - {UNKNOWN}
-        if not (self._column and self._divides(self._column, known, split)):
-            if (
-                self._column
-                and split == "train"
-                and kinds == known != {"train"}
-                and self._column.evidence == "name"
-            ):
-                problems.notes.append(
-                    f"Every row of {self._table} is marked {min(known)}, and is trained on."
-                )
+        if column is None:
+            return kinds
+        if not self._divides_rows(column, known, split):
+            if column.evidence == "name" and split == "train" and known - {"train"}:
+                note = f"Every row of {self._table} is marked {min(known)}, and is trained on."
+                problems.notes.append(note)
             return kinds
         for value, source in self._unknown.items():
-            problems.add_for_sample(self._not_understood(self._column, value, source))
-        kept: set[str] = {split} if split in known or split == "train" else {_EITHER}
-        if len(known) == 1:  # the user has named this table for the split
-            kept = known if split != "train" else kept
+            problems.add_for_sample(self._not_understood(column, value, source))
+        kept: set[str] = {split}
+        if split != "train" and split not in known:
+            kept = known if len(known) == 1 else {_EITHER}
         count = sum(self._counts[kind] for kind in kept)
         log.info("%s: %d of %d rows are for %s", self._table, count, self._counts.total(), split)
         return kept
 
-    def _divides(self, column: SplitColumn, known: set[str], split: SplitName) -> bool:
+    def _divides_rows(self, column: SplitColumn, known: set[str], split: SplitName) -> bool:
+        """The less a column's name says, the more its values have to."""
         if len(known) > 1:
             return True
         if column.evidence in ("values", "folders") or not self._unknown:
@@ -118,6 +114,7 @@ class SplitTally:
             return bool(known)
         if len(self._unknown) > 1:
             return True
+        # All rows have one strange value. Only the table's own name can show that it means train.
         is_vouched_for = split != "train" or splits_named_in(self._table.name) == {"train"}
         return column.evidence == "name" and "" not in self._unknown and not is_vouched_for
 

@@ -113,14 +113,12 @@ class RunFolder:
         outputs.check(self.config, lambda _: has_config, self._clash(self.config))
         outputs.check(self.weights, lambda _: goes_on, self._clash(self.weights))
         outputs.check(self.path / LOCK_FILE, is_lock_file)
-        if not was_launched:  # a later launch only leaves out a report that it may not write
-            outputs.check(self.report, is_report)
         written = [self.summary, self.metrics, self.events, self.launches]
         written += [self.results / f"{split}.jsonl" for split in ("valid", "test")]
         written += [*self.previews.glob(_OF_A_STEP), *self.path.glob(f"incidents/{_OF_A_STEP}/*")]
-        written += [self.path / "checkpoints" / name for name in ("best", "last")] * (
-            not was_launched
-        )
+        if not was_launched:  # a later launch works around these
+            outputs.check(self.report, is_report)
+            written += [self.path / "checkpoints" / name for name in ("best", "last")]
         for path in written:
             if not (force and path in copies):  # those are set aside
                 outputs.check(path, lambda _: was_launched, self._clash(path))
@@ -142,10 +140,7 @@ class RunFolder:
     def stored_launches(self) -> list[dict[str, Any]]:
         try:
             return read_json(self.launches)["launches"]
-        except (
-            DamagedFile,
-            KeyError,
-        ):  # or absent. They are only a record, which must not stop a resume
+        except (DamagedFile, KeyError):  # they are only a record, and must not stop a resume
             return []
 
     def open(self, config: Config, overrides: Sequence[str], warm_starts: list[Any]) -> None:
