@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from helpers import REPO, read_rows, write_manifest
 from steadytrain import DataConfig, InputError
@@ -93,6 +94,23 @@ def test_seeds_groups_and_datasets_without_keys(caplog):
     assert "may have been trained on" in caplog.text
     with pytest.raises(InputError, match=r"Set data\.valid"):
         split(Named(["one"]), {})
+
+
+def test_a_leak_that_cannot_be_prevented_is_named(caplog):
+    split(Named(NAMES), {"training_samples": 100, "training_data": {"by_position": False}})
+    assert "trained with nothing held out" in caplog.text
+    split(Named(NAMES, groups=[name[13] for name in NAMES]), assets := {})
+    split(Named(NAMES, groups=[name[-1] for name in NAMES]), assets)
+    assert "other speakers or groups. Its batches change, and the held-out" in caplog.text
+
+
+def test_a_list_of_image_folders_in_another_order(cli, tmp_path):
+    for number in range(40):
+        (folder := tmp_path / "ab"[number % 2] / "cat").mkdir(parents=True, exist_ok=True)
+        Image.new("L", (8, 8), 6 * number).save(folder / f"{number // 2}.png")
+    loss = cli.train("dit", "data.train=[a,b]", into="run").summary["metrics"]["valid/loss"]
+    scored = json.loads(cli("eval", "run", "data.train=[b,a]", "--json").out)
+    assert scored["valid/loss"] == pytest.approx(loss, rel=1e-5)
 
 
 @pytest.mark.parametrize("name", ["asr_ctc", "speech_dit"])

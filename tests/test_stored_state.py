@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 import steadytrain
 from helpers import REPO, assert_same, hook, read_rows, write_manifest
@@ -38,6 +39,15 @@ def test_scores_on_other_data_do_not_compete(cli, tones, tmp_path, change):
     run = cli.train("asr_ctc", f"data.valid={valid}", *worse, steps=21, into="run")
     best = 20 if change == "move" else 21
     assert (run.summary["best_step"], linked(run)[0]) == (best, f"step-{best:08d}")
+
+
+def test_nor_do_scores_on_other_files_with_the_same_names(cli):
+    for shade, name in enumerate(["clean", "noisy"]):
+        Path(name, "0").mkdir(parents=True)
+        Image.new("L", (8, 8), shade).save(f"{name}/0/a.png")
+    cli.train("dit", "data.valid=clean", into="run")
+    run = cli.train("dit", "data.valid=noisy", "run.accept_data_change=true", steps=5, into="run")
+    assert "no longer compete for best, because the validation data has changed" in run.err
 
 
 def test_so_too_for_a_run_of_the_first_release(cli):

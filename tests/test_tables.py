@@ -95,14 +95,18 @@ def test_the_key_takes_the_place_of_detection_and_check_shows_its_words(table, c
         ("subset", ["Testing", " TRAIN ", "val"], "1", "2", "0"),
         ("Usage", ["Training", "PublicTest", "validated_dev"], "0", "2", "1"),
         ("Menge", ["test", "train", "valid"], "1", "2", "0"),
+        ("group", ["Train set", "Test set", "Dev set"], "0", "2", "1"),
+        ("official_split", ["test", "train", "dev"], "1", "2", "0"),
         ("subset", ["clean", "other"], "0|1", "0|1", "0|1"),
-        ("topic", ["train", "bus"], "0|1", "0|1", "0|1"),
+        ("topic", ["train", "bus", "train"], "0|1|2", "0|1|2", "0|1|2"),
+        ("notes", ["a train passes", "mic test"], "0|1", "0|1", "0|1"),
+        ("locale", ["tr", "tt"], "0|1", "0|1", "0|1"),
         ("split", ["", ""], "0|1", "0|1", "0|1"),
     ],
 )
 def test_splits(table, column, values, train, valid, test):
     found = [texts(table(rows(column, values), split)) for split in ("train", "valid", "test")]
-    assert ["|".join(sorted(each.split("|"))) for each in found] == [train, valid, test]
+    assert found == [train, valid, test]
 
 
 @pytest.mark.parametrize(
@@ -115,7 +119,12 @@ def test_splits(table, column, values, train, valid, test):
         ("split", ["1", "2"]),
         ("split", ["blind", "blind"]),
         ("set", ["extra", "train"]),
+        ("set", ["tr", "tt"]),
+        ("split_v2", ["0", "1"]),
+        ("group", ["holdout", "train"]),
         ("is_test", ["False", "True"]),
+        ("is_training_clip", ["1", "0"]),
+        ("validation", ["", "x"]),
     ],
 )
 def test_a_value_that_is_not_understood_never_means_train(table, column, values):
@@ -126,6 +135,14 @@ def test_a_value_that_is_not_understood_never_means_train(table, column, values)
         assert texts(table(rows(column, values), skip_bad_samples=True)) == str(
             values.index("train")
         )
+
+
+def test_a_doubtful_column_is_named(table, caplog):
+    assert texts(table(rows("fold", [1, 2]))) == "0|1"
+    assert "The column fold" in caplog.text
+    with pytest.raises(InputError, match="no usable valid"):
+        table(rows("split", ["train", "test"]), "valid")
+    assert "by the column split, 0 of 2 rows are for valid" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -139,6 +156,8 @@ def test_a_value_that_is_not_understood_never_means_train(table, column, values)
         ("segment_start,segment_end", "00:00:00.5,00:00:01.25"),
         ("onset,offset", "0.5,1.25"),
         ("from,to", "0.5,1.25"),
+        ("start_ms,length_ms", "500,750"),
+        ("start_sample,num_samples", "8000,12000"),
         ("start_sample,end_sample,duration", "8000,20000,0.75"),
         ("start_sample,end_sample,start_s,end_s", "1,2,0.5,1.25"),
         ("offset_sec,dur,start_date", "0.5,0.75,2024-01-02"),
@@ -155,6 +174,12 @@ def test_times(table, columns, values):
         ("start_frame,end_frame", "50,125", "start_frame and end_frame"),
         ("vad_begin,vad_end", "0.5,1", "vad_begin and vad_end"),
         ("timestamp", "0.5-1.25", "what times timestamp"),
+        ("stime,etime", "0.5,1", "stime and etime"),
+        ("time_in,time_out", "00:00:00:12,00:00:01:00", "time_in and time_out"),
+        ("start,length", "0.5,1", "times length"),
+        ("beg,end", "0.5,1", "times beg"),
+        ("chunk_start", "0.5", "times chunk_start"),
+        ("start_min,start_sec,end_min,end_sec", "0,0.5,0,1", "two parts of one time"),
         ("start_ms,end", "500,1250", "different units"),
         ("start_ms,end_ms", '500,"1,250"', "two ways"),
     ],
@@ -163,6 +188,35 @@ def test_times_that_cannot_be_read_are_named(table, columns, values, message):
     with pytest.raises(InputError, match=message):
         table(rows(columns, [values]))
     assert table(rows(columns, [values]), ignore_columns=columns.split(","))[0].clip.duration == 2
+
+
+def test_times_under_any_name_are_noticed_by_how_they_cut_a_recording(table):
+    with pytest.raises(InputError, match=r"'data.ignore_columns=\[Anfang,Ende\]'"):
+        table(rows("Anfang,Ende", ["0,1", "1,1.5"]))
+    assert len(table(rows("rater,year", ["1,2020", "2,2020"]))) == 2
+
+
+@pytest.mark.parametrize(
+    ("columns", "values"),
+    [("start_date,end_date", "20240101,20240102"), ("length,num_samples", "11,32000")],
+)
+def test_columns_that_are_no_times(table, columns, values):
+    assert table(rows(columns, [values]))[0].clip.duration == 2
+
+
+def test_times_inside_json_values(table):
+    def read(**row):
+        return table(json.dumps({"audio": "a.wav", "text": "a"} | row), name="m.jsonl")[0].clip
+
+    clip = read(audio={"path": "a.wav", "start": 0.5, "end": 1.25})
+    assert (clip.offset, clip.duration) == (0.5, 0.75)
+    for row, name in [
+        ({"start": {"seconds": 1}}, "start"),
+        ({"offsets": {"from": 500, "to": 1250}}, "offsets"),
+        ({"audio": {"path": "a.wav", "start_frame": 50}}, "start_frame"),
+    ]:
+        with pytest.raises(InputError, match=name):
+            read(**row)
 
 
 @pytest.mark.parametrize("delimiter", "\t,")
@@ -201,10 +255,40 @@ def test_splits_of_images(pictures):
         read_images(folder, "train")
 
 
+def test_folders_that_are_splits_and_folders_that_are_classes(pictures):
+    folder = pictures(
+        *(f"intel/seg_{name}/cat/{name}.png" for name in ("train", "test", "pred")),
+        *(f"kaldi/{name}/{name}.png" for name in ("train", "eval")),
+        *(f"things/{name}/a.png" for name in ("freight_train", "test_tube")),
+    )
+    assert read_images(folder / "intel", "train").ids == ["cat/train.png"]
+    assert read_images(folder / "kaldi", "test").ids == ["eval.png"]
+    assert read_images(folder / "things", "train").labels == ["freight_train", "test_tube"]
+
+
+def test_splits_by_the_folders_in_metadata(pictures):
+    def read(*folders, column="label"):
+        folder = pictures(*(f"{name}/a.png" for name in folders))
+        listed = "".join(f"{name}/a.png,{name}\n" for name in folders)
+        (folder / "metadata.csv").write_text(f"file_name,{column}\n{listed}")
+        return len(read_images(folder, "train").ids)
+
+    assert read("images/train", "images/test") == 1
+    assert read("train", "test_tube", "cat") == 3
+    with pytest.raises(InputError, match="the folder 'holdout'"):
+        read("train", "holdout")
+    for column, folders in [("vehicle", ["train", "bus"]), ("stage", ["egg", "larva"])]:
+        with pytest.raises(InputError, match=f"data.label_column to one of: {column}"):
+            read(*folders, column=column)
+
+
 def test_captions_are_named_as_unused(pictures, cli, caplog):
     folder = pictures("in/cat/a.png", "in/cat/b.png") / "in"
     (folder / "cat/a.txt").write_text("a cat on a mat")
     assert "unused_caption: 1" in cli("check", "recipe=dit", "data.train=in").out
-    (folder / "metadata.csv").write_text("file_name,label,caption\ncat/a.png,cat,a cat\n")
+    (folder / "metadata.jsonl").write_text(
+        '{"file_name": "cat/a.png"}\n{"file_name": "cat/b.png", "blip_caption": "a cat"}\n'
+    )
     read_images(folder, "train")
-    assert "the column caption is not used" in caplog.text
+    assert "the column blip_caption is not used" in caplog.text
+    assert "cat/a.txt" in caplog.text

@@ -68,6 +68,16 @@ def test_each_way_to_open_a_download(cli, tmp_path, download, key):
     )
 
 
+def test_a_model_in_a_subfolder_of_the_download(cli, tmp_path, download):
+    run = download("helper.py", "recipe._target_", "theirs.helper.Dit")
+    (run / "export").mkdir()
+    shutil.copy(run / "model.safetensors", run / "export")
+    assert_refused(cli, tmp_path, ["eval", "theirs/export"])
+    for name in ("model.safetensors", "launches.json"):  # now it is a package with one's runs in it
+        (run / name).unlink(missing_ok=True)
+    assert cli("eval", "theirs/export").status == 0
+
+
 def test_the_opt_in(cli, tmp_path, download):
     download("helper.py", "recipe._target_", "theirs.helper.Dit")
     assert steadytrain.load("theirs", "run.trust_code=true").sample()

@@ -98,7 +98,12 @@ def _no_recipe(settings: Sequence[Override], groups: Mapping[str, list[str]]) ->
     lead = ""
     for override in settings:
         if override.key_or_group == "run.dir":
-            lead = f"{override.value()} holds no run to resume. "
+            is_run = Path(str(override.value()), "config.yaml").is_file()
+            lead = (
+                "Only a single `train` reads the config in run.dir. "
+                if is_run
+                else f"{override.value()} holds no run to resume. "
+            )
         advice = suggest(override.key_or_group, ["recipe", "experiment"])
         if "." not in override.key_or_group and advice.startswith("Did"):
             return f"Unknown config key '{override.key_or_group}'. {advice}"

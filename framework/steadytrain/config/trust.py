@@ -13,6 +13,7 @@ from steadytrain.errors import InputError
 from steadytrain.paths import cache_folder, is_within
 
 _KEYS_THAT_NAME_CODE = ("_target_", "reader")
+_MODEL_FILES = ("model.safetensors", "model.onnx", "launches.json")
 
 
 def refuse_bundled_code(stored: Mapping[str, Any], wanted: Mapping[str, Any], folder: Path) -> None:
@@ -24,10 +25,15 @@ def refuse_bundled_code(stored: Mapping[str, Any], wanted: Mapping[str, Any], fo
         files = [] if module in sys.modules else module_files(module)
         inside = [f for f in files if is_within(f, folder) or is_within(f.parent, folder)]
         if inside and not _is_users_own(inside, folder):
-            raise InputError(
-                f"The stored {key}={name} would run {inside[-1]}, which is inside {folder}. If you "
-                "trust that code, add run.trust_code=true."
-            )
+            place = f"{inside[-1]}, which is inside {folder}"
+        elif not inside and _may_have_come_with(files, folder):
+            place = f"{files[-1]}, whose package {files[0]} also holds this model"
+        else:
+            continue
+        raise InputError(
+            f"The stored {key}={name} would run {place}. If you trust that code, add "
+            "run.trust_code=true."
+        )
 
 
 def remember_own_code(values: Mapping[str, Any]) -> None:
@@ -41,10 +47,20 @@ def remember_own_code(values: Mapping[str, Any]) -> None:
 
 
 def _is_users_own(files: list[Path], folder: Path) -> bool:
-    root = files[0].parent
-    if not is_within(root, folder):  # the folder is itself imported, as a package
+    if not is_within(files[0].parent, folder):  # the folder is itself imported, as a package
         return False
-    is_installed = root not in (Path.cwd(), Path.cwd() / "src")  # as in a .venv beside the weights
+    return _is_installed_or_recorded(files)
+
+
+def _may_have_come_with(files: list[Path], folder: Path) -> bool:
+    """As theirs/helper.py with theirs/export, if `theirs` is a model or a run too."""
+    holders = (package for package in files if is_within(folder, package))
+    is_in_model = any((package / name).is_file() for package in holders for name in _MODEL_FILES)
+    return is_in_model and not _is_installed_or_recorded(files)
+
+
+def _is_installed_or_recorded(files: list[Path]) -> bool:
+    is_installed = files[0].parent not in (Path.cwd(), Path.cwd() / "src")  # as in a .venv
     return is_installed or _record(files[-1]).exists()
 
 

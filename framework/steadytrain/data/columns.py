@@ -33,9 +33,10 @@ def words_in(name: str) -> list[str]:
     return re.findall(r"t10k|[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
-def ignoring(column: str) -> str:
-    """The override that leaves a column unread, ready to paste."""
-    return f"data.ignore_columns={plain_name(column) if not column.isidentifier() else column}"
+def ignoring(*columns: str) -> str:
+    """The override that leaves these columns unread, ready to paste."""
+    names = ",".join(name if name.isidentifier() else plain_name(name) for name in columns)
+    return f"'data.ignore_columns=[{names}]'" if columns[1:] else f"data.ignore_columns={names}"
 
 
 def assign(columns: Sequence[str], roles: Mapping[str, Role], source: str) -> dict[str, str]:

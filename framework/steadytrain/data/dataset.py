@@ -87,6 +87,10 @@ class Dataset(ABC):
         """
         return None
 
+    def sample_file(self, index: int) -> str | None:
+        """Its bytes tell a validation set from one with the same names, such as a noisy copy."""
+        return None
+
     def total_hours(self, indices: np.ndarray) -> float | None:
         """Of these samples, if they have a duration."""
         return None

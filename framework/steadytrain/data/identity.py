@@ -4,11 +4,15 @@ import hashlib
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from steadytrain.data.dataset import LEAST_DISTINCT, Dataset
+
+_FILES_PROBED, _BYTES_PROBED = 16, 2**18
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,17 @@ class Identities:
     def fingerprint(self, indices: np.ndarray | slice = slice(None)) -> str:
         """The same in any order."""
         return f"{int((self.hashes[indices] * (2 * self.contents[indices] + 1)).sum()):016x}"
+
+    def probe(self, dataset: Dataset, indices: np.ndarray) -> str:
+        """A checksum of the starts of a few of the files, the same few in any order."""
+        checksum = 0
+        for index in indices[np.argsort(self.hashes[indices])[:_FILES_PROBED]].tolist():
+            file = Path(dataset.sample_file(index) or "")
+            with suppress(OSError):  # loading names a file that cannot be read
+                if file.is_file():
+                    with file.open("rb") as content:
+                        checksum = zlib.crc32(content.read(_BYTES_PROBED), checksum)
+        return f"{checksum:08x}"
 
     def order(self) -> str:
         return f"{zlib.crc32(self.hashes.tobytes()):08x}"

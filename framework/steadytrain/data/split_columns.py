@@ -6,30 +6,39 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from steadytrain.data.columns import ignoring, plain_name, words_in
-from steadytrain.data.dataset import SplitName, split_named, splits_named_in
+from steadytrain.data.dataset import SplitName, splits_named_in
 from steadytrain.data.problems import Problem, Problems
+from steadytrain.data.split_names import (
+    EVAL,
+    UNKNOWN,
+    are_splits_of_one_corpus,
+    hints_at_split,
+    split_kind,
+)
 
 log = logging.getLogger(__name__)
 
 _SPLIT_NAME = re.compile(
     r"(data|dataset|train(val|valid|dev)?test|trainval)?(splits?|partition)(name|type|set)?"
 )
-_LIKELY_NAME = re.compile(r"(data)?(sub)?set(name|type)?|usage|phase|stage|fold|mode")
-_FLAG_NAME = re.compile(
-    r"(is|in|for)?(train|training|test|eval|holdout|heldout)|is(val|valid|validation)"
+_LIKELY_NAME = re.compile(
+    r"(data)?(sub)?set(name|type)?|usage|phase|stage|fold|mode|.*(split|partition).*"
 )
-_NEGATIONS = {"no", "not", "non", "un", "held", "heldout", "holdout", "exclude", "excluded"}
-# Hugging Face validates on it, and Kaldi tests on it, so it stands for whichever a table lacks.
-_EITHER = "eval"
-UNKNOWN = "unknown"
+_FLAG_NAME = re.compile(r"(is|in|for)?(train|training|test|eval|holdout|heldout)|isval(id)?")
+_FLAG_VALUE = re.compile(r"[01](\.0)?|true|false|yes|no|[tfynx]", re.IGNORECASE)
+_ONE_TERM = re.compile(r"[\w-]+( (set|split|data))?", re.IGNORECASE)
+_MOST_SPLITS = 20
+
+Evidence = Literal["name", "flag", "values", "likely name", "folders"]
+"""What shows that a column holds the split, from the strongest."""
 
 
 class SplitColumn(NamedTuple):
     name: str
-    evidence: Literal["name", "likely name", "flag", "values", "folders"]
+    evidence: Evidence
 
 
 class Mark(NamedTuple):
@@ -40,30 +49,45 @@ class Mark(NamedTuple):
     kind: str
 
 
-def find_split_column(values: Mapping[str, Any]) -> SplitColumn | None:
-    """Among the columns that have no other role, given their first row."""
-    names = {column: plain_name(column) for column in values}
-    likely = [c for c, name in names.items() if _LIKELY_NAME.fullmatch(name)]
-    telling = [c for c, v in values.items() if isinstance(v, str) and split_kind(v) != UNKNOWN]
-    candidates = [
-        *(SplitColumn(c, "name") for c, name in names.items() if _SPLIT_NAME.fullmatch(name)),
-        *(SplitColumn(c, "likely name") for c in likely if c in telling),
-        *(SplitColumn(c, "flag") for c, name in names.items() if _FLAG_NAME.fullmatch(name)),
-        *(SplitColumn(c, "values") for c in telling if re.fullmatch(r"[\w-]+", values[c])),
-        *(SplitColumn(c, "likely name") for c in likely),
+def find_split_column(columns: Mapping[str, list[Any]]) -> SplitColumn | None:
+    """Among the columns that have no other role, given their first values."""
+    found = [
+        SplitColumn(name, evidence)
+        for name, values in columns.items()
+        if (evidence := _evidence(name, set(map(_as_text, values)) - {""}))
     ]
-    return next(iter(candidates), None)
+    found.sort(key=lambda column: not _SPLIT_NAME.fullmatch(plain_name(column.name)))
+    return min(found, key=lambda column: get_args(Evidence).index(column.evidence), default=None)
+
+
+def _evidence(column: str, values: set[str]) -> Evidence | None:
+    name, words = plain_name(column), words_in(column)
+    if _SPLIT_NAME.fullmatch(name):
+        return "name"
+    kinds = set(map(split_kind, values))
+    known, is_hinted = kinds - {UNKNOWN}, any(map(hints_at_split, values))
+    names_a_split = any(split_kind(word) != UNKNOWN or hints_at_split(word) for word in words)
+    is_boolean = values and all(map(_FLAG_VALUE.fullmatch, values))
+    # A plain `valid` more often marks the rows that passed a check.
+    if is_boolean and (names_a_split or _FLAG_NAME.fullmatch(name)) and name != "valid":
+        return "flag"
+    if _LIKELY_NAME.fullmatch(name) and len(values) <= _MOST_SPLITS:
+        is_plain = len(values) > 1 and (is_hinted or "split" in words)
+        return "name" if known or is_plain else "likely name"
+    is_mostly_known = UNKNOWN not in kinds or (
+        len(values) <= _MOST_SPLITS and (len(known) > 1 or is_hinted)
+    )
+    terms = [value for value in values if split_kind(value) != UNKNOWN]
+    return "values" if known and is_mostly_known and all(map(_ONE_TERM.fullmatch, terms)) else None
 
 
 def mark_of(row: Mapping[str, Any], column: SplitColumn | None, file: str | None) -> Mark | None:
-    """`file` is given for Hugging Face's metadata, where its first folder may name the split."""
-    value = row[column.name] if column else None
-    mark = column and _mark(column, "" if value is None else str(value).strip())
+    """`file` is given for Hugging Face's metadata, where one of its folders may name the split."""
+    mark = column and _mark(column, _as_text(row[column.name]))
     is_stated = mark and mark.value and mark.column.evidence in ("name", "flag")
     if file is None or is_stated or (mark and mark.kind != UNKNOWN):
         return mark
-    folder, slash, _ = file.replace("\\", "/").removeprefix("./").partition("/")
-    by_folder = _mark(SplitColumn("", "folders"), folder if slash else "")
+    by_folder = _folder_mark(file.replace("\\", "/").removeprefix("./").rpartition("/")[0])
     return mark if mark and by_folder.kind == UNKNOWN else by_folder
 
 
@@ -73,6 +97,7 @@ class SplitTally:
     def __init__(self, table: Path) -> None:
         self._table, self._counts = table, Counter[str]()
         self._column: SplitColumn | None = None
+        self._split_folders = set[str]()
         self._unknown: dict[str, str] = {}  # each value's first row
 
     def add(self, source: str, mark: Mark | None) -> str:
@@ -81,7 +106,9 @@ class SplitTally:
         self._counts[kind] += 1
         if mark and (self._column is None or kind != UNKNOWN):
             self._column = mark.column
-        if kind == UNKNOWN and len(self._unknown) < 20:
+        if mark and kind != UNKNOWN and mark.column.evidence == "folders":
+            self._split_folders.add(mark.value)
+        if kind == UNKNOWN and len(self._unknown) < _MOST_SPLITS:
             self._unknown.setdefault(mark.value if mark else "", source)
         return kind
 
@@ -94,21 +121,34 @@ class SplitTally:
             if column.evidence == "name" and split == "train" and known - {"train"}:
                 note = f"Every row of {self._table} is marked {min(known)}, and is trained on."
                 problems.notes.append(note)
+            elif column.evidence == "likely name" and len(self._unknown) > 1:
+                problems.notes.append(
+                    f"The column {column.name} of {self._table} names no known split, so every row "
+                    f"is used. {ignoring(column.name)} hides this note."
+                )
             return kinds
         for value, source in self._unknown.items():
             problems.add_for_sample(self._not_understood(column, value, source))
         kept: set[str] = {split}
         if split != "train" and split not in known:
-            kept = known if len(known) == 1 else {_EITHER}
+            kept = known if len(known) == 1 else {EVAL}
         count = sum(self._counts[kind] for kind in kept)
-        log.info("%s: %d of %d rows are for %s", self._table, count, self._counts.total(), split)
+        by = f"the column {column.name}" if column.name else "their folders"
+        outcome = f"{self._table}: by {by}, {count} of {self._counts.total()} rows are for {split}."
+        if column.evidence == "values" or not count:
+            problems.notes.append(outcome)
+        else:
+            log.info("%s", outcome)
         return kept
 
     def _divides_rows(self, column: SplitColumn, known: set[str], split: SplitName) -> bool:
         """The less a column's name says, the more its values have to."""
-        if len(known) > 1:
+        is_hinted = bool(known) and any(map(hints_at_split, self._unknown))
+        if column.evidence == "folders":
+            return is_hinted or are_splits_of_one_corpus(self._split_folders)
+        if len(known) > 1 or is_hinted:
             return True
-        if column.evidence in ("values", "folders") or not self._unknown:
+        if column.evidence == "values" or not self._unknown:
             return False
         if known or column.evidence == "likely name":
             return bool(known)
@@ -135,10 +175,12 @@ def _mark(column: SplitColumn, value: str) -> Mark:
     return Mark(column, value, split_kind(value))
 
 
-def split_kind(value: str) -> str:
-    """Of a name such as train-clean-100: train, valid, test, eval or `UNKNOWN`."""
-    words = set(words_in(value))
-    kinds = {kind for word in words if (kind := split_named(word))}
-    if words & {"eval", "evaluation"} and kinds <= {"train"}:
-        kinds.add(_EITHER)
-    return kinds.pop() if len(kinds) == 1 and not words & _NEGATIONS else UNKNOWN
+@functools.lru_cache(maxsize=1000)
+def _folder_mark(path: str) -> Mark:
+    folders = path.split("/")
+    telling = (name for name in folders if split_kind(name) != UNKNOWN or hints_at_split(name))
+    return _mark(SplitColumn("", "folders"), next(telling, folders[0]))
+
+
+def _as_text(value: Any) -> str:
+    return "" if value is None else str(value).strip()

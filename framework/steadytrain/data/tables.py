@@ -1,6 +1,8 @@
 """Any table with named columns, told by its content: JSON, JSON lines, CSV or TSV."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +15,7 @@ from steadytrain.errors import InputError
 
 Layout = TypeVar("Layout")
 
-_LAYOUTS_REMEMBERED = 1000
+_LAYOUTS_REMEMBERED, _ROWS_AHEAD = 1000, 5000
 
 
 def table_rows(
@@ -36,20 +38,24 @@ def table_rows(
 def with_layouts(
     rows: Iterable[Row | Problem],
     ignored: Iterable[str],
-    layout_of: Callable[[str, dict[str, Any]], Layout],
+    layout_of: Callable[[str, dict[str, list[Any]]], Layout],
 ) -> Iterator[tuple[str, dict[str, Any], Layout] | Problem]:
-    """Each row of JSON may have other columns. `layout_of` sees the first row of each kind."""
+    """Each row of JSON may have other columns. `layout_of` sees each column's first values."""
+    ahead, alike = list(islice(rows := iter(rows), _ROWS_AHEAD)), defaultdict(list)
+    for _, values in (row for row in ahead if not isinstance(row, Problem)):
+        alike[tuple(values)].append(values)
     layouts: dict[tuple[str, ...], Layout] = {}
     left_out = set(map(plain_name, ignored))
-    for row in rows:
+    for row in chain(ahead, rows):
         if isinstance(row, Problem):
             yield row
             continue
         source, values = row
         if (layout := layouts.get(columns := tuple(values))) is None:
             try:
-                kept = {k: v for k, v in values.items() if plain_name(k) not in left_out}
-                layout = layout_of(source, kept)
+                kept = [name for name in columns if plain_name(name) not in left_out]
+                seen = alike.get(columns, [values])
+                layout = layout_of(source, {name: [each[name] for each in seen] for name in kept})
             except InputError as error:
                 if not layouts:  # every row would say the same
                     raise
@@ -60,6 +66,6 @@ def with_layouts(
         yield source, values, layout
 
 
-def plain_columns(values: Mapping[str, Any]) -> list[str]:
+def plain_columns(columns: Mapping[str, list[Any]]) -> list[str]:
     """Beside "text", a list of "words" with their times is no transcript."""
-    return [column for column, value in values.items() if not isinstance(value, list)]
+    return [name for name, values in columns.items() if not isinstance(values[0], list)]

@@ -8,7 +8,7 @@ from typing import Any
 from steadytrain.data.batching import Split
 from steadytrain.data.dataset import Dataset, SplitName
 from steadytrain.data.holding_out import hold_out
-from steadytrain.data.identity import Identities
+from steadytrain.data.identity import Identities, hashed
 from steadytrain.errors import InputError
 from steadytrain.recipe import Recipe
 
@@ -39,12 +39,23 @@ def _of_training_data(
     recipe: Recipe[Any], dataset: Dataset, holds_out: bool
 ) -> dict[SplitName, Split]:
     # A run of release 0.1.0 has only the size. It drew its split and its noise by position.
-    is_old = _SIZE in recipe.assets
+    is_trained = _SIZE in recipe.assets
+    is_old = is_trained and _RECORD not in recipe.assets
     record = recipe.assets.setdefault(_RECORD, {"by_position": is_old, "noise_by_name": not is_old})
     whole, identities = Split.whole(dataset), Identities.of(dataset, record.get("depth"))
-    _note_changes(recipe.assets, len(dataset), identities, holds_out)
+    _note_changes(recipe.assets, dataset, identities, holds_out)
     if not holds_out:
         return {"train": whole}
+    if is_old:
+        log.info(
+            "This run holds out by position, as release 0.1.0 did. That is fair only while "
+            "data.train has the order that it was trained in, and data.valid was never set."
+        )
+    elif is_trained and "held_out" not in record:
+        log.warning(
+            "This model was trained with nothing held out, so it may have seen the samples that "
+            "are held out now. For a fair score, set data.valid."
+        )
     train, valid = hold_out(dataset, identities, recipe.config.data, record)
     return {
         "train": replace(whole, indices=train),
@@ -57,29 +68,37 @@ def _for_scoring(recipe: Recipe[Any], split: Split, identities: Identities | Non
         return split
     is_by_name = recipe.assets.get(_RECORD, {}).get("noise_by_name")
     keys = identities.hashes if is_by_name else None
-    return replace(split, noise_keys=keys, fingerprint=identities.fingerprint(split.indices))
+    probe = identities.probe(split.dataset, split.indices)
+    return replace(
+        split, noise_keys=keys, fingerprint=identities.fingerprint(split.indices) + probe
+    )
 
 
 def _note_changes(
-    assets: dict[str, Any], size: int, identities: Identities | None, holds_out: bool
+    assets: dict[str, Any], dataset: Dataset, identities: Identities | None, holds_out: bool
 ) -> None:
     """Only warnings, because removing a bad sample and resuming is a fair thing to do."""
-    record, now = assets[_RECORD], dict[str, Any]()
+    record, size, now = assets[_RECORD], len(dataset), dict[str, Any]()
     if identities:
         now = {
             "depth": identities.depth,
             "samples": identities.fingerprint(),
             "order": identities.order(),
         }
+        if dataset.groups is not None:
+            now["groups"] = f"{(identities.hashes * hashed(map(str, dataset.groups))).sum():016x}"
     differing = {key for key, value in now.items() if record.get(key, value) != value}
     if (before := assets.get(_SIZE, size)) != size:
         change = f"had {before} samples and now has {size}"
     elif "samples" in differing:
         change = "has as many samples as it had, but some files, transcripts or classes differ"
+    elif "groups" in differing:
+        change = "has the same samples, but some have other speakers or groups"
     else:
         change = "is the same, but in another order" if differing else ""
     if change:
-        is_safe = not holds_out or (identities and not record["by_position"])
+        is_regrouped = "groups" in differing and "samples" not in differing
+        is_safe = not holds_out or (identities and not (record["by_position"] or is_regrouped))
         leak = (
             "" if is_safe else ", and the held-out share may include samples that were trained on"
         )

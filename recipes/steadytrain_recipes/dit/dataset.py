@@ -1,5 +1,6 @@
 """Images as batches that carry their noise, timesteps and dropped labels."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -70,6 +71,7 @@ class ImageDataset(Dataset):
     ) -> None:
         self._corpus, self._images, self._latents = corpus, images, latents
         self._objective, self._config = objective, config
+        self._paths: Sequence[str] = getattr(corpus, "paths", corpus.ids)  # a user's may have none
         self._class_numbers = {name: number for number, name in enumerate(images.classes)}
         self._pixels = MemoryCache(config.cache_mb * is_train)
         self.batch_size = config.batch_size
@@ -83,8 +85,11 @@ class ImageDataset(Dataset):
         return len(self._corpus.ids)
 
     def sample_keys(self) -> Iterator[tuple[str, str]]:
-        names = (name.replace(".gz#", "#") for name in self._corpus.ids)  # IDX may be unpacked
+        names = (name.replace(".gz#", "#") for name in self._paths)  # IDX may be unpacked
         return zip(names, self._corpus.labels, strict=True)
+
+    def sample_file(self, index: int) -> str:
+        return re.sub(r"#\d+$", "", self._paths[index])  # an IDX file, without the row
 
     def prepare(self, device: torch.device) -> None:
         if self._latents:

@@ -16,7 +16,7 @@ from steadytrain.data.images.files import ImageFiles
 from steadytrain.data.images.idx import IdxImages, is_idx
 from steadytrain.data.images.pixels import ImageCorpus
 from steadytrain.data.problems import Inspection, Problem, Problems
-from steadytrain.data.split_columns import UNKNOWN, split_kind
+from steadytrain.data.split_names import EVAL, are_splits_of_one_corpus, split_kind
 from steadytrain.errors import InputError, abridge
 from steadytrain.fields import Names
 from steadytrain.paths import local_path
@@ -79,10 +79,11 @@ def inspect_images(corpus: ImageCorpus, problems: Problems, title: str) -> Inspe
 
 
 class _Joined:
-    def __init__(self, parts: list[ImageCorpus]) -> None:
+    def __init__(self, parts: list[ImageFiles | IdxImages]) -> None:
         self._parts, self._starts = parts, [0, *accumulate(len(part.ids) for part in parts)]
         self.ids: Sequence[str] = [f"{n}/{name}" for n, p in enumerate(parts) for name in p.ids]
         self.labels: Sequence[str] = [label for part in parts for label in part.labels]
+        self.paths = [path for part in parts for path in part.paths]
 
     def file(self, index: int) -> str:
         part, row = self._place(index)
@@ -103,7 +104,7 @@ class _Joined:
 
 def _read(
     source: Path, split: SplitName, config: ImageDataConfig, problems: Problems
-) -> ImageCorpus:
+) -> ImageFiles | IdxImages:
     if config.reader:
         return ImageFiles(
             folders.list_own(config.reader, source, split, config, problems), problems
@@ -132,7 +133,9 @@ def _find(path: Path, split: SplitName, required: bool, has_reader: bool = False
         found = [file for file in idx_files if split in splits_named_in(file.name)]
     elif _are_splits(subfolders):
         found = [folder for folder in subfolders if split_named(folder.name) == split]
-        found = found or [folder for folder in subfolders if split_kind(folder.name) == split]
+        # `eval` never takes the place of a held-out share, which stored runs rely on.
+        for kind in (split, EVAL) if split == "test" else (split,):
+            found = found or [folder for folder in subfolders if split_kind(folder.name) == kind]
     elif len(subfolders) == 1 and not any(map(folders.is_image, children)) and _wraps(*subfolders):
         return _find(subfolders[0], split, required)
     else:
@@ -152,8 +155,8 @@ def _find(path: Path, split: SplitName, required: bool, has_reader: bool = False
 
 def _are_splits(subfolders: list[Path]) -> bool:
     """Beside `car` and `bus` alone, a `train` that holds images is a class."""
-    kinds = {split_kind(folder.name) for folder in subfolders}
-    if "train" in kinds and len(kinds) > 1 and UNKNOWN not in kinds:  # seg_train and seg_test
+    names = [folder.name for folder in subfolders]
+    if "train" in map(split_kind, names) and are_splits_of_one_corpus(names):
         return True
     named = [folder for folder in subfolders if split_named(folder.name)]
     if len(named) != 1:

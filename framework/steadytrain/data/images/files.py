@@ -36,6 +36,7 @@ class ImageFiles:
                 self._rows.append(row)
         self.ids: Sequence[str] = [row.id for row in self._rows]
         self.labels: Sequence[str] = [row.label for row in self._rows]
+        self.paths = [row.path for row in self._rows]
 
     def file(self, index: int) -> str:
         row = self._rows[index]

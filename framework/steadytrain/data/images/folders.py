@@ -1,12 +1,14 @@
 """Folders of images: by class, as kohya names them, flat, or with Hugging Face's metadata."""
 
 import logging
+import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from steadytrain.data.columns import Role, assign, plain_name
+from steadytrain.data.columns import Role, assign, plain_name, words_in
 from steadytrain.data.config import DataConfig
 from steadytrain.data.dataset import SplitName
 from steadytrain.data.images.files import ListedImage
@@ -27,7 +29,7 @@ _SYSTEM_NAMES = {"__macosx", "desktop.ini", "thumbs.db"}
 _KOHYA = re.compile(r"([1-9]\d*)_(.+)")
 _FILE = Role(["filename", "image imagepath imagefile path filepath file img"], required=True)
 _LABEL_NAMES = ["label labels class classname category", "labelname classid target"]
-_CAPTION_NAMES = ["text", "caption", "prompt", "description", "additionalfeature"]
+_CAPTION_WORDS = re.compile(r"\b(text|caption|prompt|description|alt|additional feature)s?\b")
 _CAPTION_SUFFIXES = {".txt", ".caption", ".captions", ".json", ".tags"}
 _UNUSED = "is not used: the model learns from classes, not captions."
 
@@ -47,7 +49,7 @@ def list_folder(folder: Path) -> list[ListedImage | Problem]:
             label = classes.get(names[file].split("/")[0], ONLY_CLASS)
             return ListedImage(str(file), names[file], str(file), label)
         if file.suffix.lower() in _CAPTION_SUFFIXES and file.with_suffix("") in stems:
-            return Problem(str(file), "unused_caption", f"this file {_UNUSED}")
+            return _unused_caption(file)
         return Problem(str(file), "stray_file", "it is not an image in a class, and is left out.")
 
     return list(map(listed, files))
@@ -76,13 +78,18 @@ def list_metadata(
         raise InputError(f"{table} is not an IDX file, or a table with a column named file_name.")
     if not (listed := list(rows)):
         raise InputError(f"{table} lists no images.")
-    source, first = next((row for row in listed if not isinstance(row, Problem)), ("", {}))
-    captions = [c for c in first if plain_name(c) in _CAPTION_NAMES and not label.among([c])]
+    source, columns = "", defaultdict(list)
+    for place, values in (row for row in listed if not isinstance(row, Problem)):
+        source = source or place
+        for name, value in values.items():
+            columns[name].append(value)
+    captions = [name for name in columns if _is_caption(name) and not label.among([name])]
     if captions:
         problems.add(Problem(source, "unused_caption", f"the column {captions[0]} {_UNUSED}"))
-    if list(label_column) == ["none"] or (first and not _has_labels(source, first, label, config)):
+    is_unlabelled = list(label_column) == ["none"]
+    if is_unlabelled or (columns and not _has_labels(source, columns, label, config)):
         del roles["label"]
-    return _of_split(listed, roles, table, split, config, locator, problems)
+    return _with_captions_named(_of_split(listed, roles, table, split, config, locator, problems))
 
 
 def list_own(
@@ -123,13 +130,34 @@ def _class_names(folders: set[str]) -> dict[str, str]:
     return {match[0]: match[2] for match in matches if match}
 
 
-def _has_labels(source: str, values: dict[str, Any], label: Role, config: DataConfig) -> bool:
-    if label.chosen or label.among(values):
+def _is_caption(column: str) -> bool:
+    return bool(_CAPTION_WORDS.search(" ".join(words_in(column))))
+
+
+def _unused_caption(file: Path) -> Problem:
+    return Problem(str(file), "unused_caption", f"this file {_UNUSED}")
+
+
+def _with_captions_named(rows: Iterable[ListedImage | Problem]) -> Iterator[ListedImage | Problem]:
+    for row in rows:
+        yield row
+        if isinstance(row, ListedImage):
+            beside = (Path(row.path).with_suffix(suffix) for suffix in (".txt", ".caption"))
+            yield from map(_unused_caption, filter(os.path.isfile, beside))
+
+
+def _has_labels(
+    source: str, columns: Mapping[str, list[Any]], label: Role, config: DataConfig
+) -> bool:
+    if label.chosen or label.among(columns):
         return True
-    split, unread = find_split_column(values), {"id", "", *map(plain_name, config.ignore_columns)}
-    known = [*_FILE.among(values), *(c for c in values if plain_name(c) in unread)]
-    others = [column for column in values if column not in (*known, split and split.name)]
-    if any(plain_name(column) not in _CAPTION_NAMES for column in others):
+    unread = {"id", "", *map(plain_name, config.ignore_columns)}
+    known = [*_FILE.among(columns), *(name for name in columns if plain_name(name) in unread)]
+    others = [name for name in columns if name not in known]
+    split = find_split_column({name: columns[name] for name in others})
+    if split and split.evidence != "likely name":
+        others.remove(split.name)
+    if not all(map(_is_caption, others)):
         raise InputError(
             f"{source}: no column is named as a class. Set data.label_column to one of: "
             f"{abridge(others, 20)}, or to none to train without classes."
@@ -147,7 +175,9 @@ def _of_split(
     locator: Locator,
     problems: Problems,
 ) -> Iterator[ListedImage | Problem]:
-    def layout_of(source: str, values: dict[str, Any]) -> tuple[dict[str, str], SplitColumn | None]:
+    def layout_of(
+        source: str, values: dict[str, list[Any]]
+    ) -> tuple[dict[str, str], SplitColumn | None]:
         columns = assign(plain_columns(values), roles, source)
         return columns, find_split_column(
             {k: v for k, v in values.items() if k not in columns.values()}

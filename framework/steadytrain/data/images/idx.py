@@ -22,7 +22,7 @@ def is_idx(path: Path) -> bool:
 
 class IdxImages:
     def __init__(self, path: Path) -> None:
-        self._path, self._stamp = str(path), file_stamp(str(path))
+        self._stamp = file_stamp(str(path))
         self._images = _read_array(path, dimensions=3)
         labels_path = _labels_beside(path)
         labels = _read_array(labels_path, dimensions=1)
@@ -33,9 +33,10 @@ class IdxImages:
             )
         self.ids: Sequence[str] = [f"{path.name}#{row}" for row in range(len(labels))]
         self.labels: Sequence[str] = [str(label) for label in labels.tolist()]
+        self.paths = [f"{path}#{row}" for row in range(len(labels))]
 
     def file(self, index: int) -> str:
-        return f"{self._path}#{index}"
+        return self.paths[index]
 
     def stamp(self, index: int) -> str:
         return f"{self._stamp}#{index}"

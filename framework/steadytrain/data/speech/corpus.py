@@ -80,20 +80,20 @@ class _Reader:
         self._config = config
 
     def read(self, split: SplitName) -> list[Chunk]:
-        by_kind: dict[str, list[Chunk]] = defaultdict(list)
+        chunks: list[tuple[Chunk, list[str]]] = []
         lengths: dict[str, list[Problem]] = defaultdict(list)
         tally, count = SplitTally(self._listing), 0
         while rows := list(islice(self._rows, _CHUNK_ROWS)):
-            measured = defaultdict(list)
+            measured, row_kinds = [], []
             for row, clip in self._measured(rows, self._is_thorough or count < ROWS_VERIFIED):
                 kind = tally.add(row.source, row.split)
                 problem, is_kept = self._judge_length(row, clip, split)
                 if problem:
                     lengths[kind].append(problem)
                 if is_kept:
-                    measured[kind].append((row, clip, self._text.normalize(row.text)))
-            for kind, part in measured.items():
-                by_kind[kind].append(Chunk(part))
+                    measured.append((row, clip, self._text.normalize(row.text)))
+                    row_kinds.append(kind)
+            chunks.append((Chunk(measured), row_kinds))
             count += len(rows)
             if self._problems.refusals >= _ENOUGH_REFUSALS and not self._is_thorough:
                 break
@@ -101,7 +101,7 @@ class _Reader:
         kinds = tally.kinds_for(split, self._problems)
         for problem in (p for kind, found in lengths.items() if kind in kinds for p in found):
             self._problems.add_for_sample(problem)
-        return [chunk for kind, chunks in by_kind.items() if kind in kinds for chunk in chunks]
+        return [chunk.only([kind in kinds for kind in found]) for chunk, found in chunks]
 
     def _judge_length(
         self, row: Listed, clip: Clip, split: SplitName

@@ -28,6 +28,9 @@ class SpeechDataset(Dataset):
     def sample_keys(self) -> Iterable[tuple[str, str]]:
         return self.utterances.sample_keys()
 
+    def sample_file(self, index: int) -> str:
+        return str(self.utterances[index].clip.path)
+
     def total_hours(self, indices: np.ndarray) -> float:
         return float(self.utterances.seconds[indices].sum()) / 3600
 

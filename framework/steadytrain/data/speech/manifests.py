@@ -1,5 +1,6 @@
 """Tables with an audio and a text column: NeMo, SpeechBrain, Common Voice, Hugging Face."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -7,7 +8,8 @@ from steadytrain.data.columns import Role, assign
 from steadytrain.data.json_rows import Row
 from steadytrain.data.problems import Problem, bad_row
 from steadytrain.data.speech.config import SpeechDataConfig
-from steadytrain.data.speech.times import TimeColumn, Times, find_times, shown
+from steadytrain.data.speech.times import Times, find_times, shown
+from steadytrain.data.speech.unread_times import refuse_unread_times
 from steadytrain.data.speech.utterances import Listed
 from steadytrain.data.split_columns import SplitColumn, find_split_column, mark_of
 from steadytrain.data.tables import plain_columns, with_layouts
@@ -21,7 +23,6 @@ _TEXT_NAMES = [
     "text transcript transcription sentence wrd words",
     "trans label txt normalizedtext rawtext target targettext tgttext caption utterance",
 ]
-_INNER_TIMES = Times(TimeColumn("start", "start", ""), TimeColumn("stop", "stop", ""))
 
 
 class _Layout(NamedTuple):
@@ -42,10 +43,16 @@ def speech_roles(config: SpeechDataConfig) -> dict[str, Role]:
 def read_manifest(
     rows: Iterable[Row | Problem], config: SpeechDataConfig, splits_by_folder: bool = False
 ) -> Iterator[Listed | Problem]:
-    def layout_of(source: str, values: dict[str, Any]) -> _Layout:
+    def layout_of(source: str, values: dict[str, list[Any]]) -> _Layout:
         columns = assign(plain_columns(values), speech_roles(config), source)
-        others = {name: value for name, value in values.items() if name not in columns.values()}
-        return _Layout(columns, find_times(source, others), find_split_column(others))
+        others = {name: seen for name, seen in values.items() if name not in columns.values()}
+        times = find_times(source, {name: seen[0] for name, seen in others.items()})
+        files = values[columns["audio"]]
+        refuse_unread_times(source, times, others, files)
+        if isinstance(files[0], dict):
+            inner = {name: [value] for name, value in files[0].items()}
+            refuse_unread_times(source, find_times(source, files[0]), inner, [])
+        return _Layout(columns, times, find_split_column(others))
 
     for row in with_layouts(rows, config.ignore_columns, layout_of):
         if isinstance(row, Problem):
@@ -61,9 +68,9 @@ def _listed(source: str, row: dict[str, Any], layout: _Layout, splits_by_folder:
     columns, times, split = layout
     audio = row[columns["audio"]]
     if type(audio) is dict:  # Hugging Face's {"path"}, or SpeechBrain's {"file", "start", "stop"}
-        if "start" in audio or "stop" in audio:
-            times = _INNER_TIMES._replace(duration=times.duration)
-            row = row | {key: audio.get(key) for key in ("start", "stop")}
+        if (inner := _inner_times(tuple(audio))).start or inner.end:
+            times = inner._replace(duration=inner.duration or times.duration)
+            row = row | {column.name: audio[column.name] for column in inner if column}
         audio = audio.get("path") or audio.get("file")
     audio, text = _text(audio, "audio path"), _text(row[columns["text"]], "text")
     if not audio:
@@ -85,6 +92,11 @@ def _listed(source: str, row: dict[str, Any], layout: _Layout, splits_by_folder:
         None,
         mark_of(row, split, audio if splits_by_folder else None),
     )
+
+
+@functools.lru_cache(maxsize=100)
+def _inner_times(keys: tuple[str, ...]) -> Times:
+    return find_times("the audio", dict.fromkeys(keys))
 
 
 def _text(value: Any, name: str) -> str:

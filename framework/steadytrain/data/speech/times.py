@@ -6,13 +6,13 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from steadytrain.data.columns import ignoring, plain_name, words_in
+from steadytrain.data.columns import ignoring, plain_name
 from steadytrain.errors import InputError
 
 _ROLES = {
     "start": ["offset", "start", "begin", "onset", "from", "tmin", "xmin", "t0"],
     "end": ["stop", "end", "finish", "to", "tmax", "xmax", "t1"],
-    "duration": ["duration", "dur", ""],
+    "duration": ["duration", "dur", "length", "len", "num", ""],
 }
 """The first name wins. A unit alone, such as `seconds`, names a duration."""
 _UNITS = {
@@ -26,8 +26,6 @@ _TIME_NAME = re.compile(
     rf"(?P<word>{'|'.join(word for words in _ROLES.values() for word in words)})"
     rf"(?P<tail>timestamp|time|ts|at|offset)?(?:in)?(?P<unit>{'|'.join([*_UNITS, *_SAMPLES])})?"
 )
-_STARTS, _ENDS = {"start", "begin", "onset"}, {"end", "stop", "finish"}
-_SPAN_NAMES = {"timestamp", "timestamps", "time", "times", "span", "interval", "segment"}
 _CLOCK_TIME = re.compile(r"(?:(\d{1,3}):)?(\d{1,2}):(\d{1,2}(?:\.\d+)?)")
 _AMBIGUOUS = re.compile(r"([1-9]\d{0,2},|[1-9]\d?\.)\d{3}")  # thousands, or a fraction
 
@@ -75,12 +73,15 @@ def find_times(source: str, values: Mapping[str, Any]) -> Times:
     for first, second in (("from", "to"), ("t0", "t1"), ("tmin", "tmax"), ("xmin", "xmax")):
         if (first in words) != (second in words):  # alone, either may be anything
             named = [column for column in named if column.word not in (first, second)]
+    for role in _ROLES:
+        alike = [column for column in named if roles[column.word] == role]
+        if len(alike) > 1 and any(_UNITS.get(column.unit) == 60 for column in alike):
+            raise InputError(
+                f"{source}: {alike[0].name} and {alike[1].name} may be two parts of one time. "
+                f"Write it in one column, or set {ignoring(alike[0].name)}."
+            )
     ranked = sorted(named, key=lambda c: (c.unit in _SAMPLES, list(roles).index(c.word)))
     times = Times(*(next((c for c in ranked if roles[c.word] == r), None) for r in Times._fields))
-    if not (times.start and (times.end or times.duration)):
-        _refuse_unread(
-            source, {k: v for k, v in values.items() if k not in [c.name for c in named]}
-        )
     return _with_units_agreed(source, times)
 
 
@@ -88,7 +89,7 @@ def seconds(value: Any, name: str, unit: str = "seconds") -> float | None:
     """Also with a decimal comma, or as a clock time."""
     if value is None or value == "":
         return None
-    number = value if type(value) is float else _number(str(value).strip())
+    number = value if type(value) is float else as_number(str(value).strip())
     if not 0 <= number < 1e12:
         raise ValueError(f"the {name} should be {unit}, such as 1.5, not {shown(value)}.")
     return number
@@ -100,10 +101,12 @@ def shown(value: Any) -> str:
 
 def _time_column(name: str, value: Any) -> TimeColumn | None:
     match = _TIME_NAME.fullmatch(plain_name(name))
-    if not match or isinstance(value, list | dict):
+    if not match or isinstance(value, list):
         return None
     word, unit = match["word"], "samples" if match["lead"] == "sample" else match["unit"] or ""
     if not word and (match["lead"] or match["tail"] or not unit.startswith("sec")):
+        return None
+    if word in ("length", "len", "num") and not unit:  # it may be the text's
         return None
     # A bad value under a usual name is reported. Under another, it shows that this is no time.
     is_usual = word in ("offset", "start", "begin", "stop", "end", "duration")
@@ -128,29 +131,8 @@ def _with_units_agreed(source: str, times: Times) -> Times:
     return Times(start, end, duration)
 
 
-def _refuse_unread(source: str, values: Mapping[str, Any]) -> None:
-    """Times that are not read would give each transcript the whole recording."""
-    timed = [name for name, value in values.items() if _could_be_time(value)]
-    starts, ends = ([n for n in timed if kind & set(words_in(n))] for kind in (_STARTS, _ENDS))
-    spans = [name for name, v in values.items() if plain_name(name) in _SPAN_NAMES and _is_span(v)]
-    if names := ([starts[0], ends[0]] if starts and ends else spans[:1]):
-        raise InputError(
-            f"{source}: cannot tell what times {' and '.join(names)} give. Write them as start and "
-            "end in seconds, as start_ms and end_ms, or as start_sample and end_sample. If each "
-            f"file holds one utterance, set {ignoring(names[0])}."
-        )
-
-
-def _is_span(value: Any) -> bool:
-    if isinstance(value, str):
-        value = re.split(r"\s*(?:-->|-|, )\s*", value.strip("[]() "))
-    if isinstance(value, dict):
-        return bool(_STARTS & value.keys())
-    return isinstance(value, list) and len(value) == 2 and all(map(_could_be_time, value))
-
-
 def _could_be_time(value: Any) -> bool:
-    return value is None or value == "" or 0 <= _number(str(value).strip()) < 1e9
+    return value is None or value == "" or 0 <= as_number(str(value).strip()) < 1e9
 
 
 def _value(row: Mapping[str, Any], column: TimeColumn | None) -> float | None:
@@ -170,7 +152,8 @@ def _value(row: Mapping[str, Any], column: TimeColumn | None) -> float | None:
     return number and number * scale
 
 
-def _number(text: str) -> float:
+def as_number(text: str) -> float:
+    """Also of a clock time. NaN if it is neither."""
     if clock := _CLOCK_TIME.fullmatch(text := text.replace(",", ".")):
         return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3])
     try:

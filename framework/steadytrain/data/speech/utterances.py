@@ -1,9 +1,11 @@
 """What readers list, and the checked utterances that come of it."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -110,6 +112,16 @@ class Chunk:
                 for field in (row.id, row.source, row.speaker, clip.path, clip.kind, clip.recipe)
             ]
         )
+
+    def only(self, kept: list[bool]) -> "Chunk":
+        if all(kept):
+            return self
+        part = copy.copy(self)
+        part.texts = _Strings(list(compress(self.texts.all(), kept)))
+        part._fields = _Strings(list(compress(self._fields.all(), np.repeat(kept, 6))))
+        part.seconds, part._offsets = self.seconds[kept], self._offsets[kept]
+        part._channels = self._channels[kept]
+        return part
 
     def ids(self) -> list[str]:
         return self._fields.all()[::6]

@@ -1,0 +1,43 @@
+"""What the name of a folder, or a value in a table, says of a split."""
+
+from collections.abc import Iterable
+
+from steadytrain.data.columns import words_in
+from steadytrain.data.dataset import split_named
+
+EVAL = "eval"
+"""Hugging Face validates on it, and Kaldi tests on it, so it stands for whichever is lacking."""
+UNKNOWN = "unknown"
+
+_EVAL_WORDS = {"eval", "evaluation"}
+_NEGATIONS = {"no", "not", "non", "un", "held", "heldout", "holdout", "exclude", "excluded"}
+_QUALIFIERS = {"set", "data", "dataset", "split", "clean", "other", "public", "private"}
+_QUALIFIERS |= {"image", "images", "img", "imgs", "audio", "wav", "wavs", "clips", "files"}
+_UNCLEAR_SPLITS = {"holdout", "heldout", "unseen", "blind", "trn", "tst", "tr", "tt", "trainval"}
+
+
+def split_kind(name: str) -> str:
+    """Of a name such as train-clean-100: train, valid, test, `EVAL` or `UNKNOWN`."""
+    words = set(words_in(name))
+    kinds = {kind for word in words if (kind := split_named(word))}
+    if words & _EVAL_WORDS and kinds <= {"train"}:
+        kinds.add(EVAL)
+    return kinds.pop() if len(kinds) == 1 and not words & _NEGATIONS else UNKNOWN
+
+
+def hints_at_split(name: str) -> bool:
+    """It suggests that there are splits, but is too unclear to be read as one."""
+    return _subject(name) in _UNCLEAR_SPLITS
+
+
+def are_splits_of_one_corpus(names: Iterable[str]) -> bool:
+    """seg_train and seg_test are. The classes freight_train and test_tube are not."""
+    kinds: dict[str, set[str]] = {}
+    for name in names:
+        kinds.setdefault(_subject(name), set()).add(split_kind(name))
+    return any(len(found - {UNKNOWN}) > 1 for found in kinds.values())
+
+
+def _subject(name: str) -> str:
+    words = (word for word in words_in(name) if not split_named(word))
+    return "".join(word for word in words if word not in _QUALIFIERS | _EVAL_WORDS)
