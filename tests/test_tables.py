@@ -123,6 +123,7 @@ def test_splits(table, column, values, train, valid, test):
         ("split_v2", ["0", "1"]),
         ("group", ["holdout", "train"]),
         ("is_test", ["False", "True"]),
+        ("is_test", ["nein", "ja"]),
         ("is_training_clip", ["1", "0"]),
         ("validation", ["", "x"]),
     ],

@@ -27,7 +27,9 @@ _SPLIT_NAME = re.compile(
 _LIKELY_NAME = re.compile(
     r"(data)?(sub)?set(name|type)?|usage|phase|stage|fold|mode|.*(split|partition).*"
 )
-_FLAG_NAME = re.compile(r"(is|in|for)?(train|training|test|eval|holdout|heldout)|isval(id)?")
+_FLAG_NAME = re.compile(
+    r"(is|in|for)?(train|training|test|eval|holdout|heldout)|is(val|valid|validation)"
+)
 _FLAG_VALUE = re.compile(r"[01](\.0)?|true|false|yes|no|[tfynx]", re.IGNORECASE)
 _ONE_TERM = re.compile(r"[\w-]+( (set|split|data))?", re.IGNORECASE)
 _MOST_SPLITS = 20
@@ -69,7 +71,7 @@ def _evidence(column: str, values: set[str]) -> Evidence | None:
     names_a_split = any(split_kind(word) != UNKNOWN or hints_at_split(word) for word in words)
     is_boolean = values and all(map(_FLAG_VALUE.fullmatch, values))
     # A plain `valid` more often marks the rows that passed a check.
-    if is_boolean and (names_a_split or _FLAG_NAME.fullmatch(name)) and name != "valid":
+    if _FLAG_NAME.fullmatch(name) or (is_boolean and names_a_split and name != "valid"):
         return "flag"
     if _LIKELY_NAME.fullmatch(name) and len(values) <= _MOST_SPLITS:
         is_plain = len(values) > 1 and (is_hinted or "split" in words)
