@@ -58,16 +58,21 @@ def find_split_column(columns: Mapping[str, list[Any]]) -> SplitColumn | None:
         for name, values in columns.items()
         if (evidence := _evidence(name, set(map(_as_text, values)) - {""}))
     ]
-    found.sort(key=lambda column: not _SPLIT_NAME.fullmatch(plain_name(column.name)))
-    return min(found, key=lambda column: get_args(Evidence).index(column.evidence), default=None)
+    return min(found, key=_rank, default=None)
+
+
+def _rank(column: SplitColumn) -> tuple[int, bool]:
+    """Where the evidence is equal, `split` comes before `subset`."""
+    has_usual_name = _SPLIT_NAME.fullmatch(plain_name(column.name))
+    return get_args(Evidence).index(column.evidence), not has_usual_name
 
 
 def _evidence(column: str, values: set[str]) -> Evidence | None:
     name, words = plain_name(column), words_in(column)
     if _SPLIT_NAME.fullmatch(name):
         return "name"
-    kinds = set(map(split_kind, values))
-    known, is_hinted = kinds - {UNKNOWN}, any(map(hints_at_split, values))
+    telling = {value: kind for value in values if (kind := split_kind(value)) != UNKNOWN}
+    known, is_hinted = set(telling.values()), any(map(hints_at_split, values))
     names_a_split = any(split_kind(word) != UNKNOWN or hints_at_split(word) for word in words)
     is_boolean = values and all(map(_FLAG_VALUE.fullmatch, values))
     # A plain `valid` more often marks the rows that passed a check.
@@ -76,11 +81,11 @@ def _evidence(column: str, values: set[str]) -> Evidence | None:
     if _LIKELY_NAME.fullmatch(name) and len(values) <= _MOST_SPLITS:
         is_plain = len(values) > 1 and (is_hinted or "split" in words)
         return "name" if known or is_plain else "likely name"
-    is_mostly_known = UNKNOWN not in kinds or (
+    is_mostly_known = len(telling) == len(values) or (
         len(values) <= _MOST_SPLITS and (len(known) > 1 or is_hinted)
     )
-    terms = [value for value in values if split_kind(value) != UNKNOWN]
-    return "values" if known and is_mostly_known and all(map(_ONE_TERM.fullmatch, terms)) else None
+    are_terms = all(map(_ONE_TERM.fullmatch, telling))
+    return "values" if known and is_mostly_known and are_terms else None
 
 
 def mark_of(row: Mapping[str, Any], column: SplitColumn | None, file: str | None) -> Mark | None:

@@ -39,5 +39,5 @@ def are_splits_of_one_corpus(names: Iterable[str]) -> bool:
 
 
 def _subject(name: str) -> str:
-    words = (word for word in words_in(name) if not split_named(word))
-    return "".join(word for word in words if word not in _QUALIFIERS | _EVAL_WORDS)
+    words = (word for word in words_in(name) if not (split_named(word) or word in _EVAL_WORDS))
+    return "".join(word for word in words if word not in _QUALIFIERS)

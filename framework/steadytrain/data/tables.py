@@ -45,13 +45,17 @@ def with_layouts(
     for _, values in (row for row in ahead if not isinstance(row, Problem)):
         alike[tuple(values)].append(values)
     layouts: dict[tuple[str, ...], Layout] = {}
+    faults: dict[tuple[str, ...], str] = {}
     left_out = set(map(plain_name, ignored))
     for row in chain(ahead, rows):
         if isinstance(row, Problem):
             yield row
             continue
         source, values = row
-        if (layout := layouts.get(columns := tuple(values))) is None:
+        if (columns := tuple(values)) in faults:
+            yield bad_row(source, faults[columns])
+            continue
+        if (layout := layouts.get(columns)) is None:
             try:
                 kept = [name for name in columns if plain_name(name) not in left_out]
                 seen = alike.get(columns, [values])
@@ -59,7 +63,10 @@ def with_layouts(
             except InputError as error:
                 if not layouts:  # every row would say the same
                     raise
-                yield bad_row(source, str(error).removeprefix(f"{source}: "))
+                fault = str(error).removeprefix(f"{source}: ")
+                if columns in alike:  # each such row would be judged by the same values
+                    faults[columns] = fault
+                yield bad_row(source, fault)
                 continue
             if len(layouts) < _LAYOUTS_REMEMBERED:
                 layouts[columns] = layout
