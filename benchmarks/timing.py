@@ -7,6 +7,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from steadytrain.config.compose import compose
 from steadytrain.data import Batch
 from steadytrain.data.loading import Loader, Position
 from steadytrain.recipe import load_recipe
+from steadytrain.stability.backends import without_cudnn_attention
 from steadytrain.training.device import pick_device
 from steadytrain.training.placement import Placement
 from steadytrain.training.splits import load_splits
@@ -42,7 +44,8 @@ class Setup:
         return [load.micro_batches for load in itertools.islice(stream, WARM_UP + count)]
 
     def step(self, micro_batches: list[Batch]) -> None:
-        result = self.stepper(micro_batches, 1)
+        with without_cudnn_attention() if self._split.dataset.sizes is not None else nullcontext():
+            result = self.stepper(micro_batches, 1)
         assert result.updated, result.fault
 
 

@@ -85,10 +85,9 @@ def test_the_real_compiler_on_a_gpu(cli, recipe, precision):
 
 
 @pytest.mark.gpu
-def test_tf32_rounds_the_products_of_an_fp32_run(cli, request):
+def test_tf32_rounds_the_products_of_an_fp32_run(cli):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this GPU has no TF32")
-    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     exact, rounded = (
         first_gradient(cli, "dit", "trainer.device=cuda", f"trainer.tf32={is_on}")
         for is_on in (False, True)

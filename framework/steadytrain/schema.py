@@ -57,7 +57,7 @@ class TrainerConfig(Section):
     precision: Precision = "fp32"
     """What you ask for is what runs, on a CPU too. Weights stay fp32."""
     tf32: bool = False
-    """On CUDA, let fp32 matrix products round their operands to TF32's 10-bit mantissa."""
+    """On CUDA, let fp32 matmuls and convolutions round their operands to TF32's 10-bit mantissa."""
     device: str = "auto"
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
     accumulate: PositiveInt = 1

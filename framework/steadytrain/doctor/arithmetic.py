@@ -5,11 +5,14 @@ This acts below autograd, which therefore saves the stored weights, and never a 
 
 import math
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from steadytrain.doctor.tensors import with_same_strides
 from steadytrain.stability.precision import HALF_DTYPES, call_rounded, call_widened, widen
 
 _aten = torch.ops.aten
@@ -34,9 +37,13 @@ class Arithmetic:
             return func(*args, **kwargs)
         if getattr(func, "overloadpacket", None) in _LOOKUPS:
             return widen(func(*args, **kwargs))
-        if not (self._digits_of and _is_matmul(func)):
-            return call_widened(func, args, kwargs)
-        result = call_widened(func, args, kwargs, self._rounded)
+        rounds = self._digits_of and _is_matmul(func)
+        wide: Callable[[Tensor], Tensor] = self._rounded if rounds else widen
+        if is_fused_attention(func):
+            wide = partial(with_same_strides, wide)
+        result = call_widened(func, args, kwargs, wide)
+        if not rounds:
+            return result
         if isinstance(result, Tensor):
             return self._rounded(result)
         return (result[0] if result[0] is None else self._rounded(result[0]), *result[1:])
@@ -67,11 +74,16 @@ class MatmulFlops:
         elif packet is _aten.convolution:
             positions = args[0] if args[6] else result  # a transposed one spreads each input
             self._by_dtype[result.dtype] += positions.numel() * args[1][0].numel()
-        elif packet.__name__.startswith("_scaled_dot_product") and not args[0].is_nested:
+        elif is_fused_attention(func) and not args[0].is_nested:
             self._by_dtype[args[0].dtype] += 2 * args[0].numel() * args[1].shape[-2]
+
+
+def is_fused_attention(func: Any) -> bool:
+    """Forward or backward."""
+    return func.__name__.startswith("_scaled_dot_product")
 
 
 def _is_matmul(func: Any) -> bool:
     name = func.overloadpacket.__name__
-    is_attention = name.startswith("_scaled_dot_product") and "backward" not in name
+    is_attention = is_fused_attention(func) and "backward" not in name
     return is_attention or func.overloadpacket in _FIRST_FACTOR or name.startswith("convolution")

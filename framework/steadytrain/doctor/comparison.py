@@ -24,7 +24,7 @@ def silent_fault(
     if finding := absorbed_overflow(outcome, reference):
         return finding
     exact = _module_outputs(replay, lambda: replay(in_fp32=True))
-    for call, output in _module_outputs(replay, lambda: replay(cure)).items():
+    for call, output in _module_outputs(replay, lambda: replay(cure, only_compared=True)).items():
         if call in exact and exact[call].shape == output.shape:
             expected, found = (t.nan_to_num(0, 0, 0).double() for t in (exact[call], output))
             if (found - expected).norm() > _BEYOND_ROUNDING * expected.norm():

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steadytrain.doctor.arithmetic import is_fused_attention
 from steadytrain.doctor.case import Part
 
 _DRAWS = {
@@ -23,6 +24,10 @@ class RandomTape:
         self._draws: dict[tuple[int, Any, int], Tensor] = {}
         self._seen: Counter[Any] = Counter()
         self._generators: dict[torch.Generator, Tensor] = {}
+        self.met_attention_dropout = False
+        """Fused attention draws inside its kernel, where no tape can reach."""
+        self.attention_dropout = True
+        """False switches that dropout off."""
 
     def start(self, part: Part) -> None:
         self._part = part
@@ -38,6 +43,8 @@ class RandomTape:
         generator = kwargs.get("generator")
         if generator is not None and generator not in self._generators:
             self._generators[generator] = generator.get_state()
+        if is_fused_attention(func):
+            args = self._attention_arguments(func, args)
         result = run(func, args, kwargs)
         name = func.overloadpacket.__name__
         if name not in _DRAWS:
@@ -52,6 +59,15 @@ class RandomTape:
             if name == "native_dropout" and args[2] is not False and args[1] < 1:
                 result[0].copy_(args[0] * drawn / (1 - args[1]))
         return result
+
+    def _attention_arguments(self, func: Any, args: Any) -> Any:
+        given = dict(
+            zip((argument.name for argument in func._schema.arguments), args, strict=False)
+        )
+        if not given.get("dropout_p"):
+            return args
+        self.met_attention_dropout = True
+        return args if self.attention_dropout else tuple((given | {"dropout_p": 0.0}).values())
 
     def _fitted(self, recorded: Tensor, drawn: Tensor) -> Tensor | None:
         size, kept = self._part.size, self._part.kept

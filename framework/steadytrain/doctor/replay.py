@@ -6,7 +6,7 @@ import sys
 import textwrap
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from steadytrain.doctor.arithmetic import Arithmetic, MatmulFlops
+from steadytrain.doctor.arithmetic import Arithmetic, MatmulFlops, is_fused_attention
 from steadytrain.doctor.budget import Budget, OutOfBudget
 from steadytrain.doctor.case import Case, Part
 from steadytrain.doctor.cures import Cure, as_overrides, trying
@@ -29,6 +29,7 @@ from steadytrain.doctor.randomness import RandomTape
 from steadytrain.doctor.trace import Tracer
 from steadytrain.errors import InputError, is_out_of_memory
 from steadytrain.seeding import seed_torch
+from steadytrain.stability.backends import true_fp32
 from steadytrain.stability.buffers import BufferSnapshot
 from steadytrain.stability.nested import leaves_of, map_tensors
 from steadytrain.stability.precision import DTYPES, autocast, is_emulated, widen
@@ -93,19 +94,41 @@ class Replayer:
         rounded: bool = False,
         loss_scale: float = 1.0,
         traced: bool = False,
+        only_compared: bool = False,
     ) -> Outcome:
-        """`rounded` gives an fp32 replay's matmuls the digits of the step's precision."""
+        """`rounded` gives an fp32 replay's matmuls the digits of the step's precision.
+
+        Results in two precisions compare only under the same dropout. So if fused attention draws
+        its own, a replay that is finite as the step ran it is taken again without that dropout.
+        One that is `only_compared` leaves out the first of the two.
+        """
         self.budget.spend()
-        case, outcome = self.case, Outcome(loss_scale)
+        case = self.case
         emulates = is_emulated(case.device, case.precision)
         arithmetic = Arithmetic(emulates, in_fp32, DTYPES[case.precision] if rounded else None)
-        try:
+
+        def run(traced: bool, attention_dropout: bool) -> Outcome:
+            outcome, self._tape.attention_dropout = Outcome(loss_scale), attention_dropout
             self._replay(cure or {}, rows, arithmetic, traced, outcome)
+            return outcome
+
+        try:
+            if self._differs_by_kernel and (in_fp32 or only_compared):
+                return run(traced, attention_dropout=False)
+            exact = run(traced, attention_dropout=True)
+            if not (self._differs_by_kernel and exact.is_finite):
+                return exact
+            exact.gradients.clear()
+            compared = run(False, attention_dropout=False)
+            return replace(compared, tracer=exact.tracer, flops=exact.flops)
         except Exception as error:
             if is_out_of_memory(error):
                 raise OutOfBudget("memory") from None
             raise
-        return outcome
+
+    @property
+    def _differs_by_kernel(self) -> bool:
+        return self._tape.met_attention_dropout and self.case.precision != "fp32"
 
     def if_possible(
         self, cure: Cure | None = None, rows: list[int] | None = None, **options: Any
@@ -136,6 +159,10 @@ class Replayer:
         case, model = self.case, self.case.model
         with ExitStack() as stack:
             stack.enter_context(model_kept(model, case.device, arithmetic.in_fp32))
+            # On CUDA's own backward thread, checkpointing would number autograd's nodes afresh.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            if arithmetic.in_fp32:
+                stack.enter_context(true_fp32())
             stack.callback(self._tape.restore_generators)
             buffers, backups = BufferSnapshot(model.named_modules()), WeightBackups(model)
             stack.callback(buffers.restore)
@@ -207,7 +234,7 @@ class _ReplayMode(TorchDispatchMode):
         return result
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if torch.Tag.nondeterministic_seeded in func.tags:
+        if torch.Tag.nondeterministic_seeded in func.tags or is_fused_attention(func):
             return self._tape.call(self._arithmetic.call, func, args, kwargs)
         return self._arithmetic.call(func, args, kwargs)
 

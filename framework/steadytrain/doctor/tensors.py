@@ -1,6 +1,7 @@
 """Small questions about a tensor's values."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +20,15 @@ def float_tensors(value: Any) -> list[Tensor]:
         and not tensor.is_nested
         and tensor.numel()
     ]
+
+
+def with_same_strides(change: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """For a `change` of each value by itself. Fused attention refuses a mask with other strides."""
+    if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
+        return change(tensor)
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    span = 1 + sum((size - 1) * stride for size, stride in steps)
+    return change(tensor.as_strided([span], [1])).as_strided(tensor.shape, tensor.stride())
 
 
 def extremes(tensor: Tensor) -> tuple[float, float]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from steadytrain.doctor import tensors
+from steadytrain.doctor.arithmetic import is_fused_attention
 from steadytrain.doctor.batches import named_tensors
 from steadytrain.doctor.case import Part
 from steadytrain.doctor.findings import Finding, ctc_shortfalls, spoiled_rows
@@ -160,11 +161,13 @@ def _rerun(call: _Call, func: Any, inputs: Any, index: int) -> Callable[[Tensor 
     def count_with_only(spared: Tensor | None) -> int:
         """The non-finite outputs, if every input but `spared` is made finite."""
 
-        def mended(tensor: Tensor) -> Tensor:
+        def copied(tensor: Tensor) -> Tensor:
             is_spared = tensor is spared or not tensors.float_tensors(tensor)
-            return tensor.clone() if is_spared else tensor.nan_to_num(1.0, 1.0, 1.0)
+            change = torch.clone if is_spared else lambda t: t.nan_to_num(1.0, 1.0, 1.0)
+            is_strict = is_fused_attention(func)
+            return tensors.with_same_strides(change, tensor) if is_strict else change(tensor)
 
-        output = tensors.float_tensors(call(func, *map_tensors(mended, inputs)))[index]
+        output = tensors.float_tensors(call(func, *map_tensors(copied, inputs)))[index]
         return int((~output.isfinite()).sum())
 
     return count_with_only

@@ -25,8 +25,8 @@ def pick_device(config: TrainerConfig) -> torch.device:
                 f"trainer.device={config.device}, but torch finds {gpus} GPUs. Use auto or cpu."
             )
         torch.cuda.set_device(device.index or 0)
-        if config.tf32:
-            torch.set_float32_matmul_precision("high")
-        if config.precision == "bf16" and not torch.cuda.is_bf16_supported():
-            raise InputError("This GPU has no bf16. Set trainer.precision=fp16.")
+        if config.precision == "bf16" and not torch.cuda.is_bf16_supported(
+            including_emulation=False
+        ):
+            raise InputError("This GPU has no units for bf16. Set trainer.precision=fp16.")
     return device

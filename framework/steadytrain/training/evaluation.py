@@ -17,6 +17,7 @@ from steadytrain.data.loading import Loader
 from steadytrain.errors import abridge, suggest
 from steadytrain.recipe import Recipe, Scores
 from steadytrain.signals import interruptible, stop_if_signalled
+from steadytrain.stability.backends import without_cudnn_attention
 from steadytrain.stability.precision import Precision, inference
 from steadytrain.store.run_folder import RunFolder
 from steadytrain.store.storage import write_records
@@ -35,7 +36,7 @@ def evaluating(model: nn.Module, device: torch.device, precision: Precision) -> 
     modes = {module: module.training for module in model.modules()}  # a frozen part stays frozen
     model.eval()
     try:
-        with inference(device, precision):
+        with inference(device, precision), without_cudnn_attention():
             yield
     finally:
         for module, mode in modes.items():

@@ -12,6 +12,7 @@ from steadytrain.report.page import write_report
 from steadytrain.reporting.logs import RunLog
 from steadytrain.schema import Config
 from steadytrain.signals import StopSignals
+from steadytrain.stability.backends import tf32, without_cudnn_attention
 from steadytrain.store.lock import locked
 from steadytrain.store.run_folder import RunFolder, is_report
 from steadytrain.training.ending import explained
@@ -31,12 +32,14 @@ def launch(
     config = recipe.config
     if finished := ranks.share(_finished(config, folder) if ranks.is_main else None):
         return finished
-    with RunLog() as run_log, ExitStack() as held:
+    with RunLog() as run_log, tf32(config.trainer.tf32), ExitStack() as held:
         try:
             if ranks.is_main:
                 held.enter_context(locked(folder.path))
                 _note_changes(config, folder)
             run = Run(recipe, folder, ranks)
+            if run.splits["train"].dataset.sizes is not None:
+                held.enter_context(without_cudnn_attention())
             with StopSignals() as signals:
                 if ranks.is_main:
                     if config.wandb.project:

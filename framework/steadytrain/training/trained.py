@@ -1,7 +1,7 @@
 """A stored model, ready for use."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ from steadytrain.data.recording import Recording
 from steadytrain.errors import InputError
 from steadytrain.paths import local_path
 from steadytrain.recipe import Sampler, Speaker, Speech, Transcriber, Word, load_recipe
+from steadytrain.stability.backends import tf32
+from steadytrain.stability.nested import map_tensors, tensors_in
 from steadytrain.store.onnx_model import OnnxModel
 from steadytrain.store.run_folder import RunFolder, opened_folder, weights_file
 from steadytrain.store.storage import Weights
@@ -54,9 +56,12 @@ class TrainedModel:
         self.model: nn.Module = (graph or self._built(weights)).eval()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """The model's own forward pass, without gradients."""
+        """The model's own forward pass, without gradients. Results go where the inputs are."""
+        given = tensors_in((args, kwargs))
+        args, kwargs = map_tensors(lambda tensor: tensor.to(self.device), (args, kwargs))
         with self.running():
-            return self.model(*args, **kwargs)
+            outputs = self.model(*args, **kwargs)
+        return map_tensors(lambda tensor: tensor.to(given[0].device), outputs) if given else outputs
 
     def input_paths(self) -> list[Path]:
         """What no command on this model may replace."""
@@ -67,9 +72,12 @@ class TrainedModel:
             *(run.contents() if run.launches.exists() else []),
         ]
 
-    def running(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def running(self) -> Iterator[None]:
         """Evaluation mode, in the run's precision."""
-        return evaluating(self.model, self.device, self.config.trainer.precision)
+        trainer = self.config.trainer
+        with tf32(trainer.tf32), evaluating(self.model, self.device, trainer.precision):
+            yield
 
     def transcribe(self, audio: Audio, sample_rate: int | None = None) -> str:
         """A file of any length, or the samples of one channel with their rate."""

@@ -1,0 +1,152 @@
+"""What differs on CUDA: its autocast list, fused attention, and tensors on two devices."""
+
+import json
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+import transformers
+from torch import nn
+
+import steadytrain
+from families import FAMILIES, output_of
+from faults import BAD_ROW, FAULTS
+from helpers import hook, read_rows, relative_error, tone_words, write_manifest
+from steadytrain.stability.nested import map_tensors
+from test_doctor import ANSWERS
+
+pytestmark = pytest.mark.gpu
+
+CUDA = "cuda"
+ON_GPU = f"trainer.device={CUDA}"
+RECIPES = ["asr_ctc", "dit", "speech_dit"]
+WIDENED_BY_CUDAS_AUTOCAST = ("epsilon_underflow", "overflow_inside_a_norm")
+FLAGS = [f"stability.fp32_{part}=true" for part in ("residual", "modulation", "norm")]
+
+
+def moved(value):
+    return map_tensors(lambda tensor: tensor.to(CUDA), value)
+
+
+def reports(run):
+    return [json.loads(path.read_text()) for path in run.dir.glob("incidents/*/report.json")]
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_twenty_faults(name):
+    fault, (cause, _, cure) = FAULTS[name](), ANSWERS[name]
+    if name in WIDENED_BY_CUDAS_AUTOCAST:
+        fault.module, fault.op, fault.has_bad_row, cause, cure = None, None, False, None, []
+
+    def loss_fn(model, batch):
+        with torch.device(CUDA):  # for the masks that the fault makes
+            return fault.loss_fn(model, batch)
+
+    step = fault.model.to(CUDA), loss_fn, moved(fault.batch), fault.precision
+    report = steadytrain.diagnose(*step, loss_scale=fault.loss_scale)
+    origin = report.to_dict()["origin"] or {}
+    assert (report.cause, report.cure) == (cause, cure), report
+    assert (origin.get("module"), origin.get("op")) == (fault.module, fault.op)
+    assert report.samples == ([BAD_ROW] if fault.has_bad_row else [])
+
+
+@pytest.mark.parametrize("autocast", [True, False])
+@pytest.mark.parametrize("name", FAMILIES)
+@torch.no_grad()
+def test_a_planted_overflow_is_cured(name, autocast):
+    family = FAMILIES[name]
+    model = family.planted("gate" if family.gates else "stream").to(CUDA)
+    inputs = moved(family.inputs())
+    exact = output_of(model, inputs, torch.float32)
+    nn.Module.to(model, torch.float16)
+
+    def error():
+        with torch.autocast(CUDA, torch.float16, enabled=autocast):
+            return relative_error(output_of(model, inputs, torch.float16), exact)
+
+    assert not error() < 0.01
+    steadytrain.stabilize(model, FLAGS)
+    assert error() < 0.01
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_dropout_inside_fused_attention_is_no_fault(precision):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3}
+    sizes |= {"num_attention_heads": 2, "conv_dim": (32,) * 7, "num_conv_pos_embeddings": 8}
+    sizes |= {"attention_dropout": 0.3, "initializer_range": 0.1, "layerdrop": 0.0}
+    config = transformers.Wav2Vec2Config(**sizes, feat_extract_norm="layer", mask_time_prob=0.0)
+    model = transformers.Wav2Vec2ForCTC(config).to(CUDA).train()
+    mask = torch.arange(8000) < torch.tensor([8000, 6000, 7000])[:, None]
+    batch = {"input_values": torch.randn(3, 8000), "attention_mask": mask.long()}
+    batch["labels"] = torch.randint(1, 30, (3, 5))
+    report = steadytrain.diagnose(model, lambda m, b: m(**b).loss, moved(batch), precision)
+    assert report.cause is None, report
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_nan_that_passes_through_attention_is_traced(cli, recipe, precision):
+    spoils = hook("Rescale", module="blocks.0.attention.qkv", factor="nan")
+    run = cli.train(recipe, ON_GPU, f"trainer.precision={precision}", *spoils, steps=1)
+    assert "The doctor failed" not in run.err
+    (report,) = reports(run)
+    assert report["origin"]["module"] == "blocks.0.attention.qkv", report
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_corrupt_recording_is_named(cli, tones, tmp_path, precision):
+    audio = tone_words("do re")
+    audio[100] = 1e30
+    soundfile.write(tmp_path / "bad.wav", audio, 16_000, "FLOAT")
+    bad = {"id": "bad", "audio_filepath": str(tmp_path / "bad.wav"), "text": "do re"}
+    manifest = write_manifest(tmp_path / "rows.jsonl", [*read_rows(tones), bad])
+    data = [f"data.train={manifest}", f"data.valid={tones}", f"trainer.precision={precision}"]
+    run = cli.train("asr_ctc", ON_GPU, *data, steps=12)
+    assert run.status == 0 and "The doctor failed" not in run.err, run.err
+    assert [(r["cause"], r["samples"]) for r in reports(run)] == [("bad_input", ["bad"])]
+
+
+@pytest.mark.parametrize("recipe", ["asr_ctc", "dit"])
+def test_an_overflow_is_healed_and_its_incident_replays(cli, recipe):
+    dies = [ON_GPU, "trainer.precision=fp16", "stability=none", *hook("LargeBranches")]
+    run = cli.train(recipe, *dies, "stability.heal=true", "trainer.accumulate=2", steps=10)
+    assert run.summary["skipped_steps"] == 0, run.err
+    (healing,) = run.summary["healed"]
+    assert healing["cure"][0] == "stability.fp32_residual=true"
+    assert "stability.fp32_residual=true" in cli("diagnose", run.dir).out
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_resumed_run_goes_on_as_an_unbroken_one(cli, recipe):
+    settings = [ON_GPU, "checkpoint.every_steps=3", "data.workers=1"]
+    whole = cli.train(recipe, *settings, steps=6)
+    cli.train(recipe, *settings, *hook("Crash", step=5), steps=6, into="broken")
+    resumed = cli.train(recipe, *settings, steps=6, into="broken")
+    assert resumed.summary["metrics"] == pytest.approx(whole.summary["metrics"], rel=1e-3)
+
+
+def test_a_loaded_model_takes_tensors_from_the_cpu(cli):
+    run = cli.train("asr_ctc", ON_GPU)
+    inputs = torch.randn(2, 8000), torch.tensor([8000, 6000])
+    exact = steadytrain.load(run.dir, "trainer.device=cpu")(*inputs)[0]
+    assert relative_error(steadytrain.load(run.dir)(*inputs)[0], exact) < 1e-5
+    assert isinstance(
+        steadytrain.load(run.dir).transcribe(np.float32(tone_words("do")), 16_000), str
+    )
+
+
+def test_the_doctors_fp32_is_not_tf32():
+    model = nn.Conv1d(64, 64, 3).to(CUDA)
+    batch, seen = torch.randn(8, 64, 256, device=CUDA), []
+
+    def loss_fn(model, batch):
+        seen.append(model(batch))
+        return seen[-1].square().mean()
+
+    steadytrain.diagnose(model, loss_fn, batch, "fp16")
+    wide = next(output.detach() for output in seen if output.dtype == torch.float32)
+    with torch.no_grad():
+        by_default = model(batch)
+        exact = model.double()(batch.double())
+    assert relative_error(wide, exact) < 1e-5 < relative_error(by_default, exact)
