@@ -13,10 +13,10 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
 from contest import Stopwatch, Terms
+from steadytrain.batching.splits import load_splits
 from steadytrain.data import read_speech
 from steadytrain.recipe import load_recipe
 from steadytrain.seeding import order_rng
-from steadytrain.training.splits import load_splits
 from steadytrain_recipes.asr_ctc import AsrCtc
 
 RATE = 16_000

@@ -9,17 +9,17 @@ import torch
 
 from contest import Stopwatch, Terms
 from steadytrain import Hook, Recipe
+from steadytrain.batching.loading import Loader, Position
+from steadytrain.batching.splits import load_splits
 from steadytrain.cli import main as steadytrain
+from steadytrain.cli.cpu_tuning import keep_freed_memory
 from steadytrain.data import Batch
-from steadytrain.data.loading import Loader, Position
+from steadytrain.distributed.device import pick_device
+from steadytrain.distributed.parallel_model import ParallelModel
 from steadytrain.optim.ema import Ema
 from steadytrain.recipe import load_recipe
-from steadytrain.stability.precision import autocast, fast_products
-from steadytrain.training.device import pick_device
-from steadytrain.training.heap import keep_freed_memory
+from steadytrain.stability.precision import autocast, fast_matmuls
 from steadytrain.training.kernels import suit_kernels
-from steadytrain.training.placement import Placement
-from steadytrain.training.splits import load_splits
 
 
 def amount(batch: Batch) -> float:
@@ -50,11 +50,11 @@ def bare_loop(recipe: Recipe[Any], steps: int) -> None:
     amounts = list(map(amount, batches))
     model = recipe.build_model().to(device)
     suit_kernels(model, split.dataset)
-    Placement(model, config, device)  # compiles, if asked
+    ParallelModel(model, config, device)  # compiles, if asked
     parameters, optimizers = list(model.parameters()), config.optim.build(model)
     ema = Ema(config.ema, model)
     for batch, size in zip(batches, amounts, strict=True):
-        with fast_products(device, precision):
+        with fast_matmuls(device, precision):
             with autocast(device, precision):
                 loss = recipe.losses(model, batch).values.mean()
             loss.backward()

@@ -12,9 +12,9 @@ import soundfile
 
 import steadytrain
 from memory import resident_megabytes
+from steadytrain.batching.loading import Loader
+from steadytrain.batching.splits import load_splits
 from steadytrain.data import Batch
-from steadytrain.data.loading import Loader
-from steadytrain.training.splits import load_splits
 
 
 def join(batches: Iterable[Batch], path: Path, rate: int, minutes: float) -> str:

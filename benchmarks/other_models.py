@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import steadytrain
-from steadytrain.stability.precision import Precision, autocast, fast_products
+from steadytrain.stability.precision import Precision, autocast, fast_matmuls
 from timing import WARM_UP, ratio, run_chosen
 
 CPU = torch.device("cpu")
@@ -27,7 +27,7 @@ STEPS, UNSEEN_BATCHES = 60, 50
 def step(model: nn.Module, loss_fn: Any, batch: Any, precision: Precision) -> bool:
     """As in a user's own loop. Whether the loss and the gradients are finite."""
     model.zero_grad()
-    with fast_products(CPU, precision):
+    with fast_matmuls(CPU, precision):
         with autocast(CPU, precision):
             loss = loss_fn(model, batch)
         (loss.float() * LOSS_SCALE).backward()

@@ -13,14 +13,14 @@ from typing import Any
 
 import torch
 
+from steadytrain.batching.loading import Loader, Position
+from steadytrain.batching.splits import load_splits
 from steadytrain.config.compose import compose
 from steadytrain.data import Batch
-from steadytrain.data.loading import Loader, Position
+from steadytrain.distributed.device import pick_device
+from steadytrain.distributed.parallel_model import ParallelModel
 from steadytrain.recipe import load_recipe
 from steadytrain.stability.backends import without_cudnn_attention
-from steadytrain.training.device import pick_device
-from steadytrain.training.placement import Placement
-from steadytrain.training.splits import load_splits
 from steadytrain.training.step import Stepper
 
 RECIPES = ("asr_ctc", "dit")
@@ -37,7 +37,9 @@ class Setup:
         self.device = pick_device(self.recipe.config.trainer)
         torch.manual_seed(0)
         self.model = self.recipe.build_model().to(self.device)
-        self.stepper = Stepper(self.recipe, Placement(self.model, self.recipe.config, self.device))
+        self.stepper = Stepper(
+            self.recipe, ParallelModel(self.model, self.recipe.config, self.device)
+        )
 
     def batches(self, count: int) -> list[list[Batch]]:
         stream = Loader(0, 1, 0, self.device).for_training(self._split, Position())

@@ -1,24 +1,29 @@
 """Small corpora, and the real recipes at a size that trains in a second."""
 
+import importlib.util
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 import soundfile
 import torch
 from safetensors.torch import load_file
 
+from steadytrain.batching.loading import Loader, Position
+from steadytrain.batching.splits import load_splits
 from steadytrain.cli import main
 from steadytrain.config.compose import compose
-from steadytrain.data.loading import Loader, Position
+from steadytrain.distributed.parallel_model import ParallelModel
 from steadytrain.recipe import load_recipe
-from steadytrain.training.placement import Placement
-from steadytrain.training.splits import load_splits
 from steadytrain.training.step import Stepper
 
 REPO = Path(__file__).parents[1]
 CPU = torch.device("cpu")
+needs_flashlight = pytest.mark.skipif(
+    not importlib.util.find_spec("flashlight"), reason="the beam extra is not installed"
+)
 PITCHES = {"do": 400, "re": 900, "mi": 1700, "fa": 2900}
 
 
@@ -89,13 +94,21 @@ def build(recipe_name, tones, *overrides):
 
 
 def stepper_for(recipe, model):
-    return Stepper(recipe, Placement(model, recipe.config, CPU))
+    return Stepper(recipe, ParallelModel(model, recipe.config, CPU))
 
 
 def hook(name, /, **arguments):
     """The overrides that add one of the hooks in `rigs`."""
     settings = {"_target_": f"rigs.{name}", **arguments}
     return [f"hooks.{name}.{key}={value}" for key, value in settings.items()]
+
+
+def arpa(words, bigrams):
+    unigrams = [f"-1\t{word}\t-0.5" for word in ("<unk>", "<s>", "</s>", *words)]
+    counts = [f"ngram 1={len(unigrams)}", f"ngram 2={len(bigrams)}"]
+    pairs = [f"-0.05\t{pair}" for pair in bigrams]
+    lines = ["\\data\\", *counts, "", "\\1-grams:", *unigrams, "", "\\2-grams:", *pairs]
+    return "\n".join([*lines, "", "\\end\\", ""])
 
 
 def decoded(tokenizer, ids):

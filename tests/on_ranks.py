@@ -9,9 +9,9 @@ from pathlib import Path
 
 from steadytrain import cli
 from steadytrain.cli import main
-from steadytrain.report.charts import Chart
+from steadytrain.distributed.ranks import joined
+from steadytrain.html_report.charts import Chart
 from steadytrain.schema import TrainerConfig
-from steadytrain.training.ranks import joined
 
 if __name__ == "__main__":
     Chart.svg = lambda chart, last_step: ""  # as in conftest.py

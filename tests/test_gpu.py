@@ -11,10 +11,10 @@ from torch import nn
 
 import steadytrain
 from families import FAMILIES, output_of
+from fault_answers import ANSWERS
 from faults import BAD_ROW, FAULTS
 from helpers import hook, read_rows, relative_error, tone_words, write_manifest
 from steadytrain.stability.nested import map_tensors
-from test_doctor import ANSWERS
 
 pytestmark = pytest.mark.gpu
 

@@ -8,12 +8,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from steadytrain.batching.config import DataConfig
     from steadytrain.config.section import Component, Section
-    from steadytrain.data.config import DataConfig
     from steadytrain.doctor.cures import stabilize
     from steadytrain.doctor.diagnosis import diagnose
     from steadytrain.doctor.report import Report
     from steadytrain.errors import InputError, TrainingError
+    from steadytrain.inference.trained_model import TrainedModel, load
     from steadytrain.recipe import Losses, Pretrained, Recipe, Scores, Signature, Speech, Word
     from steadytrain.schema import Config
     from steadytrain.stability.flags import Stability
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from steadytrain.training.api import RunResult, train
     from steadytrain.training.hooks import Hook, Trainer
     from steadytrain.training.step import StepResult
-    from steadytrain.training.trained import TrainedModel, load
 
 __all__ = [
     "Component",
@@ -58,7 +58,7 @@ __all__ = [
 # Imported on first use, so that `--help` does not wait for torch.
 _HOMES = {
     "config.section": ["Component", "Section"],
-    "data.config": ["DataConfig"],
+    "batching.config": ["DataConfig"],
     "doctor.cures": ["stabilize"],
     "doctor.diagnosis": ["diagnose"],
     "doctor.report": ["Report"],
@@ -72,7 +72,7 @@ _HOMES = {
     "training.api": ["RunResult", "train"],
     "training.hooks": ["Hook", "Trainer"],
     "training.step": ["StepResult"],
-    "training.trained": ["TrainedModel", "load"],
+    "inference.trained_model": ["TrainedModel", "load"],
 }
 
 

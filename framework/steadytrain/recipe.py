@@ -11,11 +11,11 @@ import soundfile
 from PIL.Image import Image
 from torch import Tensor, nn
 
+from steadytrain.batching.dataset import Batch, Dataset, SplitName
+from steadytrain.batching.problems import Inspection
 from steadytrain.config.section import import_class
 from steadytrain.config.validation import validate
-from steadytrain.data.dataset import Batch, Dataset, SplitName
-from steadytrain.data.problems import Inspection
-from steadytrain.data.recording import Recording
+from steadytrain.data.audio.recording import Recording
 from steadytrain.schema import Config, RecipeChoice
 
 ConfigT = TypeVar("ConfigT", bound=Config)

@@ -13,16 +13,16 @@ from pydantic import (
     model_validator,
 )
 
+from steadytrain.batching.config import DataConfig
 from steadytrain.config.section import Section
-from steadytrain.data.config import DataConfig
 from steadytrain.doctor.config import DoctorConfig
 from steadytrain.fields import AbsolutePath
+from steadytrain.guard.loss_scale import LossScaleConfig
 from steadytrain.optim.ema import EmaConfig
 from steadytrain.optim.optimizers import AdamWConfig, OptimizerConfig
 from steadytrain.optim.schedule import ScheduleConfig
 from steadytrain.outputs import paths_in
 from steadytrain.stability.flags import Stability
-from steadytrain.stability.loss_scale import LossScaleConfig
 from steadytrain.stability.precision import Precision
 
 

@@ -28,8 +28,8 @@ from steadytrain.errors import (
     is_out_of_memory,
     suggest,
 )
-from steadytrain.reporting.logs import console_log, is_main_process
-from steadytrain.reporting.streams import discard
+from steadytrain.metrics.logs import console_log, is_main_process
+from steadytrain.metrics.streams import discard
 
 log = logging.getLogger(__name__)
 

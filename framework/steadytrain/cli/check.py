@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from steadytrain.cli.options import path_argument
 from steadytrain.errors import InputError
-from steadytrain.reporting.logs import printable
+from steadytrain.metrics.logs import printable
 
 if TYPE_CHECKING:
-    from steadytrain.data.problems import Inspection, Problem
+    from steadytrain.batching.problems import Inspection, Problem
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +29,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    from steadytrain.batching.checking import check_data
     from steadytrain.config.compose import compose
     from steadytrain.recipe import load_recipe
-    from steadytrain.training.checking import check_data
 
     found = check_data(load_recipe(compose(args.overrides, args.config_dir)))
     if args.json:

@@ -42,7 +42,7 @@ def run(args: Namespace) -> int:
 
 
 def _incident(path: Path) -> Path | None:
-    from steadytrain.store.incidents import REPORT_FILE, Incidents
+    from steadytrain.guard.incident_folder import REPORT_FILE, Incidents
     from steadytrain.store.run_folder import RunFolder
 
     if path.name == REPORT_FILE:
@@ -63,8 +63,8 @@ def _incident(path: Path) -> Path | None:
 
 def _diagnose(incident: Path, overrides: list[str]) -> "Report":
     from steadytrain.doctor.diagnosis import Diagnosis
+    from steadytrain.inference.trained_model import TrainedModel
     from steadytrain.training.bad_step import BadStep
-    from steadytrain.training.trained import TrainedModel
 
     if not (incident / "step.json").is_file():
         raise InputError(

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from steadytrain.cli.options import add_force, path_argument
 from steadytrain.errors import InputError, is_out_of_memory
+from steadytrain.metrics.logs import printable
 from steadytrain.outputs import Outputs
-from steadytrain.reporting.logs import printable
 
 if TYPE_CHECKING:
-    from steadytrain.data.dataset import SplitName
+    from steadytrain.batching.dataset import SplitName
 
 log = logging.getLogger(__name__)
 
@@ -44,13 +44,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    from steadytrain.batching.loading import Loader
+    from steadytrain.batching.splits import load_splits
     from steadytrain.config.overrides import parse
-    from steadytrain.data.loading import Loader
-    from steadytrain.reporting.metrics import finite
+    from steadytrain.inference.trained_model import TrainedModel
+    from steadytrain.metrics.files import finite
     from steadytrain.training.evaluation import evaluate
     from steadytrain.training.out_of_memory import memory_advice
-    from steadytrain.training.splits import load_splits
-    from steadytrain.training.trained import TrainedModel
 
     trained = TrainedModel(args.run, args.overrides)
     config = trained.recipe.config
@@ -97,7 +97,7 @@ def run(args: Namespace) -> int:
 
 
 def _store(results: dict[Path, Records], outputs: Outputs) -> None:
-    from steadytrain.store.storage import write_records
+    from steadytrain.storage import write_records
 
     for path, records in results.items():
         outputs.check(path, partial(_is_earlier_result, records))

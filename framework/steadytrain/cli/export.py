@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from steadytrain.cli.options import add_force, path_argument
 from steadytrain.errors import InputError
-from steadytrain.reporting.logs import printable
+from steadytrain.metrics.logs import printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,8 +20,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from steadytrain.export.folder import export
-    from steadytrain.training.trained import load
+    from steadytrain.inference.export import export
+    from steadytrain.inference.trained_model import load
 
     settings = ["trainer.device=cpu", f"trainer.precision={args.precision}"]
     trained = load(args.run, *args.overrides, *settings)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from steadytrain.cli.options import add_force, path_argument
 from steadytrain.errors import InputError
+from steadytrain.metrics.logs import printable
 from steadytrain.outputs import Outputs
-from steadytrain.reporting.logs import printable
 
 _STARTER = Path(__file__).parents[1] / "starter"
 _NOT_TEXT_IN_YAML = {"null", "true", "false", "yes", "no", "on", "off", "inf", "nan"}

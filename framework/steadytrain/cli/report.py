@@ -5,8 +5,8 @@ from pathlib import Path
 
 from steadytrain.cli.options import add_force, path_argument
 from steadytrain.errors import InputError
+from steadytrain.metrics.logs import printable
 from steadytrain.outputs import Outputs
-from steadytrain.reporting.logs import printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -23,8 +23,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from steadytrain.report.history import run_folders
-    from steadytrain.report.page import write_report
+    from steadytrain.html_report.history import run_folders
+    from steadytrain.html_report.page import write_report
     from steadytrain.store.run_folder import RunFolder, is_report
 
     folders = run_folders(args.runs)

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING
 
 from steadytrain.cli.options import add_force, as_overrides, path_argument
 from steadytrain.errors import InputError
+from steadytrain.metrics.logs import printable
 from steadytrain.outputs import Outputs
 from steadytrain.paths import is_within
-from steadytrain.reporting.logs import printable
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from steadytrain.training.trained import TrainedModel
+    from steadytrain.inference.trained_model import TrainedModel
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from steadytrain.training.trained import MOST_PER_CLASS, load
+    from steadytrain.inference.trained_model import MOST_PER_CLASS, load
 
     if args.per_class is not None and not 1 <= args.per_class <= MOST_PER_CLASS:
         raise InputError(

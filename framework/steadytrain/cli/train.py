@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 from steadytrain.cli.options import add_force, path_argument
 from steadytrain.config.groups import SHIPPED_CONF, group_options
 from steadytrain.errors import InputError, MachineError, SteadytrainError, TrainingError, describe
-from steadytrain.reporting.logs import printable
-from steadytrain.reporting.streams import outliving_the_console
+from steadytrain.metrics.logs import printable
+from steadytrain.metrics.streams import outliving_the_console
 
 if TYPE_CHECKING:
+    from steadytrain.distributed.ranks import Ranks
     from steadytrain.recipe import Recipe
-    from steadytrain.training.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
@@ -54,11 +54,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 @outliving_the_console()
 def run(args: Namespace) -> int:
+    from steadytrain.cli.cpu_tuning import keep_freed_memory
     from steadytrain.config.overrides import expand_sweep
+    from steadytrain.distributed.ranks import joined
     from steadytrain.store.run_folder import config_yaml
-    from steadytrain.training.heap import keep_freed_memory
     from steadytrain.training.jobs import assign_folders, load_job
-    from steadytrain.training.ranks import joined
 
     jobs = expand_sweep(args.overrides) if args.multirun else [args.overrides]
     recipes = [load_job(job, args.config_dir, in_sweep=args.multirun) for job in jobs]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from steadytrain.cli.options import as_overrides, path_argument
 from steadytrain.errors import InputError, abridge
-from steadytrain.reporting.logs import printable
+from steadytrain.metrics.logs import printable
 
 if TYPE_CHECKING:
     from steadytrain.recipe import Word
@@ -47,7 +47,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     import torch
 
-    from steadytrain.training.trained import load
+    from steadytrain.inference.trained_model import load
 
     overrides = [a for a in args.audio if _OVERRIDE.match(a) and not os.path.lexists(a)]
     trained = load(args.run, *overrides, *as_overrides(args, _KEYS))
@@ -72,7 +72,7 @@ def run(args: Namespace) -> int:
 
 
 def _audio_files(argument: str) -> list[str]:
-    from steadytrain.data.audio import AUDIO_SUFFIXES
+    from steadytrain.data.audio.reading import AUDIO_SUFFIXES
 
     if not os.path.isdir(argument):  # noqa: PTH112 (it never raises)
         return [argument]

@@ -1,13 +1,15 @@
 """Datasets, batches, and readers for speech and images."""
 
-from steadytrain.data.audio import (
+from steadytrain.batching.dataset import Batch, Dataset, SplitName, collate, corpus_paths
+from steadytrain.batching.problems import Inspection, Problem, Problems
+from steadytrain.data.audio.reading import (
     Clip,
     import_torchaudio,
     read_audio,
     resample,
 )
+from steadytrain.data.audio.recording import Recording
 from steadytrain.data.cache import ArrayCache
-from steadytrain.data.dataset import Batch, Dataset, SplitName, collate, corpus_paths
 from steadytrain.data.images import (
     ImageCorpus,
     ImageDataConfig,
@@ -17,8 +19,6 @@ from steadytrain.data.images import (
     to_pixels,
 )
 from steadytrain.data.memory_cache import MemoryCache
-from steadytrain.data.problems import Inspection, Problem, Problems
-from steadytrain.data.recording import Recording
 from steadytrain.data.speech import (
     SpeechDataConfig,
     SpeechDataset,

@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from steadytrain.data.config import DataConfig
+from steadytrain.batching.config import DataConfig
 
 _ROOT_MARK = re.compile(r"^(\$data_root|\$?\{data_root\})[/\\]*")
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from steadytrain.data.columns import words_in
-from steadytrain.data.dataset import split_named
+from steadytrain.batching.dataset import split_named
+from steadytrain.data.tables.columns import words_in
 
 EVAL = "eval"
 """Hugging Face validates on it, and Kaldi tests on it, so it stands for whichever is lacking."""

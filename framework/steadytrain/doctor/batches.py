@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from steadytrain.data.dataset import Batch
+from steadytrain.batching.dataset import Batch
 from steadytrain.stability.nested import children, rebuilt
 
 _ID_KEYS = ("id", "ids", "sample_id", "sample_ids", "utt_id", "utt_ids")

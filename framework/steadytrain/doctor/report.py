@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from steadytrain.doctor.budget import Resource
 from steadytrain.errors import abridge
-from steadytrain.reporting.logs import printable
+from steadytrain.metrics.logs import printable
 
 Cause = Literal[
     "fp16_overflow",

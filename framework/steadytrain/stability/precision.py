@@ -16,7 +16,7 @@ _NARROW_DTYPES = (*HALF_DTYPES, *FP8_DTYPES)
 FP16_MAX = torch.finfo(torch.float16).max
 
 _aten = torch.ops.aten
-_PRODUCTS = {
+_MATMULS = {
     _aten.mm.default,
     _aten.addmm.default,
     _aten.bmm.default,
@@ -27,7 +27,7 @@ _PRODUCTS = {
     _aten.mkldnn_rnn_layer_backward.default,
 }
 _LARGEST_COPY = 2**24  # values
-_PRODUCTS_INTO = {_aten.mm.out, _aten.addmm.out, _aten.bmm.out}  # as compiled code calls them
+_MATMULS_INTO = {_aten.mm.out, _aten.addmm.out, _aten.bmm.out}  # as compiled code calls them
 
 
 def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[Any]:
@@ -37,9 +37,9 @@ def autocast(device: torch.device, precision: Precision) -> AbstractContextManag
     return torch.autocast(device.type, DTYPES[precision])
 
 
-def fast_products(device: torch.device, precision: Precision) -> AbstractContextManager[Any]:
+def fast_matmuls(device: torch.device, precision: Precision) -> AbstractContextManager[Any]:
     """For forward and backward together. It acts only on a CPU without units for the precision."""
-    return _RoundedProducts() if is_emulated(device, precision) else nullcontext()
+    return _RoundedMatmuls() if is_emulated(device, precision) else nullcontext()
 
 
 def is_emulated(device: torch.device, precision: Precision) -> bool:
@@ -50,7 +50,7 @@ def is_emulated(device: torch.device, precision: Precision) -> bool:
 
 @contextmanager
 def inference(device: torch.device, precision: Precision) -> Iterator[None]:
-    with torch.no_grad(), fast_products(device, precision), autocast(device, precision):
+    with torch.no_grad(), fast_matmuls(device, precision), autocast(device, precision):
         yield
 
 
@@ -90,7 +90,7 @@ def call_rounded(func: Any, args: Any, kwargs: Any) -> Any:
     The results overflow where native ones do, and come many times sooner. Operands that
     disagree go to the native kernel, which refuses them as it would in the user's own loop.
     """
-    if func not in _PRODUCTS or args[0].dtype not in HALF_DTYPES:
+    if func not in _MATMULS or args[0].dtype not in HALF_DTYPES:
         return func(*args, **kwargs)
     dtype = args[0].dtype
     is_recurrent = func.overloadpacket.__name__.startswith("mkldnn_rnn")  # its states may be fp32
@@ -124,13 +124,13 @@ def call_widened(
     return func(*visit(args), **{key: visit(value) for key, value in kwargs.items()})
 
 
-class _RoundedProducts(TorchDispatchMode):
+class _RoundedMatmuls(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or torch.compile would run the model eagerly, and not say so
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        if func in _PRODUCTS_INTO and args[0].dtype in HALF_DTYPES:
+        if func in _MATMULS_INTO and args[0].dtype in HALF_DTYPES:
             return kwargs.pop("out").copy_(call_rounded(func.overloadpacket.default, args, kwargs))
         return call_rounded(func, args, kwargs)

@@ -12,9 +12,9 @@ from typing import Any
 
 from torch import Tensor
 
+from steadytrain import storage
 from steadytrain.errors import InputError
 from steadytrain.stability.precision import widen
-from steadytrain.store import storage
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,7 @@ from steadytrain.config.compose import read_yaml
 from steadytrain.errors import InputError, describe
 from steadytrain.outputs import Outputs
 from steadytrain.schema import Config
-from steadytrain.store.checkpoints import Checkpoints
-from steadytrain.store.lock import LOCK_FILE, is_lock_file
-from steadytrain.store.storage import (
+from steadytrain.storage import (
     ONNX_FILE,
     WEIGHTS_FILE,
     DamagedFile,
@@ -25,6 +23,8 @@ from steadytrain.store.storage import (
     write_json,
     write_text,
 )
+from steadytrain.store.checkpoints import Checkpoints
+from steadytrain.store.lock import LOCK_FILE, is_lock_file
 from steadytrain.text_files import whole_text
 
 log = logging.getLogger(__name__)

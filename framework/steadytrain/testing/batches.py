@@ -5,12 +5,12 @@ import copy
 import torch
 from torch import Tensor
 
-from steadytrain.data.dataset import Batch
+from steadytrain.batching.dataset import Batch
 from steadytrain.errors import InputError
+from steadytrain.guard.gradients import kept_sum
+from steadytrain.guard.tally import sample_columns
 from steadytrain.testing.subject import Breach, Subject, first_difference
-from steadytrain.training.gradients import kept_sum
 from steadytrain.training.recipe_guards import guarded_losses
-from steadytrain.training.tally import sample_columns
 
 _OWN_GENERATOR = "Draw all that is random about a sample from its own generator in `rngs`."
 

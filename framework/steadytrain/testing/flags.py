@@ -16,7 +16,7 @@ from steadytrain.testing.subject import CPU, Breach, Subject, first_difference
 from steadytrain.training.recipe_guards import RecipeGuards
 
 _OUTPUT_FOLLOWS_FLAG = (ResidualAdd, Modulation, TimestepEmbedding)
-_PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_MATMULS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def check_flags(subject: Subject) -> None:
@@ -60,7 +60,7 @@ def _note(dtypes: dict[str, torch.dtype], name: str, _: Any, inputs: Any, output
 
 
 def _check_layers(model: nn.Module, dtypes: dict[str, torch.dtype], flags: Stability) -> None:
-    products = [dtypes[name] for name in _named(model, _PRODUCTS) if name in dtypes]
+    products = [dtypes[name] for name in _named(model, _MATMULS) if name in dtypes]
     # Under fp32_residual, a layer that ends a branch hands on its half-precision result in fp32.
     if products and not flags.fp32_residual and torch.bfloat16 not in products:
         raise Breach(

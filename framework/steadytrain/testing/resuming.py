@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from steadytrain.distributed.ranks import ALONE
 from steadytrain.errors import InputError
+from steadytrain.inference.trained_model import load
 from steadytrain.signals import StopSignals
 from steadytrain.store.run_folder import RunFolder
 from steadytrain.testing.subject import Breach, Subject, first_difference
 from steadytrain.training.loop import train_to_end
-from steadytrain.training.ranks import ALONE
 from steadytrain.training.run import Run
-from steadytrain.training.trained import load
 
 _SAMPLES_SCORED = 4
 

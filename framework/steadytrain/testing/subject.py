@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from steadytrain.batching.dataset import Batch
+from steadytrain.batching.splits import load_splits
 from steadytrain.config.compose import amend
-from steadytrain.data.dataset import Batch
+from steadytrain.distributed.parallel_model import ParallelModel
 from steadytrain.recipe import Recipe, load_recipe
 from steadytrain.seeding import order_rng, sample_rng
 from steadytrain.stability.precision import widen
-from steadytrain.training.placement import Placement
+from steadytrain.stability.weight_dtypes import widen_trainable
 from steadytrain.training.recipe_guards import RecipeGuards, guarded_losses
-from steadytrain.training.splits import load_splits
 from steadytrain.training.step import Stepper
-from steadytrain.training.weight_dtypes import widen_trainable
 
 CPU = torch.device("cpu")
 _SAMPLES = 6
@@ -71,7 +71,7 @@ class Subject:
         return model
 
     def stepper(self, model: nn.Module) -> Stepper:
-        return Stepper(self.recipe, Placement(model, self.recipe.config, CPU))
+        return Stepper(self.recipe, ParallelModel(model, self.recipe.config, CPU))
 
     def losses(self, model: nn.Module, batch: Batch, seed: int = 0) -> Tensor:
         torch.manual_seed(seed)

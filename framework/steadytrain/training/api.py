@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from steadytrain.report.history import read_records
-from steadytrain.reporting.logs import console_log
-from steadytrain.reporting.streams import outliving_the_console
+from steadytrain.distributed.ranks import joined
+from steadytrain.html_report.history import read_records
+from steadytrain.metrics.logs import console_log
+from steadytrain.metrics.streams import outliving_the_console
 from steadytrain.store.run_folder import RunFolder
 from steadytrain.training.jobs import RecipeGiven, assign_folders, load_job
 from steadytrain.training.launch import launch
-from steadytrain.training.ranks import joined
 
 
 @dataclass(frozen=True)

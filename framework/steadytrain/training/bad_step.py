@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steadytrain.data.dataset import Batch
-from steadytrain.data.loading import Filler
+from steadytrain.batching.dataset import Batch
+from steadytrain.batching.loading import Filler
 from steadytrain.doctor.case import Case
+from steadytrain.guard.gradients import kept_sum, total_weight
 from steadytrain.recipe import Recipe
 from steadytrain.seeding import dropout_seed
-from steadytrain.store.storage import Weights, load_state, save_state
-from steadytrain.training.gradients import kept_sum, total_weight
+from steadytrain.storage import Weights, load_state, save_state
 from steadytrain.training.recipe_guards import guarded_losses
 
 

@@ -2,8 +2,8 @@
 
 import logging
 
+from steadytrain.batching.order import Split
 from steadytrain.config.changes import changes
-from steadytrain.data.batching import Split
 from steadytrain.schema import Config
 from steadytrain.store.checkpoints import Checkpoints
 from steadytrain.training.progress import Progress

@@ -5,6 +5,7 @@ import logging
 import traceback
 from typing import Any
 
+from steadytrain.distributed.ranks import is_on_all_ranks
 from steadytrain.errors import (
     InputError,
     MachineError,
@@ -16,7 +17,6 @@ from steadytrain.schema import Config
 from steadytrain.signals import Stopped
 from steadytrain.stability import shards
 from steadytrain.training.out_of_memory import memory_advice
-from steadytrain.training.ranks import is_on_all_ranks
 from steadytrain.training.run import Run
 
 log = logging.getLogger(__name__)

@@ -11,22 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steadytrain.data.batching import Split
-from steadytrain.data.dataset import SplitName
-from steadytrain.data.loading import Loader
+from steadytrain.batching.dataset import SplitName
+from steadytrain.batching.loading import Loader
+from steadytrain.batching.order import Split
+from steadytrain.distributed.parallel_model import ParallelModel
+from steadytrain.distributed.ranks import ALONE, Ranks
 from steadytrain.errors import abridge, suggest
+from steadytrain.guard.counters import too_many_unreadable
+from steadytrain.guard.tally import LossTally, sample_columns
 from steadytrain.recipe import Recipe, Scores
 from steadytrain.signals import interruptible, stop_if_signalled
 from steadytrain.stability.backends import without_cudnn_attention
 from steadytrain.stability.precision import Precision, inference
+from steadytrain.storage import write_records
 from steadytrain.store.run_folder import RunFolder
-from steadytrain.store.storage import write_records
-from steadytrain.training.ledger import too_many_unreadable
 from steadytrain.training.out_of_memory import naming_lone_sample
-from steadytrain.training.placement import Placement
-from steadytrain.training.ranks import ALONE, Ranks
 from steadytrain.training.recipe_guards import guarded_losses
-from steadytrain.training.tally import LossTally, sample_columns
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ class Evaluator:
     """Scores a run's model as inference will use it, and remembers the latest results."""
 
     recipe: Recipe[Any]
-    placement: Placement
+    placement: ParallelModel
     weights: Mapping[str, Tensor]
     """Those that inference uses in place of the model's own: an EMA, or an average."""
     loader: Loader
@@ -118,7 +118,7 @@ class Evaluator:
     def __call__(self, name: SplitName, step: int) -> dict[str, float]:
         recipe, placement, split = self.recipe, self.placement, self.splits[name]
         with (
-            placement.whole(self.weights) as model,
+            placement.gathered(self.weights) as model,
             evaluating(model, placement.device, recipe.config.trainer.precision),
         ):
             self.scores[name] = evaluate(recipe, model, self.loader, split, name, placement.ranks)

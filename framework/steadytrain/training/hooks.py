@@ -13,7 +13,7 @@ from torch import nn
 from steadytrain.config.section import Section, import_class
 from steadytrain.config.validation import validate
 from steadytrain.errors import InputError
-from steadytrain.store.storage import split_state
+from steadytrain.storage import split_state
 from steadytrain.training.step import StepResult
 
 log = logging.getLogger(__name__)

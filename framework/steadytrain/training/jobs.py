@@ -7,11 +7,11 @@ from typing import Any
 from steadytrain.config.compose import amend, compose
 from steadytrain.config.overrides import parse, unescaped
 from steadytrain.config.trust import refuse_bundled_code, remember_own_code
+from steadytrain.distributed.ranks import Ranks
 from steadytrain.errors import InputError
 from steadytrain.paths import local_path
 from steadytrain.recipe import Recipe, load_recipe
 from steadytrain.store.run_folder import RunFolder, new_run_dir
-from steadytrain.training.ranks import Ranks
 
 RecipeGiven = str | type[Recipe[Any]] | None
 """From Python: the name of a recipe, or its class."""

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from steadytrain.data.dataset import Dataset
-from steadytrain.training.convolving_linear import ConvolvingLinear
+from steadytrain.batching.dataset import Dataset
+from steadytrain.nn.linear import ConvolvingLinear
 
 
 def suit_kernels(model: nn.Module, dataset: Dataset) -> None:

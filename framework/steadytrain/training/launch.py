@@ -6,10 +6,12 @@ from contextlib import ExitStack
 from typing import Any
 
 from steadytrain.config.changes import changes
+from steadytrain.distributed.ranks import ALONE, Ranks
 from steadytrain.errors import InputError
+from steadytrain.html_report.page import write_report
+from steadytrain.metrics.logs import RunLog
+from steadytrain.metrics.wandb import WandbMirror
 from steadytrain.recipe import Recipe
-from steadytrain.report.page import write_report
-from steadytrain.reporting.logs import RunLog
 from steadytrain.schema import Config
 from steadytrain.signals import StopSignals
 from steadytrain.stability.backends import tf32, without_cudnn_attention
@@ -18,9 +20,7 @@ from steadytrain.store.run_folder import RunFolder, is_report
 from steadytrain.training.ending import explained
 from steadytrain.training.loop import train_to_end
 from steadytrain.training.progress import Progress
-from steadytrain.training.ranks import ALONE, Ranks
 from steadytrain.training.run import Run
-from steadytrain.training.wandb import WandbMirror
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from steadytrain.data.dataset import Batch
-from steadytrain.data.loading import Load
+from steadytrain.batching.dataset import Batch
+from steadytrain.batching.loading import RankBatch
 from steadytrain.errors import SteadytrainError, TrainingError
 from steadytrain.signals import Stopped, StopSignals
 from steadytrain.training import ending
@@ -38,7 +38,7 @@ def _dry_run(run: Run) -> None:
         run.stepper.rehearse(largest.pop(0).micro_batches)
 
 
-def _take_steps(run: Run, loads: Iterator[Load], signals: StopSignals) -> None:
+def _take_steps(run: Run, loads: Iterator[RankBatch], signals: StopSignals) -> None:
     limits, progress = run.config.trainer, run.progress
     started = time.monotonic() - 60 * progress.minutes
     if progress.unreported:  # the last launch ended in this step's validation
@@ -78,7 +78,7 @@ def _take_steps(run: Run, loads: Iterator[Load], signals: StopSignals) -> None:
             raise Stopped(signal)
 
 
-def _advance(run: Run, load: Load) -> tuple[StepResult, list[str]]:
+def _advance(run: Run, load: RankBatch) -> tuple[StepResult, list[str]]:
     """A step that raises has not been taken."""
     progress = run.progress
     before = progress.step, progress.position, progress.epochs
@@ -105,7 +105,7 @@ def _take_step(run: Run, micro_batches: list[Batch]) -> tuple[StepResult, list[s
 
 
 def _row(
-    run: Run, load: Load, result: StepResult, rate: float, failed: bool
+    run: Run, load: RankBatch, result: StepResult, rate: float, failed: bool
 ) -> dict[str, Any] | None:
     """The training metrics and whether to validate, if this step is one to report."""
     limits, progress = run.config.trainer, run.progress

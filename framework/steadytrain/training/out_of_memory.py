@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from steadytrain.data.dataset import Batch
+from steadytrain.batching.dataset import Batch
 from steadytrain.errors import MachineError, is_out_of_memory
 from steadytrain.schema import Config
 

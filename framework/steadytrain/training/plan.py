@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Mapping
 
-from steadytrain.data.batching import Split
-from steadytrain.data.dataset import SplitName
+from steadytrain.batching.dataset import SplitName
+from steadytrain.batching.order import Split
 from steadytrain.schema import Config
 
 log = logging.getLogger(__name__)

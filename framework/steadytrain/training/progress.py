@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from steadytrain.data.loading import Position
+from steadytrain.batching.loading import Position
 from steadytrain.optim.schedule import ScheduleConfig
 from steadytrain.recipe import Recipe
 from steadytrain.schema import TrainerConfig

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from steadytrain.data.dataset import Batch
+from steadytrain.batching.dataset import Batch
 from steadytrain.recipe import Losses, Recipe
 from steadytrain.stability.guards import Guards
 from steadytrain.stability.zero_infinity import watching_ctc

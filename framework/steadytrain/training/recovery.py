@@ -4,11 +4,11 @@ import logging
 from typing import Any
 
 from steadytrain.errors import TrainingError
+from steadytrain.guard.counters import Ledger
+from steadytrain.guard.spikes import DivergenceWatch
 from steadytrain.stability.flags import Stability
-from steadytrain.stability.spikes import DivergenceWatch
-from steadytrain.training.ledger import Ledger
+from steadytrain.store.training_state import TrainingState
 from steadytrain.training.progress import Progress
-from steadytrain.training.state import TrainingState
 from steadytrain.training.step import StepResult
 
 log = logging.getLogger(__name__)

@@ -6,31 +6,31 @@ from typing import Any
 
 import torch
 
-from steadytrain.data.loading import Loader
+from steadytrain.batching.loading import Loader
+from steadytrain.batching.splits import load_splits
+from steadytrain.distributed.device import pick_device
+from steadytrain.distributed.parallel_model import ParallelModel
+from steadytrain.distributed.ranks import Ranks
+from steadytrain.guard.counters import Ledger
+from steadytrain.guard.incidents import Clinic
+from steadytrain.metrics.files import finite
+from steadytrain.metrics.recorder import Recorder
+from steadytrain.metrics.throughput import Throughput
 from steadytrain.recipe import Recipe
-from steadytrain.reporting.metrics import finite
-from steadytrain.reporting.pace import Pace
 from steadytrain.seeding import order_rng
+from steadytrain.stability.weight_dtypes import describe_weights, widen_trainable
+from steadytrain.storage import Weights, plain_assets, split_state
 from steadytrain.store.run_folder import RunFolder
-from steadytrain.store.storage import Weights, plain_assets, split_state
+from steadytrain.store.training_state import TrainingState
+from steadytrain.store.warm_start import warm_start
 from steadytrain.training.best import review_best
-from steadytrain.training.clinic import Clinic
-from steadytrain.training.device import pick_device
 from steadytrain.training.evaluation import Evaluator
 from steadytrain.training.hooks import Hooks
 from steadytrain.training.kernels import suit_kernels
-from steadytrain.training.ledger import Ledger
-from steadytrain.training.placement import Placement
 from steadytrain.training.plan import log_plan
 from steadytrain.training.progress import Progress
-from steadytrain.training.ranks import Ranks
-from steadytrain.training.recorder import Recorder
 from steadytrain.training.recovery import Recovery
-from steadytrain.training.splits import load_splits
-from steadytrain.training.state import TrainingState
 from steadytrain.training.step import Stepper
-from steadytrain.training.warm_start import warm_start
-from steadytrain.training.weight_dtypes import describe_weights, widen_trainable
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class Run:
         if widened := widen_trainable(self.model):  # after the hooks, which may freeze or thaw
             log.info("Widened %s trainable parameters to fp32", f"{widened:,}")
 
-        self._placement = placement = Placement(self.model, config, device, ranks)
+        self._placement = placement = ParallelModel(self.model, config, device, ranks)
         self.stepper = Stepper(recipe, placement)
         for name, part in self.stepper.parts().items():
             state.track(name, part)
@@ -75,7 +75,7 @@ class Run:
         self.loader = Loader(config.seed, accumulate, workers, device, ranks.rank, ranks.size)
         weights = self.stepper.ema.average
         self.evaluate = Evaluator(recipe, placement, weights, self.loader, self.splits, folder)
-        self.pace = Pace()
+        self.pace = Throughput()
         self._averaged: list[int] = []
         split_state(state.state_dict())  # what cannot be stored should fail now
         recipe.assets |= plain_assets(recipe.assets)
@@ -166,7 +166,7 @@ class Run:
         return summary
 
     def _weights(self) -> Weights:
-        with self._placement.whole(self.evaluate.weights, shares_buffers=False) as model:
+        with self._placement.gathered(self.evaluate.weights, shares_buffers=False) as model:
             return Weights(model.state_dict(), self.config.to_values(), self.recipe.assets)
 
     def _announce(self, device: torch.device, steps_in_epoch: int) -> None:

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from steadytrain.data.dataset import Batch
+from steadytrain.batching.dataset import Batch
+from steadytrain.distributed.parallel_model import ParallelModel
 from steadytrain.errors import abridge
+from steadytrain.guard.gradients import GradientPass, Gradients
+from steadytrain.guard.loss_scale import LossScale
+from steadytrain.guard.spikes import SpikeDetector
 from steadytrain.optim.ema import Ema
 from steadytrain.optim.optimizers import Optimizers
 from steadytrain.recipe import Recipe
 from steadytrain.stability import shards
 from steadytrain.stability.buffers import BufferSnapshot
-from steadytrain.stability.loss_scale import LossScale
-from steadytrain.stability.spikes import SpikeDetector
-from steadytrain.training.gradients import GradientPass, Gradients
-from steadytrain.training.placement import Placement
 from steadytrain.training.recipe_guards import guarded_losses
 
 
@@ -47,7 +47,7 @@ class StepResult:
 
 
 class Stepper:
-    def __init__(self, recipe: Recipe[Any], placement: Placement) -> None:
+    def __init__(self, recipe: Recipe[Any], placement: ParallelModel) -> None:
         config, model, self._placement = recipe.config, placement.model, placement
         self._modules, self._stability = list(model.named_modules()), config.stability
         self._pass = GradientPass(placement, partial(guarded_losses, recipe), config)

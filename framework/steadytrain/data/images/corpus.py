@@ -9,18 +9,18 @@ from pathlib import Path
 
 from PIL import Image
 
-from steadytrain.data.config import DataConfig
-from steadytrain.data.dataset import SplitName, split_named, splits_named_in
+from steadytrain.batching.config import DataConfig
+from steadytrain.batching.dataset import SplitName, split_named, splits_named_in
+from steadytrain.batching.problems import Inspection, Problem, Problems
 from steadytrain.data.images import folders
 from steadytrain.data.images.files import ImageFiles
 from steadytrain.data.images.idx import IdxImages, is_idx
 from steadytrain.data.images.pixels import ImageCorpus
-from steadytrain.data.problems import Inspection, Problem, Problems
 from steadytrain.data.split_names import EVAL, are_splits_of_one_corpus, split_kind
 from steadytrain.errors import InputError, abridge
 from steadytrain.fields import Names
+from steadytrain.metrics.console import in_parallel
 from steadytrain.paths import local_path
-from steadytrain.reporting.console import in_parallel
 from steadytrain.text_files import decoding_as
 
 

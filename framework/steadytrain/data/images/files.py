@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
+from steadytrain.batching.problems import Problem, Problems
 from steadytrain.data.cache import file_stamp
-from steadytrain.data.problems import Problem, Problems
 from steadytrain.errors import InputError
-from steadytrain.reporting.console import in_parallel
+from steadytrain.metrics.console import in_parallel
 
 MAX_PIXELS = 150_000_000
 # Told by content, but not every format that Pillow knows: for EPS it would run Ghostscript.

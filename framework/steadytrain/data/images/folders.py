@@ -8,16 +8,21 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from steadytrain.data.columns import Role, assign, plain_name, words_in
-from steadytrain.data.config import DataConfig
-from steadytrain.data.dataset import SplitName
+from steadytrain.batching.config import DataConfig
+from steadytrain.batching.dataset import SplitName
+from steadytrain.batching.problems import Problem, Problems, bad_row
 from steadytrain.data.images.files import ListedImage
-from steadytrain.data.json_rows import Row
 from steadytrain.data.locating import Locator
-from steadytrain.data.own_rows import own_rows
-from steadytrain.data.problems import Problem, Problems, bad_row
-from steadytrain.data.split_columns import SplitColumn, SplitTally, find_split_column, mark_of
-from steadytrain.data.tables import plain_columns, table_rows, with_layouts
+from steadytrain.data.tables.columns import Role, assign, plain_name, words_in
+from steadytrain.data.tables.json_rows import Row
+from steadytrain.data.tables.own_rows import own_rows
+from steadytrain.data.tables.reading import plain_columns, table_rows, with_layouts
+from steadytrain.data.tables.split_columns import (
+    SplitColumn,
+    SplitTally,
+    find_split_column,
+    mark_of,
+)
 from steadytrain.errors import InputError, abridge
 
 log = logging.getLogger(__name__)

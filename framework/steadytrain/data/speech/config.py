@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 
-from steadytrain.data.config import DataConfig
+from steadytrain.batching.config import DataConfig
 from steadytrain.fields import Names
 
 

@@ -7,16 +7,16 @@ from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
-from steadytrain.data.audio import MAX_CLIP_SECONDS, Clip, too_long
-from steadytrain.data.dataset import SplitName
-from steadytrain.data.problems import Problem, Problems, bad_row
+from steadytrain.batching.dataset import SplitName
+from steadytrain.batching.problems import Problem, Problems, bad_row
+from steadytrain.data.audio.reading import MAX_CLIP_SECONDS, Clip, too_long
 from steadytrain.data.speech.config import SpeechDataConfig
 from steadytrain.data.speech.headers import Header, Headers
 from steadytrain.data.speech.layouts import find_listing, read_listing
 from steadytrain.data.speech.normalization import TextConfig
 from steadytrain.data.speech.sources import Found, Sources
 from steadytrain.data.speech.utterances import Chunk, Listed, Utterances
-from steadytrain.data.split_columns import SplitTally
+from steadytrain.data.tables.split_columns import SplitTally
 from steadytrain.errors import InputError
 from steadytrain.paths import local_path
 from steadytrain.text_files import decoding_as

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from steadytrain.data.dataset import Batch, Dataset, collate
+from steadytrain.batching.dataset import Batch, Dataset, collate
 from steadytrain.data.memory_cache import MemoryCache
 from steadytrain.data.speech.config import SpeechDataConfig
 from steadytrain.data.speech.utterances import Utterance, Utterances

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from steadytrain.data.delimited import split_cells
-from steadytrain.data.problems import Problem, bad_row
+from steadytrain.batching.problems import Problem, bad_row
 from steadytrain.data.speech.utterances import Listed
+from steadytrain.data.tables.delimited import split_cells
 from steadytrain.errors import InputError
 from steadytrain.text_files import numbered_lines
 

@@ -11,7 +11,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from steadytrain.data.audio import Clip, audio_header
+from steadytrain.data.audio.reading import Clip, audio_header
 from steadytrain.data.cache import digest
 from steadytrain.errors import InputError
 from steadytrain.paths import cache_folder

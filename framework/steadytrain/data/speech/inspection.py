@@ -4,11 +4,11 @@ import hashlib
 
 import numpy as np
 
-from steadytrain.data.audio import read_channels
-from steadytrain.data.problems import Inspection, Problem, Problems
+from steadytrain.batching.problems import Inspection, Problem, Problems
+from steadytrain.data.audio.reading import read_channels
 from steadytrain.data.speech.utterances import Utterance, Utterances
 from steadytrain.errors import InputError
-from steadytrain.reporting.console import in_parallel
+from steadytrain.metrics.console import in_parallel
 
 _SILENT_RANGE = 2e-4  # -80 dB of full scale
 _FULL_SCALE, _CLIPPED_SHARE = 0.99, 0.001

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
-from steadytrain.data.problems import Problem, bad_row
+from steadytrain.batching.problems import Problem, bad_row
 from steadytrain.data.speech.times import seconds
 from steadytrain.data.speech.utterances import Listed
 from steadytrain.errors import InputError

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from steadytrain.data.dataset import SplitName, split_named, splits_named_in
-from steadytrain.data.json_rows import is_json, json_rows
-from steadytrain.data.own_rows import own_rows
-from steadytrain.data.problems import Problem
+from steadytrain.batching.dataset import SplitName, split_named, splits_named_in
+from steadytrain.batching.problems import Problem
 from steadytrain.data.speech import headerless, kaldi, librispeech, sphinx
 from steadytrain.data.speech.config import SpeechDataConfig
 from steadytrain.data.speech.lhotse import read_lhotse
 from steadytrain.data.speech.manifests import read_manifest, speech_roles
 from steadytrain.data.speech.sources import audio_locator
 from steadytrain.data.speech.utterances import Listed
-from steadytrain.data.tables import table_rows
+from steadytrain.data.tables.json_rows import is_json, json_rows
+from steadytrain.data.tables.own_rows import own_rows
+from steadytrain.data.tables.reading import table_rows
 from steadytrain.errors import InputError, abridge
 
 log = logging.getLogger(__name__)

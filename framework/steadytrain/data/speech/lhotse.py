@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from steadytrain.data.json_rows import Row, json_rows
-from steadytrain.data.problems import Problem, bad_row
+from steadytrain.batching.problems import Problem, bad_row
 from steadytrain.data.speech.utterances import Listed
+from steadytrain.data.tables.json_rows import Row, json_rows
 from steadytrain.errors import InputError
 
 _CUT_TYPES = ("MonoCut", "MultiCut", "MixedCut", "PaddingCut", "Cut")

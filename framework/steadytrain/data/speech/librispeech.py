@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from steadytrain.data.dataset import splits_named_in
+from steadytrain.batching.dataset import splits_named_in
 from steadytrain.data.speech.utterances import Listed
 from steadytrain.text_files import numbered_lines
 

@@ -4,15 +4,15 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from steadytrain.data.columns import Role, assign
-from steadytrain.data.json_rows import Row
-from steadytrain.data.problems import Problem, bad_row
+from steadytrain.batching.problems import Problem, bad_row
 from steadytrain.data.speech.config import SpeechDataConfig
 from steadytrain.data.speech.times import Times, find_times, shown
 from steadytrain.data.speech.unread_times import refuse_unread_times
 from steadytrain.data.speech.utterances import Listed
-from steadytrain.data.split_columns import SplitColumn, find_split_column, mark_of
-from steadytrain.data.tables import plain_columns, with_layouts
+from steadytrain.data.tables.columns import Role, assign
+from steadytrain.data.tables.json_rows import Row
+from steadytrain.data.tables.reading import plain_columns, with_layouts
+from steadytrain.data.tables.split_columns import SplitColumn, find_split_column, mark_of
 
 _AUDIO_NAMES = [
     "audiofilepath audiofilename audiofile audiopath audio wav wavpath wavfile wavfilename",

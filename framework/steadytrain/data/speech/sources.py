@@ -7,11 +7,11 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from steadytrain.data.audio import AUDIO_SUFFIXES, Clip
+from steadytrain.batching.problems import Problem
+from steadytrain.data.audio.external import import_lhotse
+from steadytrain.data.audio.reading import AUDIO_SUFFIXES, Clip
 from steadytrain.data.cache import file_stamp
-from steadytrain.data.external_audio import import_lhotse
 from steadytrain.data.locating import Locator
-from steadytrain.data.problems import Problem
 from steadytrain.data.speech import lhotse
 from steadytrain.data.speech.config import SpeechDataConfig
 from steadytrain.data.speech.utterances import Listed

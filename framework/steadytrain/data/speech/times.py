@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from steadytrain.data.columns import ignoring, plain_name
+from steadytrain.data.tables.columns import ignoring, plain_name
 from steadytrain.errors import InputError
 
 _ROLES = {

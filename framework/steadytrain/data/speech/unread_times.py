@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise, permutations
 from typing import Any
 
-from steadytrain.data.columns import ignoring, plain_name, words_in
 from steadytrain.data.speech.times import Times, as_number
+from steadytrain.data.tables.columns import ignoring, plain_name, words_in
 from steadytrain.errors import InputError
 
 Columns = Mapping[str, Sequence[Any]]

@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from steadytrain.data.audio import Clip
-from steadytrain.data.dataset import LEAST_DISTINCT
-from steadytrain.data.split_columns import Mark
+from steadytrain.batching.dataset import LEAST_DISTINCT
+from steadytrain.data.audio.reading import Clip
+from steadytrain.data.tables.split_columns import Mark
 
 
 class Listed(NamedTuple):

@@ -1,0 +1,54 @@
+"""Inspect all of a recipe's data, and decide whether training would take it."""
+
+import logging
+from itertools import combinations
+from typing import Any
+
+from steadytrain.batching.dataset import SplitName
+from steadytrain.batching.problems import Inspection, Problem
+from steadytrain.batching.splits import load_splits
+from steadytrain.errors import InputError
+from steadytrain.guard.counters import too_many_unreadable
+from steadytrain.recipe import Recipe
+
+_SPLITS: list[SplitName] = ["train", "valid", "test"]
+
+
+def check_data(recipe: Recipe[Any]) -> dict[SplitName, Inspection]:
+    found: dict[SplitName, Inspection] = {}
+    for split in _SPLITS:
+        try:
+            if inspection := recipe.inspect(split):
+                found[split] = inspection
+        except InputError as error:
+            _refuse(found.setdefault(split, Inspection()), error)
+    for (name, earlier), (_, later) in combinations(found.items(), 2):
+        for content, source in later.contents.items():
+            if content in earlier.contents:
+                message = f"the same sample is in {name}, at {earlier.contents[content]}."
+                later.problems.add(Problem(source, "overlap", message))
+    if not any(inspection.problems.refusals for inspection in found.values()):
+        logging.disable(logging.WARNING)  # all of those are among the problems
+        try:
+            _try_splits(recipe, found)
+        except InputError as error:
+            _refuse(found.setdefault("train", Inspection()), error)
+        finally:
+            logging.disable(logging.NOTSET)
+    return found
+
+
+def _try_splits(recipe: Recipe[Any], found: dict[SplitName, Inspection]) -> None:
+    """As training does. It stops at a split of which too much turns out unreadable."""
+    limit = recipe.config.data.max_unreadable
+    for name, split in load_splits(recipe, _SPLITS).items():
+        inspection = found.get(name) or found.get("train")  # of which it is held out
+        lost = {} if inspection is None else inspection.unreadable
+        indices = set(split.indices.tolist()) if lost else set()
+        problems = [problem for index, problem in lost.items() if index in indices]
+        if inspection and (error := too_many_unreadable(problems, len(split.indices), limit, name)):
+            _refuse(inspection, error)
+
+
+def _refuse(inspection: Inspection, error: InputError) -> None:
+    inspection.problems.add(Problem("", "refused", str(error), refuses=True))

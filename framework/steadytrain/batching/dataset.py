@@ -1,0 +1,148 @@
+"""What the trainer asks of data."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steadytrain.batching.config import DataConfig
+
+SplitName = Literal["train", "valid", "test"]
+LEAST_DISTINCT = 0.3
+"""Samples of one name are held out together, unless under this share of the names differ."""
+# What corpora call each split, in the names of files and folders.
+_SPLIT_OF = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["valid", "val", "validation", "dev"], "valid"),
+    **dict.fromkeys(["test", "testing", "t10k"], "test"),
+}
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Samples with all their random draws made. Every field has one row for each id."""
+
+    ids: list[str]
+    tensors: dict[str, Tensor]
+    weights: list[float] | None = None
+    """What each sample adds to the loss's denominator, such as its tokens. None: 1 each."""
+    texts: dict[str, list[str]] = field(default_factory=dict)
+    files: list[str] | None = None
+    """Where each sample comes from, for the doctor to name."""
+    on_host: Sequence[str] = ()
+    """Tensors that stay on the CPU, such as lengths, so that reading them waits for no device."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.tensors[name]
+
+    def sample_weights(self) -> list[float]:
+        return [1.0] * len(self) if self.weights is None else self.weights
+
+    def select(self, rows: Sequence[int]) -> "Batch":
+        """The batch cut down to these rows, with nothing changed for them."""
+        return Batch(
+            [self.ids[row] for row in rows],
+            {name: tensor[list(rows)] for name, tensor in self.tensors.items()},
+            None if self.weights is None else [self.weights[row] for row in rows],
+            {name: [texts[row] for row in rows] for name, texts in self.texts.items()},
+            None if self.files is None else [self.files[row] for row in rows],
+            self.on_host,
+        )
+
+    def to(self, device: torch.device) -> "Batch":
+        return self._map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+
+    def pin_memory(self) -> "Batch":
+        return self._map(Tensor.pin_memory)
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        moved = {name: change(t) for name, t in self.tensors.items() if name not in self.on_host}
+        return replace(self, tensors=self.tensors | moved)
+
+
+class Dataset(ABC):
+    batch_size: float
+    """Samples in a batch or, with `sizes`, the limit on a batch's padded size."""
+    sizes: np.ndarray | None = None
+    """Each sample's length, in the unit of `batch_size`. Similar lengths are batched together."""
+    groups: Sequence[str] | None = None
+    """Samples of one group, such as a speaker, are held out for validation together."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    def sample_keys(self) -> Iterable[tuple[str, str]] | None:
+        """Each sample's name, such as its path, and its transcript or class.
+
+        With these, the held-out set stays the same in any order, and a changed corpus is noticed.
+        """
+        return None
+
+    def sample_file(self, index: int) -> str | None:
+        """Its bytes tell a validation set from one with the same names, such as a noisy copy."""
+        return None
+
+    def total_hours(self, indices: np.ndarray) -> float | None:
+        """Of these samples, if they have a duration."""
+        return None
+
+    def prepare(self, device: torch.device) -> None:  # noqa: B027 (most have nothing to do)
+        """Heavy work before the first batch, which `steadytrain check` leaves out."""
+
+    @abstractmethod
+    def batch(
+        self, indices: Sequence[int], rngs: Sequence[np.random.Generator], training: bool
+    ) -> Batch:
+        """Draw all that is random about a sample from its own generator in `rngs`.
+
+        Raise `InputError` for a sample that cannot be read: it is then left out, and named.
+        """
+
+
+def collate(rows: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+    """From each sample's arrays and numbers to a batch's tensors.
+
+    The first dimension is padded with zeros, and float64 becomes float32.
+    """
+    return {name: torch.from_numpy(_stacked([row[name] for row in rows])) for name in rows[0]}
+
+
+def corpus_paths(data: DataConfig, split: SplitName, embedded: Path) -> tuple[list[Path], bool]:
+    """Where a split is, and whether it has to be there: a whole corpus may lack valid or test."""
+    if (named := getattr(data, split)) is not None:
+        return named if isinstance(named, list) else [named], True
+    if data.train is not None:
+        return [], False
+    return [data.root or embedded], split == "train"
+
+
+def splits_named_in(name: str) -> set[str]:
+    """As in train-clean-100, or cuts_dev.jsonl."""
+    words = re.findall(r"t10k|[a-z]+", name.lower())
+    return {_SPLIT_OF[word] for word in words if word in _SPLIT_OF}
+
+
+def split_named(name: str) -> str | None:
+    return _SPLIT_OF.get(name.lower())
+
+
+def _stacked(values: list[Any]) -> np.ndarray:
+    """In NumPy, whose small copies cost a fraction of torch's."""
+    arrays = list(map(np.asarray, values))
+    dtype = np.result_type(*{array.dtype for array in arrays if array.size} or [np.int64])
+    dtype = np.dtype(np.float32) if dtype == np.float64 else dtype
+    if not arrays[0].ndim:
+        return np.array(values, dtype)
+    padded = np.zeros((len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]), dtype)
+    for target, array in zip(padded, arrays, strict=True):
+        target[: len(array)] = array
+    return padded

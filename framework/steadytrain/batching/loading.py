@@ -1,0 +1,157 @@
+"""Turn planned batches into tensors, in this process or in workers."""
+
+import itertools
+import math
+import sys
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from steadytrain.batching.dataset import Batch, Dataset
+from steadytrain.batching.order import Split
+from steadytrain.batching.workers import supervised
+from steadytrain.errors import InputError, SteadytrainError
+from steadytrain.seeding import order_rng, sample_rng
+from steadytrain.signals import leave_stopping_to_parent
+
+
+class Position(NamedTuple):
+    epoch: int = 0
+    batch: int = 0
+
+
+class RankBatch(NamedTuple):
+    """One rank's part of a batch."""
+
+    micro_batches: list[Batch]
+    following: Position
+    """Where the next step starts."""
+    unreadable: list[str]
+    """What is wrong with each sample that was left out."""
+    epochs: float = 0.0
+    """How many are done after this batch."""
+
+
+class Filler(Batch):
+    """A copy of a sample that counts for nothing, so that all ranks make equally many passes."""
+
+    def sample_weights(self) -> list[float]:
+        return [0.0]
+
+
+class _Order(NamedTuple):
+    indices: np.ndarray
+    epoch: int | None
+    following: Position = Position()
+    epochs: float = 0.0
+
+
+@dataclass(frozen=True)
+class Loader:
+    seed: int
+    accumulate: int
+    workers: int
+    device: torch.device
+    rank: int = 0
+    ranks: int = 1
+
+    def for_training(self, split: Split, start: Position) -> Generator[RankBatch, None, None]:
+        """Without end. Each batch is formed whole, then divided among the ranks."""
+        builder = _Builder(split.dataset, self.seed, self.accumulate, self.rank, self.ranks)
+        return self._load(builder, self._training_orders(split, start), self.workers)
+
+    def largest(self, split: Split, epoch: int) -> Iterator[RankBatch]:
+        """The epoch's batches that should need the most memory."""
+        builder = _Builder(split.dataset, self.seed, self.accumulate, self.rank, self.ranks)
+        batches = split.batches(order_rng(self.seed, epoch)).largest(split.dataset.sizes)
+        return self._load(builder, [_Order(indices, epoch) for indices in batches], workers=0)
+
+    def for_evaluation(self, split: Split) -> Generator[RankBatch, None, None]:
+        """The ranks take turns, with batches as large as a rank's part in training."""
+        builder = _Builder(
+            split.dataset, self.seed, self.accumulate * self.ranks, noise_keys=split.noise_keys
+        )
+        batches = split.batches()
+        orders = [_Order(batches[n], None) for n in range(self.rank, len(batches), self.ranks)]
+        return self._load(builder, orders, self.workers)
+
+    def _training_orders(self, split: Split, start: Position) -> Iterator[_Order]:
+        for epoch in itertools.count(start.epoch):
+            batches = split.batches(order_rng(self.seed, epoch))
+            for number in range(start.batch if epoch == start.epoch else 0, len(batches)):
+                done = epoch + (number + 1) / len(batches)
+                yield _Order(batches[number], epoch, Position(epoch, number + 1), done)
+
+    def _load(
+        self, builder: "_Builder", orders: Iterable[_Order], workers: int
+    ) -> Generator[RankBatch, None, None]:
+        loader = DataLoader(
+            builder,
+            batch_size=None,
+            sampler=orders,
+            num_workers=workers,
+            collate_fn=_unchanged,
+            pin_memory=self.device.type == "cuda",
+            # Forked workers share the corpus's index; started afresh, each would get a copy.
+            multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+            worker_init_fn=leave_stopping_to_parent,
+            generator=torch.Generator(),  # or starting a loader would draw from the global one
+        )
+        with closing(supervised(loader)) as loads:
+            for load in loads:
+                if isinstance(load, SteadytrainError):
+                    raise load
+                yield load._replace(micro_batches=[b.to(self.device) for b in load.micro_batches])
+
+
+@dataclass
+class _Builder(torch.utils.data.Dataset[Any]):
+    dataset: Dataset
+    seed: int
+    accumulate: int
+    rank: int = 0
+    ranks: int = 1
+    noise_keys: np.ndarray | None = None
+
+    def __getitem__(self, order: _Order) -> RankBatch | SteadytrainError:
+        parts = np.array_split(order.indices, min(self.accumulate * self.ranks, len(order.indices)))
+        load = RankBatch([], order.following, [], order.epochs)
+        try:
+            for part in parts[self.rank :: self.ranks]:
+                if batch := self._readable(part.tolist(), order.epoch, load.unreadable):
+                    load.micro_batches.append(batch)
+            missing = math.ceil(len(parts) / self.ranks) - len(load.micro_batches)
+            if missing and self.ranks > 1:
+                load.micro_batches.extend(self._filler(order) * missing)
+        except SteadytrainError as error:
+            return error  # raised in a worker, it would get a traceback pasted into its message
+        return load
+
+    def _readable(self, indices: list[int], epoch: int | None, problems: list[str]) -> Batch | None:
+        try:
+            return self._batch(indices, epoch)
+        except InputError as error:
+            if len(indices) == 1:
+                problems.append(str(error))
+                return None
+        kept = [index for index in indices if self._readable([index], epoch, problems)]
+        return self._batch(kept, epoch) if kept else None
+
+    def _filler(self, order: _Order) -> list[Batch]:
+        singles = (self._readable([index], order.epoch, []) for index in order.indices.tolist())
+        return [Filler(**vars(batch)) for batch in itertools.islice(filter(None, singles), 1)]
+
+    def _batch(self, indices: list[int], epoch: int | None) -> Batch:
+        keys = indices if self.noise_keys is None else self.noise_keys[indices].tolist()
+        rngs = [sample_rng(self.seed, epoch, key) for key in keys]
+        with torch.autocast("cpu", enabled=False):  # evaluation asks for batches under it
+            return self.dataset.batch(indices, rngs, training=epoch is not None)
+
+
+def _unchanged(value: Any) -> Any:
+    return value

@@ -1,0 +1,79 @@
+"""Which samples go together in each epoch's batches."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from steadytrain.batching.dataset import Dataset
+
+# Lengths are blurred by up to this share before sorting, so that neighbours vary between epochs.
+_BUCKET_BLUR = 0.2
+
+
+@dataclass(frozen=True)
+class Batches:
+    """An epoch's batches, each cut out when it is asked for."""
+
+    indices: np.ndarray
+    bounds: np.ndarray
+    order: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        return self._part(self.order[number])
+
+    def largest(self, sizes: np.ndarray | None) -> list[np.ndarray]:
+        """By padded size, by the square of the length as for attention, and by length alone."""
+        counts = np.diff(self.bounds)
+        if sizes is None:
+            return [self._part(counts.argmax())]
+        longest = np.maximum.reduceat(sizes[self.indices], self.bounds[:-1])
+        costs = (counts * longest, counts * longest**2, longest)
+        return [self._part(part) for part in sorted({cost.argmax() for cost in costs})]
+
+    def _part(self, part: int | np.integer) -> np.ndarray:
+        return self.indices[self.bounds[part] : self.bounds[part + 1]]
+
+
+@dataclass(frozen=True)
+class Split:
+    dataset: Dataset
+    indices: np.ndarray
+    noise_keys: np.ndarray | None = None
+    """For each sample of the dataset, what seeds its draws in evaluation. None: its index."""
+    fingerprint: str = ""
+    """Of the samples, in any order."""
+
+    @classmethod
+    def whole(cls, dataset: Dataset) -> "Split":
+        if dataset.sizes is not None:
+            dataset.sizes = np.asarray(dataset.sizes)
+        return cls(dataset, np.arange(len(dataset)))
+
+    def batches(self, rng: np.random.Generator | None = None) -> Batches:
+        """Every sample once: shuffled with `rng`, and in a fixed order without."""
+        indices = self.indices if rng is None else rng.permutation(self.indices)
+        sizes, limit = self.dataset.sizes, self.dataset.batch_size
+        if sizes is None:  # even sizes, so that no epoch ends on a tiny batch
+            numbers = np.arange(math.ceil(len(indices) / limit) + 1)
+            size, extra = divmod(len(indices), len(numbers) - 1)
+            return Batches(indices, numbers * size + numbers.clip(max=extra), numbers[:-1])
+        blur = 1 if rng is None else 1 + _BUCKET_BLUR * rng.random(len(indices))
+        indices = indices[np.argsort(sizes[indices] * blur, kind="stable")]
+        bounds = np.array([0, *_cuts(sizes[indices].tolist(), limit), len(indices)])
+        order = np.arange(len(bounds) - 1) if rng is None else rng.permutation(len(bounds) - 1)
+        return Batches(indices, bounds, order)
+
+
+def _cuts(sizes: list[float], limit: float) -> list[int]:
+    """Where to start a new batch, so that each, padded to its longest, stays within the limit."""
+    cuts, start, longest = [], 0, 0.0
+    for position, size in enumerate(sizes):
+        longest = size if size > longest else longest
+        if position > start and longest * (position - start + 1) > limit:
+            cuts.append(position)
+            start, longest = position, size
+    return cuts

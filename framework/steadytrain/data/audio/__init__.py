@@ -1,0 +1,1 @@
+"""Audio files, commands and recordings."""

@@ -1,0 +1,153 @@
+"""Read and resample audio."""
+
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import soundfile
+import torch
+from torch import Tensor
+
+from steadytrain.data.audio import external
+from steadytrain.errors import InputError
+from steadytrain.paths import local_path
+
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".opus", ".ogg", ".sph")
+MAX_CLIP_SECONDS = 1800
+RATES = range(1000, 768_001)
+_BLOCK_SECONDS = 30
+_WINDOWS = 8192  # resampled at once: they overlap, so their copy is far larger than the audio
+
+
+class Clip(NamedTuple):
+    """A stretch of audio, in seconds. No duration: to the end."""
+
+    path: Path | str
+    """The file or URL. For a command, the folder to run it in; for a cut, its first file."""
+    offset: float = 0.0
+    duration: float | None = None
+    channel: int | None = None
+    """None: the mean of all."""
+    kind: Literal["file", "url", "command", "cut"] = "file"
+    recipe: str = ""
+    """The command, or the JSON of the Lhotse cut."""
+
+    @property
+    def name(self) -> str:
+        return f"the output of '{self.recipe}'" if self.kind == "command" else str(self.path)
+
+
+def import_torchaudio() -> ModuleType:
+    """Imported late, so that a broken torchaudio stops only what needs it."""
+    try:
+        import torchaudio
+    except (ImportError, OSError, RuntimeError) as error:
+        raise InputError(
+            f"torchaudio does not load beside torch {torch.__version__} ({error}). This happens "
+            "when only one is a CPU-only build, or their CUDA versions differ. Install both from "
+            "one source, as with: pip uninstall torch torchaudio && pip install torch torchaudio"
+        ) from None
+    return torchaudio
+
+
+def audio_header(clip: Clip) -> tuple[float, int]:
+    """The seconds and the sample rate of the whole recording."""
+    with _opened(clip) as file:
+        return file.frames / file.samplerate, file.samplerate
+
+
+def read_audio(clip: Clip | Path | str, sample_rate: int) -> Tensor:
+    """Mono fp32 samples of a file, or of a clip, of which only its part is decoded."""
+    samples, rate = read_channels(clip if isinstance(clip, Clip) else Clip(local_path(clip)))
+    channels = torch.from_numpy(samples)
+    return resample(
+        channels.mean(1) if channels.shape[1] > 1 else channels[:, 0], rate, sample_rate
+    )
+
+
+def audio_blocks(clip: Clip) -> Iterator[Tensor]:
+    """The whole recording in mono, a stretch at a time."""
+    with _opened(clip) as file:
+        file.seekable = lambda: False  # or soundfile seeks after each read, which garbles MP3
+        while len(block := file.read(_BLOCK_SECONDS * file.samplerate, "float32", always_2d=True)):
+            yield torch.from_numpy(block).mean(1)
+
+
+def read_channels(clip: Clip) -> tuple[np.ndarray, int]:
+    """As stored: (samples, channels), and the sample rate."""
+    if clip.kind == "cut":
+        return external.load_cut(clip.recipe, clip.name)
+    with _opened(clip) as file:
+        rate = file.samplerate
+        if (clip.duration or file.frames / rate - clip.offset) > MAX_CLIP_SECONDS:
+            raise InputError(too_long(clip.name))
+        if (clip.channel or 0) >= file.channels:
+            raise InputError(f"{clip.name} has only {file.channels} channels. Mend the channel.")
+        if clip.offset:
+            file.seek(round(clip.offset * rate))
+        count = -1 if clip.duration is None else round(clip.duration * rate)
+        samples = file.read(count, dtype="float32", always_2d=True)
+    if not len(samples):
+        raise InputError(
+            f"{clip.name} holds no audio at {clip.offset:g} s. Check the offset and duration."
+        )
+    return (samples if clip.channel is None else samples[:, [clip.channel]]), rate
+
+
+def too_long(name: str) -> str:
+    return f"The utterance in {name} is over {MAX_CLIP_SECONDS // 60} minutes long. Segment it."
+
+
+def resample(audio: Tensor, rate: int, new_rate: int) -> Tensor:
+    if rate == new_rate:
+        return audio
+    # torchaudio's filter, as one matrix product: its convolution is set up anew for each length.
+    sinc = _resampler(rate, new_rate)
+    if sinc.orig_freq == sinc.new_freq:
+        return audio
+    padded = torch.nn.functional.pad(audio, (sinc.width, sinc.width + sinc.orig_freq))
+    windows = padded.unfold(-1, sinc.kernel.shape[-1], sinc.orig_freq)
+    with torch.autocast(audio.device.type, enabled=False):
+        parts = [part.contiguous() @ sinc.kernel[:, 0].T for part in windows.split(_WINDOWS, -2)]
+    return torch.cat(parts, -2).flatten(-2)[
+        ..., : -(-audio.shape[-1] * sinc.new_freq // sinc.orig_freq)
+    ]
+
+
+@functools.lru_cache(maxsize=32)
+def _resampler(rate: int, new_rate: int) -> Any:
+    # The filter's size is the product of the reduced ratio's terms: gigabytes for 44,101 Hz.
+    # A ratio of smaller terms changes the speed by under 0.1%.
+    ratio = Fraction(rate, new_rate).limit_denominator(1000)
+    return import_torchaudio().transforms.Resample(ratio.numerator, ratio.denominator)
+
+
+@contextmanager
+def _opened(clip: Clip) -> Iterator[Any]:
+    source: Any = clip.path
+    if clip.kind == "command":
+        source = external.run_command(clip.recipe, str(clip.path))
+    elif clip.kind == "url":
+        source = external.download(str(clip.path))
+    elif not os.path.isfile(source):  # noqa: PTH113 (it never raises)
+        local_path(source)  # which may know why
+        raise InputError(f"There is no audio file {source}. Mend the path.")
+    else:
+        source = os.fsencode(source)
+    try:
+        with soundfile.SoundFile(source) as file:
+            if not file.frames or file.samplerate not in RATES:
+                raise InputError(f"{clip.name} holds no audio. Replace the file.")
+            yield file
+    except (soundfile.LibsndfileError, TypeError) as error:
+        reason = str(getattr(error, "error_string", error)).rstrip(".")
+        raise InputError(
+            f"Cannot read {clip.name} as audio ({reason}). Replace it with an intact WAV, FLAC, "
+            "MP3, Opus or uncompressed SPHERE file."
+        ) from None

@@ -1,0 +1,1 @@
+"""Listings with named columns: CSV, TSV, JSON and JSON lines."""

@@ -1,0 +1,153 @@
+"""The processes of a run under torchrun, and the messages between them."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, distributed
+
+from steadytrain.distributed.device import pick_device
+from steadytrain.distributed.process_group import fresh_store
+from steadytrain.errors import InputError, MachineError, describe
+from steadytrain.schema import TrainerConfig
+from steadytrain.signals import Stopped
+from steadytrain.storage import join_state, split_state
+
+_USUAL_MESSAGE_BYTES = 1024
+_SHARED = "is_on_all_ranks"
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Every rank must make the same calls in the same order. Values are as in checkpoints."""
+
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's value, on every rank. torch's own functions for this would unpickle."""
+        if self.size == 1:
+            return [value]
+        message = _encode(value)
+        # The length leads, so one exchange is enough unless some message is long.
+        framed = len(message).to_bytes(8) + message
+        received = self._exchange(framed, _USUAL_MESSAGE_BYTES)
+        ends = [8 + int.from_bytes(frame[:8]) for frame in received]
+        if max(ends) > _USUAL_MESSAGE_BYTES:
+            received = self._exchange(framed, max(ends))
+        return [_decode(frame[8:end]) for frame, end in zip(received, ends, strict=True)]
+
+    def share(self, value: Any, source: int = 0) -> Any:
+        """One rank's value, on every rank."""
+        if self.size == 1:
+            return value
+        message = _encode(value) if self.rank == source else b""
+        payload = _padded(message, self.gather(len(message))[source])
+        with _contact():
+            distributed.broadcast(payload, source)
+        return _decode(payload.numpy().tobytes())
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """For work with no messages in it. If it fails on one rank, it fails on all."""
+        mine: BaseException | None = None
+        try:
+            yield
+        except (Exception, SystemExit, Stopped) as error:
+            mine = error
+        failures = self.gather(None if mine is None else _as_message(mine))
+        if not any(failures):
+            return
+        rank = max(
+            (r for r, failure in enumerate(failures) if failure), key=lambda r: failures[r][0]
+        )
+        status, text = failures[rank]
+        if mine is None or (isinstance(mine, Stopped) and status):
+            kind = InputError if status == InputError.exit_status else MachineError
+            mine = kind(f"On rank {rank}: {text}") if status else Stopped(text)
+        vars(mine)[_SHARED] = True
+        raise mine
+
+    def _exchange(self, message: bytes, length: int) -> list[bytes]:
+        received = [torch.empty(length, dtype=torch.uint8) for _ in range(self.size)]
+        with _contact():
+            distributed.all_gather(received, _padded(message, length))
+        return [part.numpy().tobytes() for part in received]
+
+
+ALONE = Ranks()
+
+
+def is_on_all_ranks(error: BaseException) -> bool:
+    """Then the ranks can still exchange messages."""
+    return _SHARED in vars(error)
+
+
+@contextmanager
+def joined(config: TrainerConfig) -> Iterator[Ranks]:
+    """Join the other processes that torchrun started, if it did."""
+    if distributed.is_available() and distributed.is_initialized():
+        yield Ranks(distributed.get_rank(), distributed.get_world_size())
+        return
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield ALONE
+        return
+    backend = "cpu:gloo,cuda:nccl" if pick_device(config).type == "cuda" else "gloo"
+    timeout = timedelta(minutes=config.timeout_minutes)
+    with _contact():
+        store, rank, size = fresh_store(timeout)
+        distributed.init_process_group(
+            backend, store=store, rank=rank, world_size=size, timeout=timeout
+        )
+    ranks = Ranks(rank, size)
+    yield ranks
+    ranks.gather(None)  # torchrun may end the main process as soon as another exits
+    distributed.destroy_process_group()
+    # FSDP keeps gloo's threads alive. One that frees the last message while Python exits aborts
+    # the process (pytorch issue 190489), and torch offers no way to wait for it.
+    time.sleep(0.2)
+
+
+@contextmanager
+def _contact() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise MachineError(
+            "Another process of the run ended, or was silent for trainer.timeout_minutes. Launch "
+            f"the same command again to resume. torch says: {str(error).splitlines()[0]}"
+        ) from None
+
+
+def _as_message(error: BaseException) -> tuple[int, str]:
+    """The exit status that it calls for, and its text."""
+    if isinstance(error, Stopped):
+        return 0, str(error)
+    return getattr(error, "exit_status", MachineError.exit_status), describe(error)
+
+
+def _padded(message: bytes, length: int) -> Tensor:
+    return torch.from_numpy(np.frombuffer(message[:length].ljust(length), np.uint8).copy())
+
+
+def _encode(value: Any) -> bytes:
+    plain, tensors = split_state({"value": value})
+    copies = {name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}
+    return json.dumps(plain).encode() + b"\n" + (safetensors.torch.save(copies) if copies else b"")
+
+
+def _decode(message: bytes) -> Any:
+    text, _, packed = message.partition(b"\n")
+    return join_state(text, safetensors.torch.load(packed) if packed else {})["value"]

@@ -1,1 +1,0 @@
-"""A trained model as files for use elsewhere."""

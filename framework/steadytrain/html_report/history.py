@@ -1,0 +1,86 @@
+"""Read what a run folder holds. The run may be going on, or have been killed."""
+
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from steadytrain.errors import InputError
+from steadytrain.guard.incident_folder import REPORT_FILE, Incidents
+from steadytrain.storage import read_json
+from steadytrain.store.run_folder import RunFolder
+
+MAX_RUNS = 100
+
+
+@dataclass
+class History:
+    name: str
+    folder: RunFolder
+    config: dict[str, Any]
+    summary: dict[str, Any]
+    metrics: list[dict[str, Any]]
+    events: list[dict[str, Any]]
+
+    @classmethod
+    def of(cls, path: Path, name: str) -> "History":
+        folder = RunFolder(path)
+        metrics = read_records(folder.metrics)
+        summary = folder.stored_summary() or {
+            "status": "unfinished",
+            "step": metrics[-1]["step"] if metrics else 0,
+            "minutes": metrics[-1].get("time/minutes", 0) if metrics else 0,
+            "metrics": {},
+        }
+        if not summary["metrics"]:
+            last: dict[str, Any] = next(
+                (row for row in reversed(metrics) if "valid/loss" in row), {}
+            )
+            summary["metrics"] = {key: v for key, v in last.items() if key.startswith("valid/")}
+        config = folder.stored_config() or {}
+        return cls(name, folder, config, summary, metrics, read_records(folder.events))
+
+    def series(self, key: str) -> list[tuple[int, float]]:
+        return [(row["step"], row[key]) for row in self.metrics if key in row]
+
+    def keys(self, prefix: str) -> list[str]:
+        found = dict.fromkeys(key for row in self.metrics for key in row)
+        return [key for key in found if key.startswith(prefix)]
+
+    def incidents(self) -> list[dict[str, Any]]:
+        return [read_json(path / REPORT_FILE) for path in Incidents(self.folder.path).folders()]
+
+
+def run_folders(paths: Sequence[Path]) -> list[Path]:
+    """A folder that is no run stands for the runs in it, as a sweep's does."""
+    found: list[Path] = []
+    for path in paths:
+        inside = sorted(path.glob("*/config.yaml"), key=lambda file: (len(str(file)), file))
+        candidates = [path] if _is_run(path) else [file.parent for file in inside]
+        if not (runs := list(filter(_is_run, candidates))):
+            raise InputError(f"{path} holds no run. Give a run's folder, or a sweep's.")
+        found += (run.resolve() for run in runs)
+    if len(found := list(dict.fromkeys(found))) > MAX_RUNS:
+        raise InputError(f"That is {len(found)} runs, and a report takes {MAX_RUNS}. Name fewer.")
+    return found
+
+
+def read_histories(paths: Sequence[Path]) -> list[History]:
+    shared = os.path.commonpath([path.parent for path in paths])
+    return [History.of(path, path.relative_to(shared).as_posix()) for path in paths]
+
+
+def read_records(path: Path) -> list[dict[str, Any]]:
+    records = []
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
+        with suppress(ValueError):  # a line that a crash has spoiled
+            records.append(json.loads(line))
+    return records
+
+
+def _is_run(path: Path) -> bool:
+    folder = RunFolder(path)
+    return folder.config.is_file() and (folder.metrics.is_file() or folder.log.is_file())

@@ -1,0 +1,125 @@
+"""Put the page together. The template escapes all text."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+
+from steadytrain.config.changes import flatten
+from steadytrain.doctor.report import Origin
+from steadytrain.html_report import samples
+from steadytrain.html_report.charts import Chart, Line, colour
+from steadytrain.html_report.history import History, read_histories
+from steadytrain.metrics.logs import printable
+from steadytrain.storage import write_text
+
+_MARKS = {"skipped": "#d33030", "spike": "#e8a200", "healed": "#19a34a", "rollback": "#8a3ffc"}
+_TITLES = {
+    "train/grad_norm": "Gradient norm",
+    "train/lr": "Learning rate",
+    "train/loss_scale": "Loss scale",
+    "time/samples_per_second": "Throughput, samples a second",
+}
+_NOT_CHARTED = ("valid/loss", "valid/cer", "valid/blank_share")
+_LINEAR = ("train/lr", "time/samples_per_second")
+_COUNTS = ("skipped_steps", "spikes", "rollbacks", "zeroed_samples", "unreadable_samples")
+_MOST_EVENTS = 200
+
+
+def write_report(paths: Sequence[Path], out: Path) -> None:
+    runs = read_histories(paths)
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["figure"] = lambda v: f"{v:,}" if isinstance(v, int) else f"{v:.4g}"
+    environment.filters["command"] = shlex.join
+    steps = (row["step"] for run in runs for row in (*run.metrics[-1:], *run.events))
+    page = environment.get_template("page.html").render(
+        runs=[_details(run, colour(number)) for number, run in enumerate(runs)],
+        charts=[chart for chart in _charts(runs) if chart.lines],
+        last_step=max(steps, default=0),
+        marks={kind: c for kind, c in _MARKS.items() if any(_steps(run, kind) for run in runs)},
+        differences=_differences(runs),
+        metric_names=list(dict.fromkeys(key for run in runs for key in run.summary["metrics"])),
+    )
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_text(printable(page), out)
+
+
+def _details(run: History, run_colour: str) -> dict[str, Any]:
+    last = run.metrics[-1] if run.metrics else {}
+    counts = {name: run.summary.get(name, last.get(f"train/{name}", 0)) for name in _COUNTS}
+    incidents = run.incidents()
+    for incident in incidents:
+        incident["origin"] = Origin(**incident["origin"]) if incident["origin"] else None
+    # The rare kinds first, so that a flood of skipped steps cannot push them out.
+    events = sorted(run.events, key=lambda event: event["kind"] not in ("healed", "rollback"))
+    return vars(run) | {
+        "colour": run_colour,
+        "counts": counts,
+        "incidents": incidents,
+        "shown_events": sorted(events[:_MOST_EVENTS], key=lambda event: event["step"]),
+        "launches": run.folder.stored_launches(),
+        "worst": samples.worst_utterances(run.folder.results),
+        "grids": samples.grids(run.folder.previews),
+        "sounds": samples.sounds(run.folder.previews),
+        "config_text": yaml.safe_dump(run.config, sort_keys=False, allow_unicode=True),
+    }
+
+
+def _charts(runs: list[History]) -> Iterator[Chart]:
+    marks = {c: [step for run in runs for step in _steps(run, kind)] for kind, c in _MARKS.items()}
+    marks = {mark_colour: steps for mark_colour, steps in marks.items() if steps}
+
+    def chart(title: str, lines: list[Line], may_be_log: bool = True) -> Chart:
+        return Chart(title, [line for line in lines if line.points], marks, may_be_log)
+
+    def across_runs(key: str, title: str, may_be_log: bool = True) -> Chart:
+        lines = [Line("", colour(number), run.series(key)) for number, run in enumerate(runs)]
+        return chart(title, lines, may_be_log)
+
+    def within_run(keys: dict[str, str], title: str) -> Chart:
+        series = enumerate((label, runs[0].series(key)) for key, label in keys.items())
+        lines = [Line(label, colour(number), points) for number, (label, points) in series]
+        return chart(title, lines)
+
+    if len(runs) == 1:
+        yield within_run({"train/loss": "training", "valid/loss": "validation"}, "Loss")
+    else:
+        yield across_runs("train/loss", "Training loss")
+        yield across_runs("valid/loss", "Validation loss")
+    for key in dict.fromkeys(key for run in runs for key in run.keys("valid/")):
+        if key not in _NOT_CHARTED and not key.endswith("_samples"):
+            name = key.removeprefix("valid/")
+            yield across_runs(key, f"Validation {'WER' if name == 'wer' else name}")
+    yield from (across_runs(key, title, key not in _LINEAR) for key, title in _TITLES.items())
+    if len(runs) == 1:
+        blocks = {key: key.partition("/")[2] for key in runs[0].keys("headroom/")}
+        yield within_run(blocks, "fp16 headroom by block")
+    else:
+        lines = [Line("", colour(n), _least_headroom(run)) for n, run in enumerate(runs)]
+        yield chart("Least fp16 headroom", lines)
+
+
+def _least_headroom(run: History) -> list[tuple[int, float]]:
+    keys = run.keys("headroom/")
+    rows = ((row["step"], [row[key] for key in keys if key in row]) for row in run.metrics)
+    return [(step, min(values)) for step, values in rows if values]
+
+
+def _steps(run: History, kind: str) -> list[int]:
+    return [event["step"] for event in run.events if event["kind"] == kind]
+
+
+def _differences(runs: list[History]) -> dict[str, list[str]]:
+    """The keys in which the configs differ, each with every run's value."""
+    configs = [dict(flatten(run.config)) for run in runs]
+    keys = dict.fromkeys(key for config in configs for key in config if key != "run.dir")
+    values = {key: [str(config.get(key, "")) for config in configs] for key in keys}
+    return {key: each for key, each in values.items() if len(set(each)) > 1}

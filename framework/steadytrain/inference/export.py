@@ -1,0 +1,135 @@
+"""Write an export, and keep it only if it gives the model's own results."""
+
+import copy
+import json
+import logging
+import math
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from steadytrain import storage
+from steadytrain.errors import InputError
+from steadytrain.inference.export_folder import CONFIG_FILE, Destination
+from steadytrain.inference.onnx_export import write_onnx
+from steadytrain.inference.trained_model import TrainedModel
+from steadytrain.recipe import Signature
+from steadytrain.stability.nested import tensors_in
+from steadytrain.stability.precision import Precision, inference
+
+log = logging.getLogger(__name__)
+
+Format = Literal["safetensors", "onnx"]
+TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2}
+"""Relative L2 error from the fp32 model, for each output and example."""
+
+_MATMULS = (nn.Linear, nn.Conv1d, nn.Conv2d)
+
+
+def export(trained: TrainedModel, out: Path, file_format: Format, force: bool = False) -> float:
+    """In the precision of the model's config. Returns the largest error that the check found."""
+    recipe, precision = trained.recipe, trained.config.trainer.precision
+    signature = recipe.signature()
+    if signature is None and (file_format, precision) != ("safetensors", "fp32"):
+        raise InputError("The recipe has no signature method, so it exports only fp32 safetensors.")
+    if trained.path.suffix == ".onnx":
+        raise InputError(f"{trained.path} is an export already. Export from the run.")
+    destination = Destination(out, trained, force)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out if out.is_dir() else out.parent) as scratch:
+        draft = Path(scratch)
+        file = write_model(trained, signature, draft, file_format)
+        recipe.export_files(draft)
+        error = _check(trained, TrainedModel(file, ["trainer.device=cpu"]), signature)
+        destination.fill_from(draft)
+    for other in {out / storage.WEIGHTS_FILE, out / storage.ONNX_FILE} - {out / file.name}:
+        if other.exists():
+            log.warning("%s is from before, and is left as it was.", other)
+    return error
+
+
+def write_model(
+    trained: TrainedModel, signature: Signature | None, folder: Path, file_format: Format
+) -> Path:
+    model, precision = trained.model, trained.config.trainer.precision
+    if signature and precision == "fp16":
+        model = _halved(trained, signature.examples[0])
+    config = trained.config.to_values() | {"hooks": {}}
+    weights = storage.Weights(model.state_dict(), config, trained.recipe.assets)
+    storage.write_json(json.loads(weights.header()), folder / CONFIG_FILE)
+    if signature is None or file_format == "safetensors":
+        weights.save(folder)
+        return folder / storage.WEIGHTS_FILE
+    metadata = {storage.METADATA_KEY: weights.header()}
+    write_onnx(model, signature, precision, metadata, folder / storage.ONNX_FILE)
+    return folder / storage.ONNX_FILE
+
+
+def _halved(trained: TrainedModel, example: dict[str, Tensor]) -> nn.Module:
+    """A copy with fp16 weights where autocast would round them anyway, and nowhere else."""
+    model = copy.deepcopy(trained.model)
+    dtypes: dict[nn.Parameter, set[torch.dtype]] = {}
+
+    def note(module: nn.Module, inputs: Any, output: Tensor) -> None:
+        for parameter in module.parameters(recurse=False):
+            dtypes.setdefault(parameter, set()).add(output.dtype)
+
+    products = (module for module in model.modules() if isinstance(module, _MATMULS))
+    handles = [module.register_forward_hook(note) for module in products]
+    _outputs(model, example, "fp16")
+    for handle in handles:
+        handle.remove()
+    for parameter, seen in dtypes.items():
+        if seen == {torch.float16}:
+            parameter.data = parameter.data.half()
+    for module in model.modules():
+        if isinstance(module, nn.LayerNorm | nn.GroupNorm):
+            vars(module)["forward"] = partial(_in_fp32, module.forward)
+    return model
+
+
+def _in_fp32(norm: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """torch's own norms widen inside their kernels, which a graph has to spell out."""
+    return norm(x.float()).to(x.dtype)
+
+
+def _check(trained: TrainedModel, exported: TrainedModel, signature: Signature | None) -> float:
+    precision, worst = trained.config.trainer.precision, 0.0
+    # A CPU runtime widens fp16 by itself, so PyTorch has to show what true fp16 would do.
+    candidates = {"PyTorch in fp16": trained.model} if precision == "fp16" else {}
+    for example in signature.examples if signature else ():
+        expected = _outputs(trained.model, example, "fp32")
+        for name, model in (candidates | {"the export": exported.model}).items():
+            try:
+                error = max(map(_error, _outputs(model, example, precision), expected))
+            except Exception as failure:  # ONNX Runtime's errors share no other base
+                raise _mismatch(f"{name} fails ({failure})", example, precision) from None
+            if error > TOLERANCE[precision]:
+                how = f"{name} is off by {error:.2%}, over {TOLERANCE[precision]:.1%}"
+                raise _mismatch(how, example, precision)
+            worst = max(worst, error)
+    return worst
+
+
+def _outputs(model: nn.Module, example: dict[str, Tensor], precision: Precision) -> list[Tensor]:
+    with inference(torch.device("cpu"), precision):
+        return list(tensors_in(model(*example.values())))
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    if found.shape != expected.shape or not (found.isfinite().all() and expected.isfinite().all()):
+        return math.inf
+    return float((found.double() - expected).norm() / expected.double().norm().clamp(min=1e-9))
+
+
+def _mismatch(how: str, example: dict[str, Tensor], precision: Precision) -> InputError:
+    shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in example.items())
+    advice = "Use --format safetensors."
+    if precision == "fp16":
+        advice = "Add stability=default or stability.fp32_modules=[...], or export in fp32."
+    return InputError(f"Nothing was exported. Beside the fp32 model, at {shapes}, {how}. {advice}")

@@ -1,0 +1,85 @@
+"""The folder that gets an export. Its config.json lists what earlier exports wrote there."""
+
+import hashlib
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from steadytrain import storage
+from steadytrain.batching.splits import DATA_ASSETS
+from steadytrain.errors import InputError
+from steadytrain.inference.trained_model import TrainedModel
+from steadytrain.outputs import Outputs
+from steadytrain.store.onnx_model import OnnxModel
+from steadytrain.store.run_folder import RunFolder
+
+CONFIG_FILE = "config.json"
+
+
+class Destination:
+    def __init__(self, out: Path, trained: TrainedModel, force: bool) -> None:
+        if out.suffix in (".onnx", ".safetensors") and not out.is_dir():
+            raise InputError(f"--out takes a folder. Write --out DIR --format {out.suffix[1:]}.")
+        is_training_state = RunFolder(out).stored_config() or any(
+            (out / f"{name}.safetensors").exists() for name in ("state", "step")
+        )
+        if is_training_state or out.resolve() == trained.path.parent.resolve():
+            raise InputError(f"{out} holds a run or the model itself. Give --out another folder.")
+        self._out, self._outputs = out, Outputs(trained.input_paths(), force)
+        self._earlier = _earlier_export(out / CONFIG_FILE)
+        self._outputs.check(out / CONFIG_FILE, lambda _: bool(self._earlier))
+        if (
+            self._earlier
+            and not force
+            and not _are_alike(self._earlier["assets"], trained.recipe.assets)
+        ):
+            raise InputError(f"{out} holds another model. Give --out another folder, or --force.")
+
+    def fill_from(self, draft: Path) -> None:
+        """With all of its files, or none."""
+        parts = [
+            part for part in draft.glob("**/*") if part.is_file() and part != draft / CONFIG_FILE
+        ]
+        digests = {part.relative_to(draft).as_posix(): _digest(part) for part in sorted(parts)}
+        for name, digest in digests.items():
+            self._outputs.check(self._out / name, partial(self._is_own, name, digest))
+        listed = self._earlier.get("sha256", {}) | digests
+        storage.write_json(
+            storage.read_json(draft / CONFIG_FILE) | {"sha256": listed}, draft / CONFIG_FILE
+        )
+        for name in [*digests, CONFIG_FILE]:
+            (self._out / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).replace(self._out / name)
+
+    def _is_own(self, name: str, new_digest: str, file: Path) -> bool:
+        listed = self._earlier.get("sha256", {}).get(name)
+        if _digest(file) in (new_digest, listed):
+            return True
+        # Release 0.1.0 listed nothing, but a model describes itself.
+        if listed or not self._earlier or name not in (storage.WEIGHTS_FILE, storage.ONNX_FILE):
+            return False
+        try:
+            if name == storage.WEIGHTS_FILE:
+                header = storage.Weights.load_header(file)
+            else:
+                header = storage.Weights.described_by(OnnxModel(file).metadata, file, {})
+        except InputError:  # another program wrote it
+            return False
+        return _are_alike(header.assets, self._earlier["assets"])
+
+
+def _earlier_export(config: Path) -> dict[str, Any]:
+    try:
+        values = storage.read_json(config)
+    except InputError:  # there is none, or another program wrote it
+        return {}
+    return values if {"config", "assets"} <= values.keys() else {}
+
+
+def _are_alike(assets: dict[str, Any], others: dict[str, Any]) -> bool:
+    return all(assets.get(key) == others.get(key) for key in {*assets, *others} - set(DATA_ASSETS))
+
+
+def _digest(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()

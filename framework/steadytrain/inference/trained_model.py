@@ -1,0 +1,150 @@
+"""A stored model, ready for use."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL.Image import Image
+from torch import Tensor, nn
+
+from steadytrain.config.changes import refuse_changes
+from steadytrain.config.compose import amend
+from steadytrain.config.trust import refuse_bundled_code
+from steadytrain.config.validation import validate
+from steadytrain.data.audio.recording import Recording
+from steadytrain.distributed.device import pick_device
+from steadytrain.errors import InputError
+from steadytrain.paths import local_path
+from steadytrain.recipe import Sampler, Speaker, Speech, Transcriber, Word, load_recipe
+from steadytrain.stability.backends import tf32
+from steadytrain.stability.nested import map_tensors, tensors_in
+from steadytrain.stability.weight_dtypes import widen_as_stored
+from steadytrain.storage import Weights
+from steadytrain.store.onnx_model import OnnxModel
+from steadytrain.store.run_folder import RunFolder, opened_folder, weights_file
+from steadytrain.training.evaluation import evaluating
+from steadytrain.training.recipe_guards import RecipeGuards
+
+Audio = Path | str | Tensor | np.ndarray
+MOST_PER_CLASS = 1_000_000
+
+
+def load(run: Path | str, *overrides: str) -> "TrainedModel":
+    """From a run, a checkpoint or an export. Overrides are as typed: "trainer.device=cpu"."""
+    return TrainedModel(local_path(run), overrides)
+
+
+class TrainedModel:
+    """What `load` returns. It reads no training data, and works in the stored precision."""
+
+    def __init__(self, run: Path, overrides: Sequence[str] = ()) -> None:
+        self.path = path = weights_file(run).absolute()
+        graph = OnnxModel(path) if path.suffix == ".onnx" else None
+        weights = Weights.described_by(graph.metadata, path, {}) if graph else Weights.load(path)
+        weights.config["data"].pop("allow_commands", None)  # the weights may be a stranger's
+        values = amend(weights.config, [f"trainer.device={'cpu' if graph else 'auto'}", *overrides])
+        self.folder = opened_folder(run)
+        refuse_bundled_code(weights.config | {"hooks": {}}, values, self.folder)  # no hook runs
+        self.recipe = load_recipe(values, weights.assets)
+        self.recipe.home = path.parent
+        self.config = config = self.recipe.config
+        advice = "These keys are stored with the weights, so leave them out."
+        refuse_changes(weights.config, config, config.fixed_by_weights, advice)
+        self.device = pick_device(config.trainer)
+        self.model: nn.Module = (graph or self._built(weights)).eval()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's own forward pass, without gradients. Results go where the inputs are."""
+        given = tensors_in((args, kwargs))
+        args, kwargs = map_tensors(lambda tensor: tensor.to(self.device), (args, kwargs))
+        with self.running():
+            outputs = self.model(*args, **kwargs)
+        return map_tensors(lambda tensor: tensor.to(given[0].device), outputs) if given else outputs
+
+    def input_paths(self) -> list[Path]:
+        """What no command on this model may replace."""
+        run = RunFolder(self.folder)
+        return [
+            self.path,
+            *self.config.input_paths(),
+            *(run.contents() if run.launches.exists() else []),
+        ]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Evaluation mode, in the run's precision."""
+        trainer = self.config.trainer
+        with tf32(trainer.tf32), evaluating(self.model, self.device, trainer.precision):
+            yield
+
+    def transcribe(self, audio: Audio, sample_rate: int | None = None) -> str:
+        """A file of any length, or the samples of one channel with their rate."""
+        return " ".join(word.text for word in self.words(audio, sample_rate))
+
+    def words(self, audio: Audio, sample_rate: int | None = None) -> list[Word]:
+        """The transcript's words, with their times."""
+        if not isinstance(self.recipe, Transcriber):
+            raise self._cannot("transcribe")
+        with self.running():
+            return list(self.recipe.transcribe(self.model, Recording(audio, sample_rate)))
+
+    def sample(
+        self, per_class: int = 1, classes: Sequence[str] = (), **sampling: Any
+    ) -> dict[str, list[Image]]:
+        """Images of these classes, or of all. `sampling` takes the keys of `sampling.*`."""
+        found: dict[str, list[Image]] = {}
+        with self._sampling(sampling):
+            for name, picture in self.each_sample(per_class, classes):
+                found.setdefault(name, []).append(picture)
+        return found
+
+    def each_sample(
+        self, per_class: int = 1, classes: Sequence[str] = ()
+    ) -> Iterator[tuple[str, Image]]:
+        """One at a time, each with its class, for more than fit in memory."""
+        if not isinstance(self.recipe, Sampler):
+            speaks = ". Give it --text, or call `speak`" * isinstance(self.recipe, Speaker)
+            raise self._cannot(f"sample images{speaks}")
+        if not 0 <= per_class <= MOST_PER_CLASS:
+            raise InputError(f"Ask for 1 to {MOST_PER_CLASS:,} images of a class at a time.")
+        names = [classes] if isinstance(classes, str) else list(map(str, classes))
+        samples = self.recipe.sample(self.model, per_class, names)
+        while True:
+            with self.running():  # not across the yield, or the caller would run under it too
+                sample = next(samples, None)
+            if sample is None:
+                return
+            yield sample
+
+    def speak(self, text: str, **sampling: Any) -> Speech:
+        """The text as audio. `sampling` takes the keys of `sampling.*`."""
+        if not isinstance(self.recipe, Speaker):
+            raise self._cannot("speak a text")
+        with self._sampling(sampling), self.running():
+            return self.recipe.speak(self.model, text)
+
+    @contextmanager
+    def _sampling(self, changed: dict[str, Any]) -> Iterator[None]:
+        config, values = self.config, self.config.to_values()
+        values["sampling"] = values.get("sampling", {}) | changed
+        self.recipe.config = validate(type(config), values) if changed else config
+        try:
+            yield
+        finally:
+            self.recipe.config = config
+
+    def _built(self, weights: Weights) -> nn.Module:
+        model = self.recipe.build_model().to(self.device)
+        widen_as_stored(model, weights.tensors)
+        try:
+            model.load_state_dict(weights.tensors)
+        except RuntimeError as error:
+            raise InputError(f"{self.path} does not fit the model that it names: {error}") from None
+        RecipeGuards(model, self.config.stability)
+        return model
+
+    def _cannot(self, verb: str) -> InputError:
+        name = self.config.recipe.name
+        return InputError(f"{self.path.parent} is a run of recipe={name}, which does not {verb}.")

@@ -1,0 +1,87 @@
+"""Large linear layers as convolutions, whatever this machine's CPU."""
+
+import os
+
+import pytest
+import torch
+from torch import nn
+
+from helpers import assert_same, hook, relative_error
+from steadytrain import diagnose
+from steadytrain.nn import linear as convolving_linear
+from steadytrain.nn.linear import ConvolvingLinear
+from steadytrain.training import kernels
+
+
+def operations(work):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        work()
+    return {event.key for event in profile.key_averages()}
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("make", [lambda: torch.randn(64, 49, 24), lambda: torch.randn(24, 3001).T])
+def test_it_gives_a_linear_layers_outputs_and_gradients(bias, make):
+    layer, x = ConvolvingLinear(24, 40, bias), make().requires_grad_()
+    assert "aten::conv2d" in operations(lambda: layer(x))
+    results = []
+    for y in (layer(x), nn.Linear.forward(layer, x)):
+        assert y.is_contiguous()
+        results.append(
+            [y.detach(), *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])]
+        )
+    assert all(relative_error(*pair) < 1e-5 for pair in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize(("bias", "frozen"), [(True, ""), (False, ""), (True, "weight")])
+def test_compiled_it_gives_the_same_for_any_number_of_rows(bias, frozen):
+    torch.compiler.reset()
+    layer = ConvolvingLinear(24, 40, bias)
+    for name, parameter in layer.named_parameters():
+        parameter.requires_grad_(name != frozen)
+    compiled = torch.compile(layer.forward, backend="aot_eager", fullgraph=True)
+    for count in (64, 50, 70):
+        x = torch.randn(count, 49, 24, requires_grad=True)
+        trained = [tensor for tensor in (x, *layer.parameters()) if tensor.requires_grad]
+        results = [
+            [y.detach(), *torch.autograd.grad(y.square().sum(), trained)]
+            for y in (compiled(x), nn.Linear.forward(layer, x))
+        ]
+        assert all(relative_error(*pair) < 1e-5 for pair in zip(*results, strict=True))
+    assert "steadytrain::gradients" in operations(lambda: compiled(x).sum().backward())
+
+
+def test_few_rows_half_precision_and_evaluation_keep_the_product():
+    layer, x = ConvolvingLinear(8, 8), torch.randn(4000, 8)
+    assert "aten::conv2d" not in operations(lambda: layer(x[:100]))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert "aten::conv2d" not in operations(lambda: layer(x))
+    assert "aten::conv2d" not in operations(lambda: layer.eval()(x))
+
+
+def test_the_doctor_names_the_product():
+    layer = ConvolvingLinear(8, 8)
+    nn.init.constant_(layer.weight, 1e38)
+    report = diagnose(layer, lambda model, x: model(x).sum(), torch.ones(4000, 8), precision="fp32")
+    origin = report.to_dict()["origin"]
+    assert origin["op"] == "addmm"
+    assert origin["source"].startswith("test_kernels.py")
+
+
+def test_a_run_that_convolves_resumes_bit_for_bit(cli, monkeypatch):
+    monkeypatch.setattr(kernels, "_convolves_faster", lambda: True)
+    large = ["data.batch_size=64", "data.image_size=16", "checkpoint.every_steps=2"]
+    whole = cli.train("dit", *large)
+    assert "aten::conv2d" in operations(lambda: cli.train("dit", *large, steps=1))
+    cli.train("dit", *large, *hook("Crash", step=3), into="broken")
+    resumed = cli.train("dit", *large, into="broken")
+    assert "Resuming after step 2" in resumed.err
+    assert_same(resumed.state, whole.state)
+
+
+def test_data_of_many_lengths_gets_small_caches_and_no_convolutions(cli, monkeypatch):
+    monkeypatch.setattr(kernels, "_convolves_faster", lambda: True)
+    monkeypatch.setattr(convolving_linear, "_FEWEST_ROWS", 1)
+    monkeypatch.delenv("LRU_CACHE_CAPACITY", raising=False)
+    assert "aten::conv2d" not in operations(lambda: cli.train("speech_dit", steps=1))
+    assert os.environ["LRU_CACHE_CAPACITY"] == "16"

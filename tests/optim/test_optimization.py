@@ -1,0 +1,75 @@
+"""Optimizers, the schedule and the EMA."""
+
+import pytest
+import torch
+from torch import nn
+
+from helpers import CPU, assert_same, build, relative_error
+from steadytrain import Config
+from steadytrain.distributed.parallel_model import ParallelModel
+from steadytrain.optim.ema import Ema, EmaConfig
+from steadytrain.optim.muon import Muon
+from steadytrain.optim.schedule import ScheduleConfig
+
+
+def test_muon_agrees_with_torchs_to_its_bf16_rounding():
+    start = [torch.randn(shape) for shape in [(16, 48), (16, 48), (48, 16)]]
+    ours, theirs = ([nn.Parameter(matrix.clone()) for matrix in start] for _ in range(2))
+    optimizers = [
+        Muon(ours, lr=0.1, momentum=0.9, weight_decay=0.1),
+        torch.optim.Muon(theirs, 0.1, 0.1, 0.9, adjust_lr_fn="match_rms_adamw"),
+    ]
+    for _ in range(3):
+        for mine, other in zip(ours, theirs, strict=True):
+            mine.grad = torch.randn_like(mine)
+            other.grad = mine.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    for first, mine, other in zip(start, ours, theirs, strict=True):
+        assert relative_error(mine.detach() - first, other.detach() - first) < 0.03
+
+
+def test_muon_takes_the_blocks_linear_layers_and_adamw_all_the_rest(recipe, tones):
+    built, model, _ = build(recipe, tones, "optim=muon")
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    muon, adamw = (
+        [names[p] for group in optimizer.param_groups for p in group["params"]]
+        for optimizer in built.config.optim.build(model)
+    )
+    assert sorted(muon + adamw) == sorted(names.values())
+    assert "blocks.0.attention.qkv.weight" in muon
+    assert all(name.startswith("blocks.") and name.endswith(".weight") for name in muon)
+    assert not any("depthwise" in name or "norm" in name for name in muon)
+
+
+@pytest.mark.parametrize(("decay", "at_a_quarter"), [("cosine", 0.85355), ("linear", 0.75)])
+def test_schedule(decay, at_a_quarter):
+    factor = ScheduleConfig(warmup=0.2, decay=decay).factor
+    expected = [0, 0.5, 1, at_a_quarter, 0, 0]
+    assert [factor(done) for done in (0, 0.1, 0.2, 0.4, 1, 1.1)] == pytest.approx(
+        expected, abs=1e-5
+    )
+    assert ScheduleConfig(decay=decay, final=0.1).factor(1) == pytest.approx(0.1)
+
+
+def test_ema_of_bf16_weights_is_fp32_and_keeps_moving():
+    model = nn.Linear(1, 1, bias=False).bfloat16()
+    nn.init.ones_(model.weight)
+    ema = Ema(EmaConfig(decay=0.9999), model)
+    ema.load_state_dict(ema.state_dict() | {"updates": 10**6})
+    nn.init.constant_(model.weight, 2)
+    for _ in range(100):
+        ema.update()
+    assert ema.state_dict()["average"]["weight"].item() == pytest.approx(2 - 0.9999**100, abs=1e-4)
+
+
+def test_ema_warms_up_and_gives_the_weights_back():
+    model = nn.Linear(1, 1, bias=False)
+    ema = Ema(EmaConfig(decay=0.9999), model)
+    for value in range(1, 51):
+        nn.init.constant_(model.weight, value)
+        ema.update()
+    config = Config(recipe={"name": "r", "_target_": "r.R"}, trainer={"max_steps": 1})
+    with ParallelModel(model, config, CPU).whole(ema.average):
+        assert 40 < model.weight.item() < 50
+    assert_same(model.weight.data, torch.tensor([[50.0]]))
