@@ -1,4 +1,4 @@
-"""Listings with no header: LJSpeech, fairseq, and a plain pair of path and text."""
+"""Manifests with no header: LJSpeech, fairseq, and a plain pair of path and text."""
 
 import csv
 import logging
@@ -61,7 +61,7 @@ def _pairs(path: Path, delimiter: str) -> Iterator[Listed | Problem]:
         if delimiter == "\t" and len(cells) == 1 and cells[0].isdecimal() and len(cells[0]) > 3:
             raise InputError(
                 f"{path}:{number}: this looks like fairseq's count of samples. Put the .wrd file "
-                "beside it or, if the number is the text, add a header."
+                "beside it. If the number is the transcript, add a header."
             )
         if cells and not any(cells[1:]) and audio:
             yield Listed(f"{path}:{number}", audio, audio, cells[0])
@@ -79,6 +79,7 @@ def _ljspeech(path: Path) -> Iterator[Listed | Problem]:
             line = "|".join(_unquoted_cells(line, "|"))
         elif (is_padded and '""' in line) or line.startswith('"'):  # the spreadsheet's own quoting
             line = ",".join(_unquoted_cells(line, ","))
+        # Not `csv`: LJSpeech has no quoting, and its transcripts contain unmatched quotes.
         name, *texts = (cell.strip() for cell in line.split("|"))
         texts = texts[:2] if not any(texts[2:]) else texts
         has_begun |= bool(texts)
@@ -93,11 +94,11 @@ def _ljspeech(path: Path) -> Iterator[Listed | Problem]:
         elif has_begun:
             yield bad_row(f"{path}:{number}", "write ID|TEXT, or ID|TEXT|TEXT SPELLED OUT.")
         else:
-            log.info("%s:%d is above the first row, and is passed over", path, number)
+            log.info("%s:%d is above the first row, and is skipped", path, number)
 
 
 def _is_padded(lines: list[str]) -> bool:
-    """A spreadsheet cuts lines at commas, and pads them to the longest. Prose has some too."""
+    """Whether a spreadsheet added the trailing commas, to pad each line to the longest."""
     if any(line.endswith(",,") for line in lines):
         return True
     padded = [line.endswith(",") for line in lines]

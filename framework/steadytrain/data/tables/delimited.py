@@ -1,5 +1,6 @@
-"""CSV and TSV. Python's reader lets one stray quote swallow the rows below it; this does not."""
+"""CSV and TSV, parsed one row at a time so that a stray quote cannot swallow the rows below it."""
 
+import csv
 import functools
 import logging
 import re
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 DELIMITERS = "\t;,|"
 _LINES_SEARCHED, _LINES_IN_A_CELL = 200, 20
 _FILE_NAME = re.compile(r"\w\.(wav|flac|mp3|opus|ogg|sph|png|jpe?g|webp)\b", re.IGNORECASE)
-_JOINED = "a cell in quotes runs on over lines that look like rows. If they are, remove the quote."
+_JOINED = "a quoted cell spans lines that look like rows. If they are rows, remove the quote."
 
 
 class Header(NamedTuple):
@@ -29,7 +30,7 @@ class Header(NamedTuple):
 
 
 def find_header(path: Path, roles: Mapping[str, Role]) -> Header | None:
-    """The first of the lines that name most roles, the required ones counting first."""
+    """The earliest line that names the most required roles, then the most roles of any kind."""
     best, best_score = None, (0, 0)
     for number, line in islice(numbered_lines(path), _LINES_SEARCHED):
         if _FILE_NAME.search(line) and best:
@@ -63,7 +64,7 @@ def delimited_rows(
     while entry := ahead.popleft() if ahead else next(lines, None):
         number, line = entry
         if number < header.line and line.strip(f"{delimiter} "):
-            log.info("%s:%d is above the header, and is passed over", name, number)
+            log.info("%s:%d is above the header, and is skipped", name, number)
         if number > header.line and line.count('"') % 2:
             ahead.extend(islice(lines, _LINES_IN_A_CELL - len(ahead)))
             line = _continued(line, ahead, delimiter, is_row)
@@ -77,7 +78,7 @@ def delimited_rows(
             yield bad_row(
                 source,
                 f"the row has more cells than the {width} that the header names. Put quotes "
-                f"around text that holds {delimiter!r}.",
+                f"around text that contains {delimiter!r}.",
             )
             continue
         if len(cells) < width:
@@ -85,23 +86,38 @@ def delimited_rows(
             if len(cells) <= max(places):
                 yield bad_row(source, f"{lack}, and none for {columns[max(places)]}. Add it.")
                 continue
-            yield Problem(source, "short_row", f"{lack}. The last are taken as empty.")
+            yield Problem(source, "short_row", f"{lack}. The missing cells are read as empty.")
         yield source, dict(zip(columns, chain(cells, [""] * width), strict=False))
 
 
 def split_cells(line: str, delimiter: str, count: int = 0) -> list[str]:
-    """A cell that is wholly in quotes is unquoted as in CSV. Any other quote is text."""
-    if '"' not in line:
-        return list(map(str.strip, line.split(delimiter)))
-    cells = _cell_pattern(delimiter).findall(line + delimiter)
-    if delimiter == "\t" and len(cells) < count:  # stray quotes in two cells have joined them
-        cells = _cell_pattern(delimiter, barred=delimiter).findall(line + delimiter)
-    return [(quoted.replace('""', '"') or plain).strip() for quoted, plain in cells]
+    """Parses one row, expected to have `count` cells. A quote that is not valid CSV is text."""
+    try:
+        cells = next(csv.reader([line], _dialect(delimiter)))
+    except csv.Error:
+        cells = _keeping_stray_quotes(line, delimiter)
+    if delimiter == "\t" and len(cells) < count:  # stray quotes in two cells may have joined them
+        cells = _keeping_stray_quotes(line, delimiter, barred=delimiter)
+    return list(map(str.strip, cells))
+
+
+@functools.cache
+def _dialect(delimiter: str) -> csv.Dialect:
+    return csv.reader([], delimiter=delimiter, skipinitialspace=True, strict=True).dialect
+
+
+def _keeping_stray_quotes(line: str, delimiter: str, barred: str = "") -> list[str]:
+    """For rows that `csv` cannot read: it rejects `"Hi," she said`, or drops the quotes.
+
+    It also rejects a very long cell, under a limit that can only be raised for the whole process.
+    """
+    cells = _cell_pattern(delimiter, barred).findall(line + delimiter)
+    return [quoted.replace('""', '"') or plain for quoted, plain in cells]
 
 
 @functools.cache
 def _cell_pattern(delimiter: str, barred: str = "") -> re.Pattern[str]:
-    """Its groups are a quoted cell's content, and a plain cell."""
+    """Matches a quoted cell that holds none of `barred` (group 1), or a plain cell (group 2)."""
     mark = re.escape(delimiter)
     return re.compile(rf' *+(?:"((?:[^"{barred}]|"")*+)" *|([^{mark}]*)){mark}')
 
@@ -109,7 +125,10 @@ def _cell_pattern(delimiter: str, barred: str = "") -> re.Pattern[str]:
 def _continued(
     line: str, ahead: deque[tuple[int, str]], delimiter: str, is_row: Callable[[str], bool]
 ) -> str:
-    """If a quoted cell runs on over lines that are no rows themselves, takes those from `ahead`."""
+    """Joins the lines of a multi-line cell, and removes them from `ahead`.
+
+    `csv` would join any lines up to the next quote, even if they are rows of their own.
+    """
     joined = line
     for count, (_, following) in enumerate(ahead, 1):
         if (joined := f"{joined}\n{following}").count('"') % 2 == 0:
@@ -117,7 +136,7 @@ def _continued(
             swallows = (_FILE_NAME.search(quoted) and "\n" in quoted for quoted, _ in cells)
             if any(swallows) or any("\n" in plain for _, plain in cells):
                 return line
-            # The lines of one row name one file between them.
+            # Only one line of a multi-line row can name the sample's file.
             if sum(map(is_row, joined.split("\n"))) > 1:
                 return line
             for _ in range(count):

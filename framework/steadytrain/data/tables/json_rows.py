@@ -6,8 +6,6 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import from_json
-
 from steadytrain.batching.problems import Problem, bad_row
 from steadytrain.errors import InputError
 from steadytrain.text_files import numbered_lines, opening, whole_text
@@ -36,7 +34,7 @@ def _opens_a_document(line: str) -> bool:
     try:
         values = _DECODER.decode(line.rstrip(", ")).values()
     except (ValueError, RecursionError):
-        # A line that is cut off here, or a first line that is broken, may be of either kind.
+        # It either opens a multi-line document, or is a broken first row of JSON lines.
         return line.rstrip().endswith(("{", "[")) or bool(_NESTED_START.match(line))
     return bool(values) and all(isinstance(value, dict | list) for value in values)
 
@@ -45,12 +43,9 @@ def _lines(path: Path) -> Iterator[Row | Problem]:
     name = str(path)
     for number, line in numbered_lines(path):
         try:
-            row = from_json(line, cache_strings="keys")  # fast, but strict
-        except ValueError:
-            try:
-                row = _DECODER.decode(line.strip().removesuffix(","))
-            except (ValueError, RecursionError) as error:
-                row = error
+            row = _DECODER.decode(line.strip().removesuffix(","))
+        except (ValueError, RecursionError) as error:
+            row = error
         if type(row) is dict:
             yield f"{name}:{number}", row
         else:
@@ -76,6 +71,11 @@ def _document(path: Path) -> Iterator[Row | Problem]:
 
 
 def _top_level(text: str) -> Iterator[tuple[int, str | None, Any]]:
+    """Each entry's position, key and value. `json` decodes them; this only steps between them.
+
+    `json.loads` gives no line numbers, builds every row at once, keeps only the last of a repeated
+    id, and rejects trailing commas and concatenated files.
+    """
     position = _skip(text, 0)
     while position < len(text):
         if text[position] == "[" or _NESTED_START.match(text, position):
@@ -87,7 +87,7 @@ def _top_level(text: str) -> Iterator[tuple[int, str | None, Any]]:
 
 
 def _entries(text: str, position: int) -> Generator[tuple[int, str | None, Any], None, int]:
-    """Of the array or object that opens here, one at a time. Returns where what follows starts."""
+    """Yields the entries of the array or object at `position`, and returns where it ends."""
     is_keyed, position = text[position] == "{", _skip(text, position + 1)
     while not text.startswith("}" if is_keyed else "]", position):
         key, start = None, position
