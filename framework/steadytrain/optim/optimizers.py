@@ -27,15 +27,15 @@ class OptimizerConfig(Component):
 
     @abstractmethod
     def build(self, model: nn.Module) -> list[Optimizer]:
-        """Each group's rate is its peak, which the schedule scales."""
+        """Give each group its peak learning rate, which the schedule then scales."""
 
 
 class AdamWConfig(OptimizerConfig):
     target: str | None = Field("steadytrain.optim.AdamWConfig", alias="_target_")
     betas: list[Share] = Field([0.9, 0.98], min_length=2, max_length=2)
-    """Of AdamW."""
+    """AdamW's decay rates for its two moment estimates."""
     eps: float = Field(1e-8, ge=1e-20)
-    """Of AdamW."""
+    """AdamW's epsilon."""
 
     def build(self, model: nn.Module) -> list[Optimizer]:
         return [self._adamw([p for p in model.parameters() if p.requires_grad])]
@@ -54,7 +54,7 @@ class MuonConfig(AdamWConfig):
 
     target: str | None = Field("steadytrain.optim.MuonConfig", alias="_target_")
     momentum: Share = 0.95
-    """Of Muon."""
+    """Muon's momentum."""
 
     def build(self, model: nn.Module) -> list[Optimizer]:
         blocks = [block for name, block in blocks_and_output(model).items() if name]
@@ -77,15 +77,15 @@ class Optimizers:
     def __init__(self, config: OptimizerConfig, model: nn.Module) -> None:
         self._all = config.build(model)
         self._names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
-        self._peak_rates = [group["lr"] for group in self._groups]
+        self._peak_lrs = [group["lr"] for group in self._groups]
         self.shared_state = SharedState(self._all)
 
     def scale_rates(self, factor: float) -> None:
-        for group, peak in zip(self._groups, self._peak_rates, strict=True):
+        for group, peak in zip(self._groups, self._peak_lrs, strict=True):
             group["lr"] = peak * factor
 
     def could_overflow(self) -> bool:
-        """Whether the next update might leave fp32's range. At sane rates this reads no tensor."""
+        """Whether the next update might overflow fp32. Usual learning rates read no tensor."""
         rate = max(group["lr"] * max(1, group.get("weight_decay", 0)) for group in self._groups)
         if rate <= 1:
             return False
@@ -98,6 +98,9 @@ class Optimizers:
             optimizer.step()
 
     def state_dict(self) -> dict[str, Any]:
+        # Not torch's get_optimizer_state_dict and set_optimizer_state_dict: on an optimizer without
+        # state, both take a step on zero gradients, which shifts Adam's bias correction. They also
+        # fail on state that belongs to no parameter, and load `param_groups` over the config's.
         states = (item for each in self._all for item in each.state.items())
         return {self._names[p]: state for p, state in states if isinstance(p, Tensor)}
 
@@ -115,5 +118,5 @@ class Optimizers:
 
     @property
     def _groups(self) -> list[dict[str, Any]]:
-        """Not kept, because loading a state replaces them."""
+        """Not cached, because loading a state replaces them."""
         return [group for optimizer in self._all for group in optimizer.param_groups]

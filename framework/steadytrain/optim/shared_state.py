@@ -13,9 +13,10 @@ _NOT_STATE = ("params", "param_names", "lr")  # the schedule sets the learning r
 
 
 class SharedState:
-    """Of `param_groups`, it stores only what has changed since the optimizer was built.
+    """Stores only the `param_groups` entries that have changed since the optimizer was built.
 
     The rest are settings, such as the weight decay, which a resumed run takes from its config.
+    torch's state dict helpers cannot tell the two apart, and would restore both.
     """
 
     def __init__(self, optimizers: list[Optimizer]) -> None:
@@ -44,9 +45,8 @@ class SharedState:
             for group, at_first, changed in zip(
                 whole["param_groups"], built, stored["groups"], strict=False
             ):
-                for key in (
-                    _entries([group])[0].keys() - at_first.keys()
-                ):  # gained since, in a rollback
+                # A rollback also removes the entries that were added after the checkpoint.
+                for key in _entries([group])[0].keys() - at_first.keys():
                     del group[key]
                 group |= copy.deepcopy(at_first)
                 group |= {key: _like(value, at_first.get(key)) for key, value in changed.items()}
