@@ -27,7 +27,7 @@ MAX_EXPANSION = 500
 _CHUNK = 2**24
 _NOT_TEXT = {b"PK\x03\x04": "a spreadsheet or archive", b"\xd0\xcf\x11\xe0": "a spreadsheet"}
 _NOT_TEXT |= {b"PAR1": "Parquet", b"RIFF": "audio", b"fLaC": "audio", b"OggS": "audio"}
-# Those in use today. chardet knows many rarer ones, and takes short Western files for them.
+# Common encodings only: chardet mistakes short Western files for some of the rarer ones.
 _ENCODINGS = [
     *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
     *("ascii", *(f"cp{page}" for page in (866, 874, 932, 949, *range(1250, 1259)))),
@@ -43,11 +43,11 @@ _TELLING_WORD, _WORDS_SHOWN = (
 
 @dataclass
 class Decoding:
-    """How a corpus's listings are decoded."""
+    """How a corpus's manifests are decoded."""
 
     encoding: str | None
     notes: dict[str, str] = field(default_factory=dict)
-    """By each encoding met that is not Unicode: its first file, with some of its words."""
+    """For each non-Unicode encoding seen, a note with its first file and some sample words."""
 
 
 _decoding: ContextVar[Decoding | None] = ContextVar("decoding", default=None)
@@ -55,7 +55,7 @@ _decoding: ContextVar[Decoding | None] = ContextVar("decoding", default=None)
 
 @contextmanager
 def decoding_as(encoding: str | None) -> Iterator[Decoding]:
-    """For all that is read inside, also by a user's own reader. None: each file's is detected."""
+    """Sets the encoding of every file read in this context. None detects it for each file."""
     token = _decoding.set(decoding := Decoding(encoding))
     try:
         yield decoding
@@ -64,7 +64,7 @@ def decoding_as(encoding: str | None) -> Iterator[Decoding]:
 
 
 def numbered_lines(path: Path | str, keep_blank: bool = False) -> Iterator[tuple[int, str]]:
-    """Without their line ends. The encoding is detected."""
+    """Yields each line with its number, without its line ending. The encoding is detected."""
     with _opened(local_path(path), MAX_BYTES) as text:
         lines = iter(functools.partial(text.readline, MAX_LINE_CHARACTERS + 1), "")
         for number, line in enumerate(lines, 1):
@@ -84,7 +84,7 @@ def whole_text(path: Path) -> str:
 
 
 def opening(path: Path) -> str:
-    """The first 64 kB, to tell the format by."""
+    """The first 64 kB, for detecting the format."""
     with _opened(path, MAX_BYTES) as file:
         return file.read(2**16).replace(_BYTE_ORDER_MARK, "")
 
@@ -100,7 +100,7 @@ def _opened(path: Path, limit: int) -> Iterator[IO[str]]:
         version = status.st_ino, status.st_size, status.st_ctime_ns
         encoding, words = _examined(path, version, limit, decoding and decoding.encoding)
         if encoding is None:
-            raise InputError(f"{path} is not a text file, or is cut short. {fix}")
+            raise InputError(f"{path} is not a text file, or is truncated. {fix}")
         note = (
             f"{path} is read as {encoding}, with words such as: {words}. If those are wrong: {fix}"
         )
@@ -111,11 +111,11 @@ def _opened(path: Path, limit: int) -> Iterator[IO[str]]:
         with _unpacked(path) as file:
             yield io.TextIOWrapper(file, encoding)
     except (EOFError, zlib.error, gzip.BadGzipFile):
-        raise InputError(f"{path} is a gzip file that is damaged or cut short.") from None
+        raise InputError(f"{path} is a gzip file that is damaged or truncated.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not {error.encoding} text, or is cut short. {fix}") from None
+        raise InputError(f"{path} is not {error.encoding} text, or is truncated. {fix}") from None
 
 
 @functools.lru_cache(maxsize=64)
@@ -158,4 +158,4 @@ def _check_size(path: Path, file: Any, limit: int) -> None:
                 raise InputError(f"{path} unpacks to over {MAX_EXPANSION} times its size.")
         file.rewind()
     if size > limit:
-        raise InputError(f"{path} holds over {limit / 2**30:g} GiB. Split it, and list the parts.")
+        raise InputError(f"{path} is over {limit / 2**30:g} GiB. Split it, and list the parts.")

@@ -42,8 +42,8 @@ def test_idx_files(tmp_path, suffix, pack):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (idx(IMAGES)[:-1], "cut short"),
-        (gzip.compress(idx(IMAGES), mtime=0)[:30], "Fetch it again"),
+        (idx(IMAGES)[:-1], "truncated"),
+        (gzip.compress(idx(IMAGES), mtime=0)[:30], "Download it again"),
         (b"hello", "not an IDX file"),
         (struct.pack(">4B3I", 0, 0, 8, 3, 10**9, 10**9, 1), "declares"),
         (idx(IMAGES[:2]), "has 2 images, but .* has 3 labels"),
@@ -124,7 +124,7 @@ def test_layouts_of_folders(tmp_path, caplog, names, labels):
     (tmp_path / names[0]).with_suffix(".txt").write_text("a caption")
     (tmp_path / ".DS_Store").write_text("")
     assert read_images(tmp_path, "train").labels == labels
-    assert "left out" not in caplog.text
+    assert "skipped" not in caplog.text
 
 
 @pytest.mark.parametrize(

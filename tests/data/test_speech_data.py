@@ -93,7 +93,7 @@ def test_paths_with_backslashes_or_under_a_root(folder, tmp_path):
         ({"duration": -1}, "the duration should be seconds"),
         ({"duration": "soon"}, "the duration should be seconds"),
         ({"text": None}, "the text should be text"),
-        ({"text": "a\0"}, "remove its broken character"),
+        ({"text": "a\0"}, "remove its invalid character"),
         ('{"text": "a"}', "no column holds the audio"),
         ("a.wav,hello", "the line is not JSON"),
         ("[" * 100_000, "the line is not JSON"),
@@ -231,7 +231,7 @@ def test_durations_are_probed_once_and_an_edited_file_is_noticed(tmp_path, monke
 def test_input_past_a_limit_is_refused(folder, tmp_path):
     with pytest.raises(InputError, match="unpacks to over 500 times"):
         read(folder, gzip.compress(b"\n" * 40_000_000))
-    with pytest.raises(InputError, match="damaged or cut short"):
+    with pytest.raises(InputError, match="damaged or truncated"):
         read(folder, gzip.compress(CLEAN.encode())[:-9])
     with (tmp_path / "huge.csv").open("w") as file:
         file.write("audio,text\n")

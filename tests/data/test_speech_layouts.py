@@ -161,7 +161,7 @@ def test_splits_are_never_merged(corpus):
 
 
 @pytest.mark.parametrize(
-    ("files", "message", "mend"),
+    ("files", "message", "fix"),
     [
         (
             {"m.csv": "audio,text,transcript\nc.flac,a,b\n"},
@@ -190,10 +190,10 @@ def test_splits_are_never_merged(corpus):
         ),
     ],
 )
-def test_what_detection_cannot_know_has_a_message_and_a_key(corpus, files, message, mend):
+def test_what_detection_cannot_know_has_a_message_and_a_key(corpus, files, message, fix):
     with pytest.raises(InputError, match=message):
         read(write(corpus, files))
-    assert [u.text for u in read(write(corpus, files), **mend)] == ["b"]
+    assert [u.text for u in read(write(corpus, files), **fix)] == ["b"]
 
 
 def my_reader(path):

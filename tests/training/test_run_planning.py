@@ -62,7 +62,7 @@ def test_utterances_outside_the_limits_are_counted_and_named(cli, tones, tmp_pat
     assert "data.max_seconds" in failed and "accumulate" not in failed
     run = cli.train("asr_ctc", *tight, "data.max_seconds=30", into="run")
     assert run.status == 0
-    assert "talk lasts 90 s, over data.max_seconds=30, and is left out" in run.err
+    assert "talk lasts 90 s, over data.max_seconds=30, and is skipped" in run.err
 
 
 def test_epochs_end_the_run_and_drive_its_schedule(cli):

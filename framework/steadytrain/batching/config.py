@@ -20,39 +20,39 @@ Corpora = AbsolutePath | Annotated[list[AbsolutePath], Field(min_length=1)] | No
 
 class DataConfig(Section):
     only_for_new_runs: ClassVar[tuple[str, ...]] = ("max_held_out",)
-    """Keys that mean nothing to a run that was stored without them."""
+    """Keys that do not apply to a run that was stored without them."""
 
     train: Corpora = None
-    """A file or folder, or a list of them. The format is detected."""
+    """The training data: a file or folder, or a list of them. The format is detected."""
     valid: Corpora = None
-    """Null: a share of the training data is held out."""
+    """The validation data. If null, part of the training data is held out."""
     test: Corpora = None
-    """Scored once, when the run ends."""
+    """The test data, scored once when the run ends."""
     root: AbsolutePath | None = None
-    """A corpus that brings its own splits or, beside `train`, where its relative paths start."""
+    """A corpus with its own splits. If `train` is set, the base of its relative paths instead."""
     old_prefix: str | None = None
-    """In a listing's paths, this start is replaced by `new_prefix`."""
+    """This prefix of the paths in a manifest is replaced by `new_prefix`."""
     new_prefix: AbsolutePath | None = None
     """See `old_prefix`."""
     encoding: str | None = None
-    """Of the listings, such as `cp1251`. Null: each file's is detected."""
+    """The manifests' text encoding, such as `cp1251`. If null, it is detected for each file."""
     ignore_columns: Names = []  # noqa: RUF012 (pydantic copies defaults)
-    """Columns of a table that look like times or a split, and are not."""
+    """Table columns to ignore, because they look like times or a split but are not."""
     skip_bad_samples: bool = False
-    """Leave out and name the samples that start-up finds missing or bad, rather than refuse."""
+    """Skip and name the samples found missing or bad at start-up, instead of stopping."""
     valid_share: float = Field(0.05, gt=0, lt=1)
-    """What is held out of the training data when there is no validation data."""
+    """The fraction of the training data to hold out when there is no validation data."""
     max_held_out: PositiveInt | None = 1000
     """The most samples that a new run holds out. It is null if you set `valid_share` alone."""
     split_seed: NonNegativeInt = 0
-    """Picks the held-out share. It is apart from `seed`, so that seeds share a validation set."""
+    """Seeds the held-out split. It is separate from `seed`, so seeds share a validation set."""
     workers: NonNegativeInt = 0
-    """Processes that prepare batches; worth raising on a GPU. They do not change the batches."""
+    """Data loader processes; worth raising on a GPU. They do not change the batches."""
     cache_mb: NonNegativeFloat = 512.0
-    """Decoded training samples to keep in memory, in each loading process. The rest is read when
+    """Megabytes of decoded training samples to cache in each loader process. The rest is read when
     needed."""
     max_unreadable: NonNegativeInt = 100
-    """Samples that may turn out unreadable, and be left out, before the run stops."""
+    """How many unreadable samples may be skipped before the run stops."""
 
     @model_validator(mode="before")
     @classmethod
@@ -64,7 +64,7 @@ class DataConfig(Section):
     @classmethod
     def _known_encoding(cls, name: str | None) -> str | None:
         try:
-            "a".encode(name or "ascii")  # which also refuses codecs that are not of text
+            "a".encode(name or "ascii")  # also rejects codecs that are not text encodings
         except LookupError:
             raise ValueError("write an encoding that Python knows, such as cp1251") from None
         return name and codecs.lookup(name).name

@@ -1,4 +1,4 @@
-"""Tell samples apart by their names, so that neither their order nor a move matters."""
+"""Identify samples by name, so that reordering or moving them changes nothing."""
 
 import hashlib
 import zlib
@@ -19,7 +19,7 @@ _FILES_PROBED, _BYTES_PROBED = 16, 2**18
 class Identities:
     names: list[str]
     depth: int
-    """How many of the last parts of a name count. The folders before them may change."""
+    """How many trailing parts of a path identify a sample. The folders above them may change."""
     hashes: np.ndarray
     contents: np.ndarray
     """A checksum of each transcript or class."""
@@ -41,15 +41,15 @@ class Identities:
         return cls(names, depth, hashed(_tails(names, depth)), contents)
 
     def fingerprint(self, indices: np.ndarray | slice = slice(None)) -> str:
-        """The same in any order."""
+        """A checksum of the samples that does not depend on their order."""
         return f"{int((self.hashes[indices] * (2 * self.contents[indices] + 1)).sum()):016x}"
 
     def probe(self, dataset: Dataset, indices: np.ndarray) -> str:
-        """A checksum of the starts of a few of the files, the same few in any order."""
+        """A checksum of the first bytes of a few files, chosen independently of their order."""
         checksum = 0
         for index in indices[np.argsort(self.hashes[indices])[:_FILES_PROBED]].tolist():
             file = Path(dataset.sample_file(index) or "")
-            with suppress(OSError):  # loading names a file that cannot be read
+            with suppress(OSError):  # the loader reports unreadable files
                 if file.is_file():
                     with file.open("rb") as content:
                         checksum = zlib.crc32(content.read(_BYTES_PROBED), checksum)

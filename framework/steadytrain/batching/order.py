@@ -7,13 +7,13 @@ import numpy as np
 
 from steadytrain.batching.dataset import Dataset
 
-# Lengths are blurred by up to this share before sorting, so that neighbours vary between epochs.
+# Lengths are jittered by up to this fraction before sorting, so neighbours vary between epochs.
 _BUCKET_BLUR = 0.2
 
 
 @dataclass(frozen=True)
 class Batches:
-    """An epoch's batches, each cut out when it is asked for."""
+    """An epoch's batches, each sliced on demand."""
 
     indices: np.ndarray
     bounds: np.ndarray
@@ -26,7 +26,7 @@ class Batches:
         return self._part(self.order[number])
 
     def largest(self, sizes: np.ndarray | None) -> list[np.ndarray]:
-        """By padded size, by the square of the length as for attention, and by length alone."""
+        """The largest batches: by padded size, by squared length (attention), and by length."""
         counts = np.diff(self.bounds)
         if sizes is None:
             return [self._part(counts.argmax())]
@@ -43,9 +43,9 @@ class Split:
     dataset: Dataset
     indices: np.ndarray
     noise_keys: np.ndarray | None = None
-    """For each sample of the dataset, what seeds its draws in evaluation. None: its index."""
+    """The seed of each sample's random draws in evaluation. None uses the sample's index."""
     fingerprint: str = ""
-    """Of the samples, in any order."""
+    """A checksum of the samples that does not depend on their order."""
 
     @classmethod
     def whole(cls, dataset: Dataset) -> "Split":

@@ -1,4 +1,4 @@
-"""What is wrong with a corpus. Training stops at the worst of it, and `check` lists it all."""
+"""Problems in a corpus. Training stops on the serious ones, and `check` lists them all."""
 
 import logging
 from collections import Counter
@@ -18,7 +18,7 @@ class Problem(NamedTuple):
     kind: str
     message: str
     refuses: bool = False
-    """Whether training would be refused for it."""
+    """Whether it stops training from starting."""
 
     def __str__(self) -> str:
         return f"{self.source}: {self.message}" if self.source else self.message
@@ -44,9 +44,9 @@ class Problems:
             self.listed.append(problem)
 
     def add_for_sample(self, problem: Problem) -> None:
-        """One that leaving the sample out would mend."""
+        """Adds a problem that skipping the sample would fix."""
         if problem.refuses and self.skip_bad_samples:
-            problem = problem._replace(message=f"{problem.message} It is left out.", refuses=False)
+            problem = problem._replace(message=f"{problem.message} It is skipped.", refuses=False)
         self.add(problem)
 
     def refuse_or_warn(self) -> None:
@@ -57,7 +57,7 @@ class Problems:
             also = f" Also bad: {abridge(other.source for other in others)}." if others else ""
             raise InputError(
                 f"{first}{also} 'steadytrain check' lists every problem, and "
-                "data.skip_bad_samples=true leaves bad samples out."
+                "data.skip_bad_samples=true skips bad samples."
             )
         for kind, count in self.counts.items():
             first, *others = (problem for problem in self.listed if problem.kind == kind)
@@ -74,6 +74,6 @@ class Inspection:
     durations: list[float] | None = None
     classes: dict[str, int] | None = None
     contents: dict[bytes, str] = field(default_factory=dict)
-    """By a digest of each sample's content, where it is listed. It shows overlap between splits."""
+    """Maps a digest of each sample's content to its source, to find overlap between splits."""
     unreadable: dict[int, str] = field(default_factory=dict)
-    """By the index of each sample that does not decode, what is wrong."""
+    """Maps the index of each sample that does not decode to its error message."""

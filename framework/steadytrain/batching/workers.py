@@ -18,7 +18,7 @@ _GRACE_SECONDS = 2.0
 
 
 def supervised(loader: DataLoader[Any]) -> Generator[Any, None, None]:
-    """The loader's items. A worker's death is raised only while one is being waited for.
+    """Yields the loader's items. A worker's death is raised only while waiting for an item.
 
     torch raises it from a signal handler, which could be in the middle of an update or a save.
     """
@@ -46,14 +46,14 @@ def _next_from_workers(items: Iterator[Any], workers: list[BaseProcess]) -> Any:
             how = f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
             raise MachineError(
                 f"The data loader's worker {dead.pid} {how}. If memory ran out, lower data.workers "
-                "or data.cache_mb. With data.workers=0, an error in reading shows itself."
+                "or data.cache_mb. To see an error in reading, set data.workers=0."
             ) from None
 
     try:
-        with _on_child_exit(check):  # one that dies while it sends would block the wait for ever
+        with _on_child_exit(check):  # a worker that dies mid-send would block this for ever
             check()
             return _next(items)
-    except RuntimeError:  # torch may have reworded ours
+    except RuntimeError:  # torch may have wrapped our error
         check()
         raise
     except (OSError, EOFError):  # a batch's memory is fetched from the worker that made it
@@ -75,7 +75,7 @@ def _on_child_exit(handler: Any) -> Iterator[None]:
 
 
 def _end(items: Any, workers: list[BaseProcess]) -> None:
-    """Workers ignore the SIGTERM with which torch would end one that does not answer."""
+    """Ends stuck workers, which ignore the SIGTERM that torch sends them."""
     asking = threading.Thread(target=items._shutdown_workers, daemon=True)
     asking.start()
     asking.join(_GRACE_SECONDS)

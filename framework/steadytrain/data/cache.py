@@ -1,4 +1,4 @@
-"""Where results that are slow to compute are kept between runs. It can be deleted between them."""
+"""A disk cache for results that are slow to compute. It is safe to delete between runs."""
 
 import hashlib
 import logging
@@ -20,9 +20,9 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class ArrayCache:
-    """An array for each sample, on disk. `key` and the sample's stamp cover all that it depends on.
+    """An array for each sample, on disk. `key` and the sample's stamp cover all of its inputs.
 
-    Rows are stored a few hundred to a file, so work that is cut off goes on where it stopped.
+    Rows are stored a few hundred to a file, so interrupted work resumes where it stopped.
     """
 
     def __init__(self, name: str, key: str, stamps: Sequence[str]) -> None:
@@ -33,7 +33,7 @@ class ArrayCache:
         self._files = [folder / f"{name}.npy" for name in names]
 
     def fill(self, compute: Callable[[range], np.ndarray]) -> None:
-        """Under torchrun each rank starts at another place, so they share the work."""
+        """Under torchrun each rank starts at a different file, so the ranks share the work."""
         count, spoke = len(self._files), -float(_SECONDS_BETWEEN_LINES)
         first = count * int(os.environ.get("RANK", 0)) // int(os.environ.get("WORLD_SIZE", 1))
         for number in (*range(first, count), *range(first)):
@@ -82,5 +82,5 @@ def _store(rows: np.ndarray, file: Path) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise MachineError(
-            f"Cannot write to {file.parent} ({error}). Set XDG_CACHE_HOME to a folder with room."
+            f"Cannot write to {file.parent} ({error}). Set XDG_CACHE_HOME to a folder with space."
         ) from None

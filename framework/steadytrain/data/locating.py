@@ -1,4 +1,4 @@
-"""Find the files that a listing names."""
+"""Find the files that a manifest names."""
 
 import os
 import re
@@ -14,7 +14,7 @@ _ROOT_MARK = re.compile(r"^(\$data_root|\$?\{data_root\})[/\\]*")
 
 
 class Locator:
-    """Works on strings, because pathlib would take most of the time of a large manifest."""
+    """Works on strings, because pathlib would dominate the time to read a large manifest."""
 
     def __init__(
         self, folders: Sequence[Path], config: DataConfig, suffixes: Sequence[str] = ()
@@ -29,7 +29,7 @@ class Locator:
 
     def find(self, written: str) -> tuple[str, os.stat_result] | None:
         name = self._rewritten(written)
-        if self._usual:  # the way in which the first file was found
+        if self._usual:  # try whatever found the first file
             folder, suffix = self._usual
             path = name + suffix if name.startswith("/") else folder + name + suffix
             if status := _file_status(path):
@@ -44,7 +44,7 @@ class Locator:
         return self._rewritten(written) != written
 
     def explain(self, written: str, what: str) -> str:
-        """Of a file that was not found."""
+        """The message for a file that was not found."""
         name = self._rewritten(written).replace("\\", "/")
         if url := re.match(r"(?!file:)[a-z][a-z0-9+]+://[^/]*", name, re.IGNORECASE):
             keys = [f"data.old_prefix={url[0][:200]}", "data.new_prefix=FOLDER"]
@@ -57,7 +57,7 @@ class Locator:
                     keys = [f"data.old_prefix={'/'.join(parts[:cut])}", f"data.new_prefix={folder}"]
                     return f"There is no {what} {name}. If it has moved, add {shlex.join(keys)}"
         expected = Path((self._usual or self._folders)[0], name[:1000])
-        return f"There is no {what} {expected}. Mend the path, or set data.root."
+        return f"There is no {what} {expected}. Fix the path, or set data.root."
 
     def _rewritten(self, written: str) -> str:
         if self._old_prefix:

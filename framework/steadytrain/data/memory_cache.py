@@ -8,13 +8,13 @@ from torch import Tensor
 
 Array = TypeVar("Array", Tensor, np.ndarray)
 
-_BYTES_OF_AN_ENTRY = 300  # beside its values, which tiny images would otherwise hide
+_BYTES_OF_AN_ENTRY = 300  # overhead, which is significant for tiny images
 
 
 class MemoryCache:
     """Keeps what `read` returns until it is full; the rest is read each time it is needed.
 
-    Nothing is evicted: in shuffled epochs no sample is likelier to come next than another.
+    Nothing is evicted: in shuffled epochs every sample is equally likely to come next.
     """
 
     def __init__(self, megabytes: float) -> None:

@@ -1,4 +1,4 @@
-"""What the name of a folder, or a value in a table, says of a split."""
+"""Recognise a split from a folder name or a table value."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,7 @@ from steadytrain.batching.dataset import split_named
 from steadytrain.data.tables.columns import words_in
 
 EVAL = "eval"
-"""Hugging Face validates on it, and Kaldi tests on it, so it stands for whichever is lacking."""
+"""Validation in Hugging Face and test in Kaldi, so it stands for whichever split is missing."""
 UNKNOWN = "unknown"
 
 _EVAL_WORDS = {"eval", "evaluation"}
@@ -17,7 +17,7 @@ _UNCLEAR_SPLITS = {"holdout", "heldout", "unseen", "blind", "trn", "tst", "tr", 
 
 
 def split_kind(name: str) -> str:
-    """Of a name such as train-clean-100: train, valid, test, `EVAL` or `UNKNOWN`."""
+    """Maps a name such as train-clean-100 to train, valid, test, `EVAL` or `UNKNOWN`."""
     words = set(words_in(name))
     kinds = {kind for word in words if (kind := split_named(word))}
     if words & _EVAL_WORDS and kinds <= {"train"}:
@@ -26,12 +26,12 @@ def split_kind(name: str) -> str:
 
 
 def hints_at_split(name: str) -> bool:
-    """It suggests that there are splits, but is too unclear to be read as one."""
+    """Whether the name suggests that there are splits, though it is too unclear to read as one."""
     return _subject(name) in _UNCLEAR_SPLITS
 
 
 def are_splits_of_one_corpus(names: Iterable[str]) -> bool:
-    """seg_train and seg_test are. The classes freight_train and test_tube are not."""
+    """True for seg_train and seg_test, but not for the classes freight_train and test_tube."""
     kinds: dict[str, set[str]] = {}
     for name in names:
         kinds.setdefault(_subject(name), set()).add(split_kind(name))

@@ -1,4 +1,4 @@
-"""A cure in the making: dtype flags, and modules to run in fp32."""
+"""A candidate cure: dtype flags, and modules to run in fp32."""
 
 import re
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
 @dataclass(frozen=True)
 class Candidate:
     names: tuple[str, ...]
-    """Of all the model's modules, in order."""
+    """The names of all the model's modules, in order."""
     already: tuple[str, ...]
     """The patterns that `fp32_modules` had before. A cure replaces that list, so it keeps them."""
     flags: tuple[str, ...] = ()
@@ -41,7 +41,7 @@ class Candidate:
             siblings = self.siblings(name)
             is_everywhere = len(siblings) >= _SIBLINGS_FOR_A_GLOB and {*siblings} <= {*self.modules}
             glob = _INDEX.sub("*", name, count=1)
-            # `*` also matches dots, so the glob may take in more than the siblings.
+            # `*` also matches dots, so the glob may match more than the siblings.
             is_exact = is_everywhere and all(
                 self.covers(other) for other in self.names if fnmatchcase(other, glob)
             )
@@ -77,7 +77,7 @@ class Candidate:
 
 
 def flags_to_try(case: Case) -> list[str]:
-    """Those that would reach something which they do not reach now."""
+    """The flags that would affect a module which they do not affect yet."""
     guards, parts = Guards.of(case.model), Parts(case.model)
     targets = [parts.blocks, parts.conditioning + parts.possible_conditioning, parts.norms]
     owned = {own_flag(module) for module in case.model.modules()}

@@ -14,7 +14,7 @@ from steadytrain.stability.guards import Guards
 from steadytrain.stability.selection import blocks_and_output
 
 _UNCHANGED = 1e-3  # relative error of the other samples' loss and gradient
-_CLAMP_MARGIN = 4  # over this step's healthy gradients, for those of later steps
+_CLAMP_MARGIN = 4  # headroom over this step's healthy gradients, for later steps
 
 
 def contain(replay: Replayer, cause: Finding, others: list[int] | None) -> Proven | None:
@@ -42,7 +42,7 @@ def contain(replay: Replayer, cause: Finding, others: list[int] | None) -> Prove
 
 
 def _clamp_at(replay: Replayer, module: str, healthy_rows: list[int] | None) -> Cure:
-    """With a round bound that spares the healthy gradients."""
+    """A gradient clamp whose bound is a round number above the healthy gradients."""
     model, peaks = replay.case.model, [0.0]
 
     def record(gradient: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ def _clamp_at(replay: Replayer, module: str, healthy_rows: list[int] | None) -> 
         return gradient
 
     with ExitStack() as hooks:
-        # The output too: inside a young model gradients are far smaller than they will be later.
+        # The output too: early in training, inner gradients are far smaller than later on.
         for watched in {model, model.get_submodule(module)}:
             for handle in hook_border_gradients(watched, record):
                 hooks.enter_context(handle)

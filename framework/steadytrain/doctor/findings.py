@@ -18,17 +18,17 @@ class Finding:
     origin: Origin
     site: Site | None = None
     is_intended: bool = False
-    """A mask: not a fault, though what an operation makes of it can be one."""
+    """True for a mask. It is not a fault itself, but an operation on it can cause one."""
     looks_like_mask: bool = False
     dtype: torch.dtype | None = None
     met_zero: bool = False
     """Whether an input held an exact zero, which points to underflow or a singularity."""
     largest_input: float = 0.0
-    """In magnitude; infinite if an input held a mask."""
+    """The largest absolute input value; infinite if an input held a mask."""
     rows: list[int] = field(default_factory=list)
-    """Those whose part of the output is not finite. A guess, until a replay confirms it."""
+    """The rows whose output is not finite. A guess, until a replay confirms it."""
     shortfalls: dict[int, tuple[int, int]] = field(default_factory=dict)
-    """Of a CTC loss, by row: the frames it had, and the frames it needed."""
+    """For a CTC loss: the frames that each short row had, and the frames it needed."""
     order: int = 0
 
     @classmethod
@@ -57,13 +57,13 @@ class Finding:
 
     @property
     def place(self) -> str:
-        """The same for the same fault in another replay, or another step."""
+        """A key that identifies the same fault in another replay or another step."""
         origin = self.origin
         return f"{origin.phase} {origin.tensor or origin.module} {origin.op} {origin.source}"
 
 
 def spoiled_rows(output: Tensor, part: Part) -> list[int]:
-    """If the output's first dimension runs over the samples, perhaps merged with others."""
+    """The non-finite rows, if the first dimension is the batch, perhaps merged with others."""
     if not (part.size and output.ndim) or len(output) % part.size:
         return []
     is_spoiled = ~output.isfinite().reshape(part.size, -1).all(1)
@@ -71,5 +71,5 @@ def spoiled_rows(output: Tensor, part: Part) -> list[int]:
 
 
 def ctc_shortfalls(args: Any, first_row: int) -> dict[int, tuple[int, int]]:
-    """From the arguments of the CTC kernel."""
+    """The frames that each short row has and needs, from the CTC kernel's arguments."""
     return {first_row + row: frames for row, frames in shortfalls(*args[1:4]).items()}

@@ -15,7 +15,7 @@ from steadytrain.doctor.replay import Replayer
 _OUTLIER = 1e3
 _ABSURD = 1e12  # even with no other row to compare it with
 _SINGLES_PROBED = 3
-_SUSPECTS_CHECKED = 16  # one by one; of more, a few stand for all
+_SUSPECTS_CHECKED = 16  # checked one by one; if there are more, only a few are
 
 
 class Corruption(NamedTuple):

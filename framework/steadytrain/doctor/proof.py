@@ -1,4 +1,4 @@
-"""Prove a cure of precision on the failing step, under other seeds, and on more batches."""
+"""Prove a precision cure on the failing step, under other seeds, and on more batches."""
 
 from collections import deque
 
@@ -11,14 +11,14 @@ from steadytrain.doctor.trial import Trial, other_steps
 
 
 class PrecisionProof:
-    """A step on which the cure fails makes it grow, and the steps before are then taken again."""
+    """When the cure fails on a step, it is extended, and the earlier steps are replayed again."""
 
     def __init__(self, first: Trial, loss_scale: float) -> None:
         self._first, self._loss_scale = first, loss_scale
         self._seeds, self._batches = other_steps(first.replay)
         self._candidate = Candidate.empty(first.replay.case)
         self._outcome: Outcome | None = None
-        """Of the failing step, with the candidate. None while that is not known to be right."""
+        """The failing step's outcome under the candidate. None until it is known to be correct."""
         self._errors: dict[Replayer, tuple[float, float]] = {}
         self._unusable: list[Replayer] = []
 

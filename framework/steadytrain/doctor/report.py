@@ -38,7 +38,7 @@ class Origin:
     tensor: str | None = None
     """The parameter, buffer or part of the batch at fault, if one is."""
     inputs: tuple[str, ...] = ()
-    """The dtype, shape and range of each."""
+    """The dtype, shape and range of each input."""
     output: str | None = None
 
     def __str__(self) -> str:
@@ -57,16 +57,16 @@ class Report:
     cure: list[str] = field(default_factory=list)
     """Overrides, for the command line or for `stabilize`. Only ever a proven cure."""
     verified: bool = False
-    """Whether there is a cure, and so a replay with it was finite and right."""
+    """Whether there is a cure, proven by a replay that was finite and correct."""
     files: list[str] = field(default_factory=list)
     explanation: str = ""
     proof: str = ""
     advice: str = ""
     replays: int = 0
     half_share: float | None = None
-    """With a cure of precision: the share of matmul FLOPs that stay in half precision."""
+    """For a precision cure, the fraction of matmul FLOPs that stay in half precision."""
     loss_scale: float | None = None
-    """With a cure of fp16: the one at which it was proven."""
+    """For an fp16 cure, the loss scale at which it was proven."""
     could_not_run: list[str] = field(default_factory=list)
     """Candidates that raised an exception, each with its message."""
     ran_out_of: Resource | None = None

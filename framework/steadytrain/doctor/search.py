@@ -1,4 +1,4 @@
-"""Search for the cheapest cure of one step that is right in fp32 and wrong in half precision."""
+"""Search for the cheapest cure of one step that is correct in fp32 and wrong in half precision."""
 
 from collections import Counter
 
@@ -18,15 +18,15 @@ _ALWAYS_HALF = {"mm", "addmm", "bmm", "baddbmm", "convolution", "_to_copy"}
 
 
 class PrecisionSearch:
-    """Flags come first, as they leave the matmuls in half precision. Then layers, then blocks."""
+    """Tries flags first, as they keep matmuls in half precision, then layers, then blocks."""
 
     def __init__(self, trial: Trial, start: Candidate, loss_scale: float, is_first: bool) -> None:
-        """`start` is kept. Past the first step, an error that no module shows is rounding."""
+        """`start` is always kept. On later steps, an error traced to no module is rounding."""
         self._trial, self._start, self._is_first = trial, start, is_first
         self._loss_scale = loss_scale
         self._certain: set[str] = {*start.flags, *start.modules}
         self.found: tuple[Candidate, Outcome] | None = None
-        """The best so far, which stands if the budget runs out."""
+        """The best cure so far, which is offered if the budget runs out."""
         self.start_has_failed = False
 
     def run(self) -> None:
@@ -73,7 +73,7 @@ class PrecisionSearch:
         return candidate
 
     def _narrow(self, needed: Candidate) -> Candidate:
-        """For a fault that no trace shows, such as gradients that underflow: from the top down."""
+        """Searches top down, for a fault that no trace shows, such as gradient underflow."""
         model, waiting = self._trial.replay.case.model, [WHOLE_MODEL]
         while waiting:
             name = waiting.pop()
@@ -89,7 +89,7 @@ class PrecisionSearch:
         return needed
 
     def _fewest(self, kept: Candidate, parts: list[str]) -> list[str]:
-        """Those of `parts` that are needed beside `kept`, found by halves. Some are."""
+        """Bisects for the `parts` that are needed in addition to `kept`. At least one is."""
         if len(parts) == 1:
             return parts
         first, second = parts[: len(parts) // 2], parts[len(parts) // 2 :]
@@ -126,7 +126,7 @@ class PrecisionSearch:
         return outcome
 
     def _faults(self, candidate: Candidate, outcome: Outcome) -> list[Site] | None:
-        """None if the step is right. Empty if it is wrong, and nothing shows where."""
+        """None if the step is correct. Empty if it is wrong, but the trace does not show where."""
         trial, findings = self._trial, outcome.causes
         if outcome.is_finite:
             if self._trial.is_right(outcome):
@@ -149,7 +149,7 @@ class PrecisionSearch:
         return name
 
     def _close_to_the_limit(self, candidate: Candidate, outcome: Outcome) -> dict[str, Site | None]:
-        """Modules that the next batch could tip over. Covering one may spare those after it."""
+        """Modules that could overflow on the next batch. Covering one may fix those after it."""
         assert outcome.tracer
         found: dict[str, Site | None] = {}
         for site in outcome.tracer.near_limit:

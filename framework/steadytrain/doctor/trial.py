@@ -1,4 +1,4 @@
-"""A step on which a cure has to hold, and the fp32 replay that says what is right for it."""
+"""A step on which a cure has to hold, and the fp32 replay that is its reference."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -8,9 +8,9 @@ from steadytrain.doctor.cures import Cure
 from steadytrain.doctor.replay import Outcome, Replayer
 
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 0.01, 0.05
-# A replay that rounds only matmuls is one sample of the model's noise, and rather a low one.
+# A replay that rounds only matmuls is one sample of the model's noise, and tends to be low.
 _ROUNDING_MARGIN = 3.0
-_WIDEST_TOLERANCE = 0.9  # a gradient that is all lost is off by 1
+_WIDEST_TOLERANCE = 0.9  # an all-zero gradient has a relative error of 1
 _SCALE_STEP, _HIGHEST_SCALE = 32, 2.0**24
 _OTHER_SEEDS = (7001, 7002)
 
@@ -46,7 +46,7 @@ class Trial:
         )
 
     def attempt(self, cure: Cure, scale: float) -> Outcome | None:
-        """Traced, at the loss scale nearest to `scale` that works. None if it cannot run."""
+        """A traced replay at the working loss scale nearest to `scale`. None if it cannot run."""
 
         def at(scale: float) -> Outcome | None:
             return self.replay.if_possible(cure, loss_scale=scale, traced=True)

@@ -10,19 +10,22 @@ from steadytrain.errors import abridge
 _WIDER = "Use bf16 or fp32, or keep these values smaller."
 
 CAUSES: dict[Cause, tuple[str, str]] = {  # the explanation, and the advice if no cure is proven
-    "fp16_overflow": ("a value passed fp16's limit of 65,504. The step is finite in fp32.", _WIDER),
+    "fp16_overflow": (
+        "a value exceeded fp16's limit of 65,504. The step is finite in fp32.",
+        _WIDER,
+    ),
     "fp16_underflow": (
         "a small value, such as an epsilon, became zero in fp16. The step is finite in fp32.",
         "Use a larger epsilon, or bf16 or fp32.",
     ),
     "precision_loss": ("half precision has too few digits here.", "Run this part in fp32."),
     "bad_input": (
-        "the batch holds values that are not finite, or far beyond the other samples'.",
-        "Mend or remove these samples. No flag makes them right.",
+        "the batch holds values that are not finite, or far larger than in other samples.",
+        "Fix or remove these samples. No flag can correct them.",
     ),
     "unalignable": (
         "CTC has too few frames for a transcript.",
-        "Mend or remove these samples, subsample less, or give the CTC loss zero_infinity=True.",
+        "Fix or remove these samples, subsample less, or give the CTC loss zero_infinity=True.",
     ),
     "undefined_operation": (
         "an operation has no finite result for these inputs, in fp32 too.",
@@ -34,7 +37,7 @@ CAUSES: dict[Cause, tuple[str, str]] = {  # the explanation, and the advice if n
     ),
     "non_finite_weights": (
         "the model held a non-finite value before the step.",
-        "Load an earlier checkpoint. No flag mends weights.",
+        "Load an earlier checkpoint. No flag can repair weights.",
     ),
     "gradient_norm_overflow": (
         "every gradient is finite, but their norm is not. This parameter's gradient dominates.",
@@ -46,7 +49,7 @@ CAUSES: dict[Cause, tuple[str, str]] = {  # the explanation, and the advice if n
     ),
     "loss_scale_overflow": (
         "the gradients overflow only because the loss scale is too high.",
-        "This is routine: lower the scale and go on.",
+        "This is routine: lower the scale and continue.",
     ),
     "not_reproduced": (
         "the fault did not reproduce: a replay of the step was finite.",
@@ -54,11 +57,10 @@ CAUSES: dict[Cause, tuple[str, str]] = {  # the explanation, and the advice if n
     ),
     "unknown": ("the step is not finite, and the doctor could not tell why.", ""),
 }
-NO_FP32 = "The step does not run in fp32, so there is nothing to prove a cure against."
+NO_FP32 = "The step does not run in fp32, so a cure has no reference to match."
 HEALTHY = "The step is healthy. If it failed before, the fault did not reproduce."
 RAN_OUT: dict[Resource, str] = {
-    "replays": "The budget of replays ran out, so this report may be incomplete. Raise "
-    "max_replays.",
+    "replays": "The replay budget ran out, so this report may be incomplete. Raise max_replays.",
     "time": "The other ranks could wait no longer, so this report may be incomplete. Run "
     "`steadytrain diagnose` on the incident.",
     "memory": "A replay ran out of memory, so this report may be incomplete. Diagnose a smaller "
@@ -86,29 +88,33 @@ def also_holds(seeds: int, batches: int, worst: float, unusable: int) -> str:
     if places:
         text += f". It holds {' and '.join(places)}, with gradients within {worst:.1%}"
     if unusable:
-        text += f". {unusable} of the other steps fail in fp32 too, and show nothing"
+        text += f". {unusable} of the other steps fail in fp32 too, so they prove nothing"
     return text
 
 
 def needs_loss_scale(scale: float) -> str:
-    return f"Small gradients underflow at your loss scale. Use a GradScaler, or about {scale:,.0f}."
+    return (
+        "Small gradients underflow at your loss scale. Use a GradScaler, or a loss scale of "
+        f"about {scale:,.0f}."
+    )
 
 
 def not_compared(error: str) -> str:
-    return f"It does not run in fp32 ({error}), so finite but wrong results would not show."
+    return f"It does not run in fp32 ({error}), so finite but wrong results go undetected."
 
 
 def only_rounding(loss_error: float, gradient_error: float) -> str:
     return (
-        f"Its loss is {loss_error:.1%} and its gradient {gradient_error:.1%} from fp32's, through "
-        "rounding or small gradients that underflow; no module's output is far off."
+        f"Its loss differs from fp32's by {loss_error:.1%} and its gradient by "
+        f"{gradient_error:.1%}, because of rounding or gradient underflow. "
+        "No module's output is far off."
     )
 
 
 def finite_but_wrong(loss_error: float, gradient_error: float) -> str:
     return (
-        f"The results are finite but wrong: the loss is {loss_error:.1%} and the gradient "
-        f"{gradient_error:.1%} from fp32's."
+        f"The results are finite but wrong: the loss differs from fp32's by {loss_error:.1%} "
+        f"and the gradient by {gradient_error:.1%}."
     )
 
 
@@ -124,9 +130,9 @@ def shortfalls(ids: list[str | int], frames: Iterable[tuple[int, int]]) -> str:
 
 def advice_with(cure: Cure, cause: Cause | None) -> str:
     if "zero_infinity" in cure:
-        return "The flag leaves such samples out. To keep them, mend their text or subsample less."
+        return "The flag skips such samples. To keep them, fix their text or subsample less."
     if "grad_clamp_modules" in cure:
-        return "The clamp contains the fault and does not remove it. Mend that backward if you can."
+        return "The clamp only limits the damage. Fix that operation's backward pass if you can."
     if cause == "fp16_overflow":
         return "If values keep growing after the cure, the learning rate may be too high."
     return ""

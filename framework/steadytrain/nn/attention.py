@@ -1,4 +1,4 @@
-"""The two branches of a transformer block. The shift of the norm before each serves as a bias."""
+"""Attention and the MLP of a transformer block. The preceding norm's shift serves as a bias."""
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +37,7 @@ class SelfAttention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    """With `swiglu` it has two thirds of `hidden` units, gated, and so about as many parameters."""
+    """With `swiglu`, `hidden` shrinks to two thirds, which keeps the parameter count similar."""
 
     def __init__(self, width: int, hidden: int, swiglu: bool = False) -> None:
         super().__init__()

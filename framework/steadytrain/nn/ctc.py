@@ -17,7 +17,7 @@ class CtcLosses(NamedTuple):
     values: Tensor
     """Each utterance's negative log-likelihood."""
     zeroed: Tensor
-    """True where `zero_infinity` took an utterance out. Leave those out of the denominator."""
+    """True where `zero_infinity` zeroed an utterance. Exclude those from the denominator."""
 
 
 def ctc_loss(
@@ -43,7 +43,7 @@ def ctc_loss(
         zeroed = frames < target_lengths + repeats
         target_lengths = target_lengths.masked_fill(zeroed, 0)
     targets, zeroed = (t.to(logits.device, non_blocking=True) for t in (targets, zeroed))
-    # With no short row left, a watch on `torch.ctc_loss` would wait for the device in vain.
+    # No short row is left, so a watch on `torch.ctc_loss` would only add a device sync.
     loss = torch_ctc_loss if stability.zero_infinity else torch.ctc_loss
     values = loss(log_probs, targets, frames, target_lengths, blank, _NO_REDUCTION)
     return CtcLosses(values.masked_fill(zeroed, 0), zeroed)
@@ -56,5 +56,5 @@ def _refuse_bad_labels(targets: Tensor, real: Tensor, classes: int, blank: int) 
         row, column = bad.nonzero()[0].tolist()
         raise InputError(
             f"Label {int(targets[row, column])} in row {row} of the batch is the blank ({blank}) "
-            f"or outside the output layer (0 to {classes - 1}). Mend the tokenizer or the layer."
+            f"or outside the output layer (0 to {classes - 1}). Fix the tokenizer or the layer."
         )

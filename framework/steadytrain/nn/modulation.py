@@ -12,7 +12,7 @@ from steadytrain.stability.precision import FP8_DTYPES, is_narrow, no_autocast, 
 
 
 class TimestepEmbedding(nn.Module):
-    """Embeds timesteps from 0 to 1,000. They and their sinusoids are fp32 under any flags."""
+    """Embeds timesteps from 0 to 1,000. Timesteps and sinusoids stay in fp32 under any flags."""
 
     stability_flag = "fp32_modulation"
 

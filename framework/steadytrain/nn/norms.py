@@ -45,7 +45,7 @@ class LayerNorm(_Norm):
     def forward(self, x: Tensor) -> Tensor:
         with no_autocast(x):
             h = self._working_copy(x)
-            if h.dtype in HALF_DTYPES:  # torch's kernel would widen the statistics by itself
+            if h.dtype in HALF_DTYPES:  # torch's kernel would upcast the statistics to fp32
                 return self._affine(self._over_rms(h - h.mean(-1, keepdim=True)))
             weight, bias = (p if p is None else p.to(h.dtype) for p in (self.weight, self.bias))
             return functional.layer_norm(h, (self.width,), weight, bias, self.eps).to(x.dtype)

@@ -12,8 +12,8 @@ from steadytrain.stability import shards
 
 class EmaConfig(Section):
     decay: Share | None = None
-    """Of an fp32 average of the weights, which validation and inference use. Update n decays by at
-    most n / (n + 9). Null keeps no average."""
+    """The decay of an fp32 EMA of the weights, which validation and inference use. Update n uses
+    at most n / (n + 9). Null turns the EMA off."""
 
 
 class Ema:

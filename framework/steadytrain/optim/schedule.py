@@ -1,4 +1,4 @@
-"""Warm-up and decay of the learning rate, over the share of the run that is done."""
+"""Warm-up and decay of the learning rate, as a function of the run's progress."""
 
 import math
 import re
@@ -12,20 +12,20 @@ from steadytrain.fields import Share
 
 class ScheduleConfig(Section):
     warmup: Share = 0.05
-    """The share of the run, in steps, epochs or minutes, over which the rate rises from zero."""
+    """The fraction of the run (in steps, epochs or minutes) spent on learning rate warm-up."""
     warmup_steps: NonNegativeInt | None = None
-    """The warm-up as a number of steps, which takes the place of `warmup`."""
+    """The warm-up as a number of steps, which overrides `warmup`."""
     decay: Literal["cosine", "linear"] = "cosine"
-    """How the rate falls after the warm-up."""
+    """How the learning rate decays after the warm-up."""
     final: float = Field(0.0, ge=0, le=1)
-    """The last rate, as a share of `optim.lr`. 1 keeps the rate constant."""
+    """The final learning rate, as a fraction of `optim.lr`. 1 keeps it constant."""
 
     @field_validator("warmup", mode="before")
     @classmethod
     def _not_steps(cls, value: Any) -> Any:
         if type(value) in (int, float) and 1 <= value < math.inf:
             raise ValueError(
-                f"it is a share of the run, under 1. Write schedule.warmup_steps={value:.0f}"
+                f"it is a fraction of the run, under 1. Write schedule.warmup_steps={value:.0f}"
             )
         return value
 
@@ -33,7 +33,7 @@ class ScheduleConfig(Section):
     @classmethod
     def _not_a_share(cls, value: Any) -> Any:
         if type(value) is float and 0 < value < 1:
-            raise ValueError(f"for a share of the run, write schedule.warmup={value}")
+            raise ValueError(f"for a fraction of the run, write schedule.warmup={value}")
         return value
 
     @field_validator("decay", mode="before")
@@ -44,7 +44,7 @@ class ScheduleConfig(Section):
         return value
 
     def factor(self, done: float, warmup: float | None = None) -> float:
-        """Both are shares of the run."""
+        """The learning rate's multiplier. `done` and `warmup` are fractions of the run."""
         warmup = self.warmup if warmup is None else warmup
         if done < warmup:
             return done / warmup

@@ -25,7 +25,7 @@ _ROLE = re.compile(
 def find_conditioning(
     model: nn.Module, blocks: Collection[nn.Module]
 ) -> tuple[list[nn.Module], list[nn.Module]]:
-    """The layers that certainly see only conditioning, and those whose input has to show it."""
+    """The layers that certainly see only conditioning, and those that depend on their input."""
     certain: list[nn.Module] = []
     possible: list[nn.Module] = []
 
@@ -61,7 +61,7 @@ def has_role_name(name: str, module: nn.Module) -> bool:
 
 
 def _is_all_conditioning(named: nn.Module) -> bool:
-    """Not if it names some of its own parts as such, as a final layer with its modulation does."""
+    """False if only some of its parts have such names, as in a final layer with its modulation."""
     parts = named.named_children()
     return layer_count(named) <= 2 and not any(
         has_role_name(key, part) and layer_count(part) for key, part in parts

@@ -25,7 +25,7 @@ from steadytrain.stability.structure import inline_attention, is_layer, layer_co
 
 
 def widen_streams(blocks: Sequence[nn.Module]) -> list[Patch]:
-    """With each branch wide, its gate product and its sum are too, wherever the code has them."""
+    """With each branch in fp32, its gating and its residual add are too, wherever they happen."""
     branches = dict.fromkeys(branch for block in blocks for branch in _branches(block))
     patches = [patch(branch, _wide_branch) for branch in branches if branch not in blocks]
     return patches + [patch(block, _wide_block) for block in blocks]
@@ -47,7 +47,7 @@ def widen_norms(norms: Sequence[nn.Module]) -> list[Patch]:
 
 
 def _branches(block: nn.Module) -> Iterator[nn.Module]:
-    """Not a layer that feeds a later one: an MLP's first, or attention's query, key and value."""
+    """Excludes layers that feed a later one: an MLP's first, and query, key and value."""
     inner = [layer for layers in inline_attention(block) for layer in layers[:3]]
     parts = [part for part in members(block) if layer_count(part) and is_patchable(part)]
     for part in [] if is_layer(block) else parts:
@@ -72,7 +72,7 @@ def _wide_branch(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _change_streams(change: Any, value: Any) -> Any:
-    """The first tensor, and those of its rank: a second stream, but no mask or attention map."""
+    """Changes the first tensor and those of its rank: a second stream, but not a mask."""
     floats = [tensor for tensor in tensors_in(value) if tensor.dtype.is_floating_point]
     ranks = [tensor.ndim for tensor in floats[:1]]
     if ranks == [2] and len(floats) > 1:  # it may be conditioning, ahead of the stream
@@ -89,14 +89,14 @@ def _wide_norm(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
 
 
 class _StreamShape:
-    """Only beside a stream of several tokens a sample does one vector a sample mean anything."""
+    """One vector per sample signals conditioning only if the stream has several tokens each."""
 
     def __init__(self) -> None:
         self._has_tokens = True
 
     def note(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         has_tokens = not all(_is_per_sample(t) for t in tensors_in((args, kwargs))[:2])
-        if has_tokens != self._has_tokens:  # the compiler takes any write for a side effect
+        if has_tokens != self._has_tokens:  # torch.compile treats any write as a side effect
             self._has_tokens = has_tokens
         return forward(*args, **kwargs)
 

@@ -13,20 +13,20 @@ from steadytrain.stability.precision import device_type, is_narrow, widen
 
 
 def run_in_fp32(modules: Iterable[nn.Module]) -> list[Patch]:
-    """Their parts too, which a checkpoint or a method such as `encode` calls directly."""
+    """Patches their submodules too, as activation checkpointing or `encode` may call them."""
     parts = dict.fromkeys(part for module in modules for part in module.modules())
     return [patch(part, in_fp32) for part in parts if is_patchable(part)]
 
 
 def in_fp32(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    """Weights are widened as each operation needs them, so the stored ones never change."""
+    """Weights are upcast as each operation needs them, so the stored ones never change."""
     args, kwargs, device = outside_mode(_widened_inputs, args, kwargs)
     with torch.autocast(device, enabled=False):
         return outside_mode(map_tensors, kept_wide, call_mixed(True, forward, args, kwargs))
 
 
 def _widened_inputs(args: Any, kwargs: Any) -> tuple[Any, Any, str]:
-    """And the type of device whose autocast would act on them."""
+    """The inputs in fp32, and the device type whose autocast would act on them."""
     tensors = tensors_in((args, kwargs))
     if any(map(is_narrow, tensors)):
         args, kwargs = map_tensors(widen, (args, kwargs))

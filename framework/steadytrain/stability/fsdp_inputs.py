@@ -1,4 +1,4 @@
-"""FSDP2's mixed-precision policy casts a module's inputs, which would narrow a wide stream."""
+"""FSDP2's mixed-precision policy casts a module's inputs, which would downcast an fp32 stream."""
 
 from collections.abc import Sequence
 from dataclasses import replace

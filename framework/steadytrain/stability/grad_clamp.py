@@ -29,7 +29,7 @@ def clamp_grad(tensor: Tensor, bounds: ClampSpec, loss_scale: float = 1.0) -> Te
 
 
 class GradClamp:
-    """Clamps at the borders of modules, and counts on the device what it changed."""
+    """Clamps gradients at module boundaries, and counts the changed values on the device."""
 
     def __init__(self, bounds: ClampBounds) -> None:
         self.bounds = bounds

@@ -47,7 +47,7 @@ class InfCheck:
         self._last = None
 
     def first_producer(self, loss_is_finite: bool) -> str | None:
-        """Where the first non-finite value arose. Reading this waits for the device."""
+        """Where the first non-finite value arose. Reading this syncs with the device."""
         if not loss_is_finite:
             return self._in_forward() or "the loss is the first non-finite value"
         return self._in_backward() or self._in_parameters() or self._in_forward()
@@ -127,7 +127,7 @@ def _watched(value: Any) -> list[Tensor]:
 
 def _range(tensor: Tensor) -> _Range:
     tensor = shards.local(tensor.detach())
-    if not tensor.numel():  # a small parameter leaves some ranks no shard
+    if not tensor.numel():  # some ranks get no shard of a small parameter
         tensor = tensor.new_zeros(1)
     return in_memory_order(tensor.float() if tensor.dtype in FP8_DTYPES else tensor).aminmax()
 

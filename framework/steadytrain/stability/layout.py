@@ -24,7 +24,7 @@ from steadytrain.stability.structure import (
 
 @dataclass(frozen=True)
 class ModelLayout:
-    """States a model's parts, where the search for them goes wrong.
+    """Declares a model's parts, for when automatic detection gets them wrong.
 
     Set it as an attribute, of any name, on the model or on a module inside it. Each field takes
     names or globs from there, and replaces what is found below that module. None leaves it.
@@ -38,7 +38,7 @@ class ModelLayout:
 
 
 class Parts:
-    """Those of one model, apart from the layers of `steadytrain.nn`, which obey by themselves."""
+    """One model's parts, except the layers of `steadytrain.nn`, which read the flags themselves."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -47,7 +47,7 @@ class Parts:
         certain, possible = find_conditioning(model, set(self.blocks))
         self.conditioning = self._as_stated("conditioning", certain)
         self.possible_conditioning = self._as_stated("conditioning", possible, adds_stated=False)
-        """Layers that are conditioning in a call that gives them one vector for each sample."""
+        """Layers that count as conditioning only when called with one vector per sample."""
         self.norms = self._as_stated("norms", list(_find_norms(model)))
 
     def _as_stated(
@@ -136,7 +136,7 @@ def _adds_with_own_layer(module: nn.Module) -> bool:
 
 
 def _find_norms(module: nn.Module) -> Iterator[nn.Module]:
-    """Without batch norms, whose kernels keep their statistics in fp32, and norms of weights."""
+    """Excludes batch norms, whose kernels keep their statistics in fp32, and weight norms."""
     if is_norm(module) and not (own_flag(module) or isinstance(module, _NormBase)):
         yield module
     for name, child in module.named_children():

@@ -1,7 +1,7 @@
 """Let fp32 values pass through code that was written for one half-precision dtype.
 
-Elementwise operations promote by themselves. This mode settles the few that refuse mixed dtypes,
-and spares marked tensors the casts and clips that would take them back to half precision.
+Elementwise operations promote by themselves. This mode handles those that reject mixed dtypes,
+and skips the casts and clips that would take marked tensors back to half precision.
 """
 
 from collections.abc import Callable
@@ -26,7 +26,7 @@ _LOWEST_FP16_CLIP = 0.9 * FP16_MAX  # models clip at the limit, or a little belo
 
 
 def kept_wide(tensor: Tensor) -> Tensor:
-    """In fp32, and marked to stay so. The mark follows it through sums and views."""
+    """Upcasts to fp32, and marks the tensor to stay so. Sums and views inherit the mark."""
     if is_marked(tensor) or not tensor.is_floating_point():
         return tensor
     wide = widen(tensor)
@@ -39,16 +39,16 @@ def kept_wide(tensor: Tensor) -> Tensor:
 
 
 def widened_branch(output: Tensor) -> Tensor:
-    """In fp32, with a note of its dtype, for a block that only passes it on to another layer."""
+    """Upcasts to fp32, and notes the old dtype for a block that only feeds it to another layer."""
     wide = widen(output)
-    # The compiler removes such a round trip by itself, and inference tensors count no changes.
+    # torch.compile removes such a round trip, and inference tensors have no version counter.
     if wide is not output and not (torch.compiler.is_compiling() or wide.is_inference()):
         setattr(wide, _WIDENED_FROM, (output.dtype, wide._version))
     return wide
 
 
 def rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """In that dtype, marked or not."""
+    """Casts to `dtype`, even if the tensor is marked to stay in fp32."""
     if tensor.dtype == dtype or not tensor.is_floating_point():
         return tensor
     return torch.empty_like(tensor, dtype=dtype).copy_(tensor)
@@ -59,12 +59,12 @@ def is_marked(value: Any) -> bool:
 
 
 def call_mixed(in_fp32: bool, forward: Forward, args: Any, kwargs: Any) -> Any:
-    """Call `forward` under the mode. With `in_fp32`, every disagreement is settled in fp32."""
+    """Call `forward` under the mode. With `in_fp32`, mixed dtypes always resolve to fp32."""
     mode = _open_mode()
     if mode and (mode.in_fp32 or not in_fp32):
         return forward(*args, **kwargs)
     if torch.compiler.is_compiling():
-        # Inside a checkpoint, the compiler would take entering a mode for a lasting side effect.
+        # Under activation checkpointing, torch.compile treats entering a mode as a side effect.
         unchecked = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
         return unchecked(_call_in_new_mode, in_fp32, forward, args, kwargs)
     if mode is None:
@@ -81,7 +81,7 @@ def is_mixing() -> bool:
 
 
 def outside_mode(work: Callable[..., Any], *args: Any) -> Any:
-    """For speed alone: under the mode, even a look at a tensor's dtype is a call into Python."""
+    """Only for speed: under the mode, even reading a tensor's dtype is a call into Python."""
     if torch.compiler.is_compiling() or not (depth := torch._C._len_torch_function_stack()):
         return work(*args)
     if not isinstance(torch._C._get_function_stack_at(depth - 1), _MixedDtypes):
@@ -135,7 +135,7 @@ def _are_ordinary(args: Any) -> bool:
 
 
 def _matmul(func: Any, args: Any, kwargs: Any, operands: list[Tensor], in_fp32: bool) -> Any:
-    """In the dtype of the weights, as it ran before the stream was wide."""
+    """Runs in the weights' dtype, as it did before the residual stream was upcast."""
     if autocast_dtype(operands[0]):
         return func(*args, **kwargs)
     dtypes = [operand.dtype for operand in operands]
@@ -157,18 +157,18 @@ def _matmul(func: Any, args: Any, kwargs: Any, operands: list[Tensor], in_fp32: 
 
 
 def _would_keep_copy(x: Tensor, weight: Tensor) -> bool:
-    """Of a frozen weight, in fp32, for the gradient of `x`."""
+    """Whether autograd would save an fp32 copy of a frozen weight, for the gradient of `x`."""
     is_frozen_narrow = weight.dtype.itemsize < 4 and not weight.requires_grad
     return x.requires_grad and weight.ndim == 2 and is_frozen_narrow
 
 
 class _FrozenLinear(torch.autograd.Function):
-    """Widens the weight again in backward, so that no fp32 copy of it is kept until then."""
+    """Upcasts the weight again in backward, so that no fp32 copy of it is kept until then."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
         context.save_for_backward(weight)
-        # Not a view of the product, as autograd would then refuse an in-place activation.
+        # Not a view of the matmul's result, as autograd would then reject an in-place activation.
         return torch.matmul(x, weight.to(x.dtype).t())
 
     @staticmethod
@@ -177,7 +177,7 @@ class _FrozenLinear(torch.autograd.Function):
 
 
 def _promoted(func: Any, args: Any, kwargs: Any, operands: list[Tensor], in_fp32: bool) -> Any:
-    """Norms and the like run in fp32 if their operands disagree, or autocast would refuse them."""
+    """Norms and the like run in fp32 if operand dtypes differ, or autocast would reject them."""
     first = operands[0].dtype
     agree = all(operand.dtype == first for operand in operands)
     # torch's norms take half-precision input with fp32 weights, and return the input's dtype.
@@ -200,9 +200,9 @@ def _promoted(func: Any, args: Any, kwargs: Any, operands: list[Tensor], in_fp32
 
 
 def _joined(func: Any, args: Any, kwargs: Any, operands: list[Tensor], in_fp32: bool) -> Any:
-    """A branch's output that is joined to an MLP's hidden values is on its way into a matmul.
+    """A branch's output that is concatenated with an MLP's hidden values goes into a matmul.
 
-    Rounding it back loses nothing, and costs far less than widening those.
+    Casting it back loses nothing, and costs far less than upcasting the hidden values.
     """
     if len(operands) == 2 and not (in_fp32 or torch.compiler.is_compiling()):
         branch, hidden = sorted(operands, key=lambda operand: -operand.dtype.itemsize)
@@ -214,7 +214,7 @@ def _joined(func: Any, args: Any, kwargs: Any, operands: list[Tensor], in_fp32: 
 
 
 def _looked_up(func: Any, args: Any, kwargs: Any, operands: list[Tensor], in_fp32: bool) -> Any:
-    """Only the rows that were looked up are widened, not the table."""
+    """Only the rows that were looked up are upcast, not the table."""
     rows = func(*args, **kwargs)
     is_usable = rows.dtype not in FP8_DTYPES and autocast_dtype(rows) in (None, rows.dtype)
     return rows if is_usable and not in_fp32 else widen(rows)
@@ -295,7 +295,7 @@ def _call_with(change: Callable[[Tensor], Tensor], func: Any, args: Any, kwargs:
     return func(*map(visit, args), **{key: visit(value) for key, value in kwargs.items()})
 
 
-# By name, which torch's function, that of `functional` and the tensor's method all share.
+# Keyed by name, which `torch`, `functional` and the tensor method all share.
 _KEEP_STATISTICS = ("batch_norm", "instance_norm")
 _NORMS = ("layer_norm", "group_norm", "rms_norm", *_KEEP_STATISTICS)
 _JOINS = ("cat", "concat", "stack", "lerp", "addcmul")

@@ -58,7 +58,7 @@ def in_memory_order(tensor: Tensor) -> Tensor:
 
 
 def leaves_of(tensor: Tensor) -> set[Tensor]:
-    """The tensors to which its backward pass would give a gradient."""
+    """The leaf tensors that would get a gradient from this tensor's backward pass."""
     seen: set[Any] = set()
     waiting: list[Any] = [tensor.grad_fn]
     while waiting:

@@ -14,13 +14,13 @@ from torch import nn
 
 Forward = Callable[..., Any]
 Wrapper = Callable[..., Any]
-"""Called as `wrapper(forward, *args, **kwargs)`. No closure: a deep copy has to copy it."""
+"""Called as `wrapper(forward, *args, **kwargs)`. Not a closure, which deepcopy would share."""
 
 _ATTRIBUTE = "_steadytrain_forward"
 
 
 class PatchedForward:
-    """A module has one at most. If other code wraps it in turn, it stays, and only passes on."""
+    """At most one per module. If other code wraps it, undoing leaves it as a pass-through."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module, self._was_patched = module, "forward" in vars(module)
@@ -28,7 +28,7 @@ class PatchedForward:
         self._original = self._chain = module.forward
         self._steadytrain_forward = self
         kind: type = type(module)
-        # The compiler tells other callables apart by identity, and would compile every block anew.
+        # torch.compile guards other callables by identity, and would recompile for every block.
         method = MethodType(_forward_for(kind), self)
         vars(module).update({"forward": method, _ATTRIBUTE: self})
 
@@ -41,7 +41,7 @@ class PatchedForward:
         return self._steadytrain_forward._chain(*args, **kwargs)
 
     def add(self, wrapper: Wrapper) -> None:
-        """Around those added before."""
+        """Adds a wrapper outside those added before."""
         self._wrappers.append(wrapper)
         self._chain = partial(wrapper, self._chain)
 
@@ -59,7 +59,7 @@ class PatchedForward:
 
 @lru_cache(maxsize=1000)
 def _forward_for(kind: type[nn.Module]) -> Forward:
-    """With that class's signature, and code of its own: the compiler limits graphs by code."""
+    """Has that class's signature, and its own code object, as recompiles are limited for each."""
     function = FunctionType(PatchedForward.forward.__code__.replace(), globals())
     vars(function)["__wrapped__"] = kind.forward
     return function
@@ -80,7 +80,7 @@ def patch(module: nn.Module, wrapper: Wrapper) -> Patch:
 
 
 def is_patchable(module: nn.Module) -> bool:
-    """Not lists, which are never called, nor TorchScript, nor a wrapper that only calls a model."""
+    """False for lists, which are never called, TorchScript, and wrappers that only call a model."""
     is_compiled_wrapper = "_orig_mod" in module._modules
     is_opaque = isinstance(module, torch.jit.ScriptModule | nn.parallel.DistributedDataParallel)
     return type(module).forward is not nn.Module.forward and not (is_compiled_wrapper or is_opaque)

@@ -17,7 +17,7 @@ _KINDS = {
 
 
 def describe_reach(flag: str, names: Sequence[str], undecided: int = 0) -> str:
-    """`undecided` of the names are those of layers whose input decides at each call."""
+    """`undecided` counts the named layers for which it depends on each call's input."""
     kind = _KINDS[flag]
     if flag == "zero_infinity":
         return "stability.zero_infinity reaches any CTC loss of the model's outputs"
@@ -26,4 +26,4 @@ def describe_reach(flag: str, names: Sequence[str], undecided: int = 0) -> str:
     globs = (re.sub(r"(?<![^.])\d+(?![^.])", "*", name) or "the model" for name in names)
     where = abridge(dict.fromkeys(globs), 3)
     line = f"stability.{flag} reaches {len(names):,} {kind}{'s' * (len(names) > 1)} ({where})"
-    return line + f", {undecided} of them only if given one vector a sample" * bool(undecided)
+    return line + f", {undecided} of them only if given one vector per sample" * bool(undecided)

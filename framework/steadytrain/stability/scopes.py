@@ -1,7 +1,7 @@
 """Where a model's code runs under the rules of `mixed_dtypes`.
 
-Any module may be the first that is called: by a method such as `generate`, or by a checkpoint in
-backward. So each one that holds weights opens the scope, unless it is open already.
+Any module may be the first that is called: by a method such as `generate`, or by activation
+checkpointing. So each one that holds weights opens the scope, unless it is open already.
 """
 
 from collections.abc import Collection
@@ -22,10 +22,10 @@ from steadytrain.stability.structure import is_norm
 def open_scopes(
     model: nn.Module, blocks: Collection[nn.Module], fp32_without_autocast: bool
 ) -> list[Patch]:
-    """`blocks` are those with a wide stream. Patch these last, as they have to be outermost.
+    """`blocks` are those with an fp32 stream. Patch these last, as they have to be outermost.
 
-    Without autocast, narrow weights set the precision, as in a stock pipeline. In the trainer,
-    where no autocast means fp32, they are widened instead.
+    Without autocast, half-precision weights set the dtype, as in a stock pipeline. In the trainer,
+    where no autocast means fp32, they are upcast instead.
     """
     wide, patches = set(blocks), []
     inside = {part for block in wide for part in block.modules()} - {model}
@@ -39,7 +39,7 @@ def open_scopes(
 
 
 def suit_recurrent_layers(model: nn.Module) -> list[Patch]:
-    """They check their input's dtype in Python, where no mode sees it. Patch these first."""
+    """RNNs check their input's dtype in Python, where no mode sees it. Patch these first."""
     recurrent = (module for module in model.modules() if isinstance(module, nn.RNNBase))
     return [patch(m, weight.call_in_its_dtype) for m in recurrent if (weight := _telling_weight(m))]
 
@@ -103,7 +103,7 @@ class _Scope:
 
 
 def _telling_weight(module: nn.Module) -> _Weight | None:
-    """The one whose dtype tells the most: a narrow one if there is any, and the largest."""
+    """The weight that best shows the module's precision: low-precision first, then the largest."""
     weights = {
         _Weight(owner, name): (is_narrow(weight), weight.numel())
         for owner in module.modules()

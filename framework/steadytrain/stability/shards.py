@@ -1,4 +1,4 @@
-"""Tensors that FSDP may have split over processes. A plain tensor is its own only shard."""
+"""Tensors that FSDP may have sharded across ranks. A plain tensor is its own only shard."""
 
 from typing import Any
 
@@ -6,17 +6,17 @@ from torch import Tensor
 
 
 def local(tensor: Any) -> Tensor:
-    """This process's part, in the same memory."""
+    """This rank's shard, sharing its memory."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def whole(tensor: Any) -> Tensor:
-    """Every process has to ask for it, in the same order."""
+    """Gathers the full tensor. Every rank has to call this, in the same order."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 def split_like(tensor: Tensor, like: Any) -> Tensor:
-    """`tensor`, which every process holds whole, split as `like` is if their shapes are equal."""
+    """Shards a full `tensor` in the same way as `like`, if their shapes are equal."""
     if not is_sharded(like) or tensor.shape != like.shape:
         return tensor
     from torch.distributed.tensor import distribute_tensor  # slow to import

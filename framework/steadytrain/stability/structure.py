@@ -53,14 +53,14 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def holds_norm(module: nn.Module) -> bool:
-    """As a child, or inside a child that is too small to be a branch, such as an adaptive norm."""
+    """Whether a norm is a child, or is inside a small child such as an adaptive norm."""
     return any(
         is_norm(part) or (layer_count(part) < 2 and holds_norm(part)) for part in members(module)
     )
 
 
 def adds(module: nn.Module) -> bool:
-    """Whether its own code adds two values. Bytecode tells that where there is no source file."""
+    """Whether its own code adds two values. Reads bytecode, as there may be no source file."""
     kind: type = type(module)
     return _adds(kind)
 
@@ -107,7 +107,7 @@ def _names_used(kind: type) -> set[str]:
 
 @functools.lru_cache(maxsize=1000)
 def _forward_code(kind: type) -> list[CodeType]:
-    """That of `forward`, and of the class's methods and the module's functions that it names."""
+    """The code of `forward`, and of the methods and module-level functions that it names."""
     found: list[CodeType] = []
     waiting: list[object] = [getattr(kind, "forward", None)]
     while waiting:

@@ -28,7 +28,7 @@ def ctc_frames_needed(tokens: Sequence[int]) -> int:
 
 
 def shortfalls(targets: Tensor, frames: Any, lengths: Any) -> dict[int, tuple[int, int]]:
-    """By row that is too short, the frames it has and needs. Targets are padded or concatenated."""
+    """The frames that each short row has and needs. Targets are padded or concatenated."""
     tokens = targets.tolist()
     frames, lengths = (torch.as_tensor(sizes).flatten().tolist() for sizes in (frames, lengths))
     if targets.ndim == 1:
@@ -39,11 +39,11 @@ def shortfalls(targets: Tensor, frames: Any, lengths: Any) -> dict[int, tuple[in
 
 
 class CtcWatch:
-    """Takes every CTC loss while it is active."""
+    """Intercepts every CTC loss while it is active."""
 
     def __init__(self) -> None:
         self.zeroed: list[tuple[int, list[int]]] = []
-        """For each loss that had rows too short to align: how many rows it had, and those."""
+        """For each loss with rows too short to align: its batch size, and those rows."""
 
     def start(self) -> None:
         _watches.append(weakref.ref(self, _forget))
@@ -61,7 +61,7 @@ class CtcWatch:
 
 
 class ModelCtcWatch(CtcWatch):
-    """Takes only the losses that stem from one model, until it is removed or the model is freed."""
+    """Intercepts only one model's losses, until it is removed or the model is freed."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -79,7 +79,7 @@ class ModelCtcWatch(CtcWatch):
         super().remove()
 
     def takes(self, log_probs: Tensor) -> bool:
-        """Without a graph to follow, as in validation, it takes the loss that follows a call."""
+        """Without an autograd graph, as in validation, it claims the loss after a model call."""
         follows_call, self._was_called = self._was_called, False
         if not log_probs.requires_grad:
             return follows_call

@@ -1,4 +1,4 @@
-"""A run's checkpoints: one folder for each step kept. Each appears and disappears whole."""
+"""A run's checkpoints: one folder for each step kept. Saving and deleting are atomic."""
 
 import itertools
 import logging
@@ -52,7 +52,7 @@ class Checkpoints:
         except storage.DamagedFile:
             bad = _CHECKSUMS_FILE
         if bad:
-            log.warning("Passing over the checkpoint %s, because its %s is damaged.", folder, bad)
+            log.warning("Skipping the checkpoint %s, because its %s is damaged.", folder, bad)
         return not bad
 
     def load(self, step: int) -> dict[str, Any]:
@@ -66,10 +66,10 @@ class Checkpoints:
         return storage.Weights.load_header(self.path(step) / storage.WEIGHTS_FILE).config
 
     def best_steps_at(self, step: int | None) -> list[int]:
-        """Those that a return to this checkpoint would make the best again."""
+        """The steps that would be the best again after a rollback to this checkpoint."""
         try:
             state = storage.read_json(self.path(step or 0) / "state.json")
-        except storage.DamagedFile:  # or gone, and then there is no return to it
+        except storage.DamagedFile:  # or missing; either way, nothing can roll back to it
             return []
         return [best for _, best in state["progress"]["best"]]
 
@@ -79,7 +79,7 @@ class Checkpoints:
         return [path for path in paths if path.is_dir() and not path.is_symlink()]
 
     def average(self, steps: Sequence[int]) -> dict[str, Tensor]:
-        """The mean of their weights for inference."""
+        """The average of these checkpoints' inference weights."""
         total: dict[str, Tensor] = {}
         for step in steps:
             tensors = storage.Weights.load(self.path(step) / storage.WEIGHTS_FILE).tensors
@@ -118,7 +118,7 @@ class Checkpoints:
                 self._remove(self.path(later))
 
     def set_aside_after(self, step: int) -> None:
-        """For damaged ones, whose steps will be saved again. Part of one may be of use."""
+        """Moves damaged checkpoints aside to free their steps. Parts may still be usable."""
         for later in self.steps():
             if later > step:
                 self.path(later).rename(self._cleared_aside(later))

@@ -19,14 +19,14 @@ LOCK_FILE = ".lock"
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Makes the folder, and takes it away again if nothing else was written to it."""
+    """Creates and locks the folder, and removes it again if nothing else was written to it."""
     made = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context((folder / LOCK_FILE).open("a+", encoding="utf-8"))
         except OSError as error:
-            raise InputError(f"Cannot write to {folder}: {error.strerror}. Mend run.dir.") from None
+            raise InputError(f"Cannot write to {folder}: {error.strerror}. Fix run.dir.") from None
         _acquire(file, folder)
         try:
             yield

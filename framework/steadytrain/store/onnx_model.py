@@ -22,7 +22,7 @@ class OnnxModel(nn.Module):
         except Exception as error:  # its errors share no other base
             raise InputError(f"ONNX Runtime cannot load {path}: {error}") from None
         self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
-        self.anchor = nn.Parameter(torch.empty(0))  # recipes tell the device by a parameter
+        self.anchor = nn.Parameter(torch.empty(0))  # recipes read the device from a parameter
 
     def forward(self, *args: Tensor | None, **kwargs: Tensor) -> Tensor | tuple[Tensor, ...]:
         names = (argument.name for argument in self._session.get_inputs())

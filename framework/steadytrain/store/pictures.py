@@ -1,4 +1,4 @@
-"""Generated images, marked so that they can be told from a user's own, and from edited ones."""
+"""Generated images, marked to distinguish them from a user's own files and from edited ones."""
 
 import zlib
 from pathlib import Path
@@ -15,7 +15,7 @@ def save_marked(picture: Image.Image, path: Path) -> None:
     mark = PngInfo()
     mark.add_text(_KEY, _checksum(picture))
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.part")  # a file cut short would not be known as ours
+    draft = path.with_name(f".{path.name}.part")  # a truncated file would lack our mark
     picture.save(draft, "png", pnginfo=mark)
     draft.replace(path)
 
@@ -25,7 +25,7 @@ def is_marked(file: Path) -> bool:
 
 
 def is_own(new: Image.Image | None, file: Path) -> bool:
-    """Release 0.1.0 marked nothing, so a file with the very pixels of `new` counts too."""
+    """Release 0.1.0 marked nothing, so a file with the same pixels as `new` counts too."""
     try:
         with Image.open(file, formats=["PNG"]) as stored:
             if _KEY in stored.info:
@@ -33,7 +33,7 @@ def is_own(new: Image.Image | None, file: Path) -> bool:
             if new is None or (stored.size, stored.mode) != (new.size, new.mode):
                 return False
             return bool(np.abs(np.asarray(stored, int) - np.asarray(new, int)).max() <= _ROUNDING)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):  # it is no PNG of ours
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):  # not one of our PNGs
         return False
 
 

@@ -69,7 +69,7 @@ class RunFolder:
 
     def stored_config(self) -> dict[str, Any] | None:
         """None if the folder holds no run."""
-        # Another program's file need not even parse.
+        # Another program's config.yaml may not even parse.
         is_ours = self.config.is_file() and "format_version" in whole_text(self.config)
         if "recipe" not in (values := read_yaml(self.config) if is_ours else {}):
             return None
@@ -83,7 +83,7 @@ class RunFolder:
         return [*files, self.weights, *folders, self.path / "checkpoints", self.path / "incidents"]
 
     def check_fits(self, config: Config, also_fixed: Iterable[str] = ()) -> None:
-        """Refuses a launch that would replace other files, or go on with another config."""
+        """Rejects a launch that would overwrite other files, or resume with a different config."""
         stored, has_checkpoint = self.stored_config(), bool(self.checkpoints.steps())
         if has_checkpoint and not stored:
             raise InputError(f"{self.path} holds checkpoints, but no run. Use another run.dir.")
@@ -104,7 +104,7 @@ class RunFolder:
         if has_config and not (goes_on or force) and (self.weights.exists() or copies):
             trained = self.weights if self.weights.exists() else copies[0]
             raise InputError(
-                f"{self.path} has no checkpoint to go on from, and starting over would replace "
+                f"{self.path} has no checkpoint to resume from, and starting over would replace "
                 f"{trained}. Use another run.dir, perhaps with run.init_from={trained}, or add "
                 "--force."
             )
@@ -168,13 +168,13 @@ def is_report(file: Path) -> bool:
 
 
 def opened_folder(path: Path) -> Path:
-    """The run, if this is one of its checkpoints or incidents, and otherwise its own folder."""
+    """The run's folder for one of its checkpoints or incidents, and otherwise the path's folder."""
     folder = path.resolve() if path.is_dir() else path.absolute().parent.resolve()
     return folder.parents[1] if _PART_OF_A_RUN.search(folder.as_posix()) else folder
 
 
 def weights_file(run: Path) -> Path:
-    """Of a run, a checkpoint or an export."""
+    """The weights file of a run, a checkpoint or an export."""
     if run.is_file() and run.suffix in (".safetensors", ".onnx"):
         return run
     folder = RunFolder(run)

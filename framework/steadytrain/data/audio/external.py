@@ -1,4 +1,4 @@
-"""Audio that is not simply a file. The readers let a command or URL get here only on opt-in."""
+"""Audio from a command, a URL or a Lhotse cut. Commands and URLs get here only on opt-in."""
 
 import io
 import json
@@ -21,7 +21,7 @@ def run_command(command: str, folder: str) -> io.BytesIO:
     with subprocess.Popen(command, shell=True, cwd=folder, **pipes) as process:  # type: ignore[call-overload]
         output = _bounded(process.stdout, f"The output of '{command}'")
     if process.returncode:
-        raise InputError(f"'{command}' ended with status {process.returncode}, run in {folder}.")
+        raise InputError(f"'{command}' exited with status {process.returncode} in {folder}.")
     return output
 
 
@@ -44,7 +44,7 @@ def load_cut(text: str, name: str) -> tuple[np.ndarray, int]:
         # Its other backends put file names into shell commands.
         with lhotse.audio_backend("LibsndfileBackend"):
             return np.ascontiguousarray(cut.load_audio().T, np.float32), cut.sampling_rate
-    except Exception as error:  # it checks a manifest with whatever exception comes to hand
+    except Exception as error:  # Lhotse raises many exception types for a bad manifest
         reason = (str(error).splitlines() or [type(error).__name__])[0][:200]
         raise InputError(f"Lhotse cannot load the cut of {name} ({reason}).") from None
 

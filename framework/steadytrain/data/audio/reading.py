@@ -26,14 +26,14 @@ _WINDOWS = 8192  # resampled at once: they overlap, so their copy is far larger 
 
 
 class Clip(NamedTuple):
-    """A stretch of audio, in seconds. No duration: to the end."""
+    """A segment of audio, in seconds. Without a duration, it runs to the end."""
 
     path: Path | str
     """The file or URL. For a command, the folder to run it in; for a cut, its first file."""
     offset: float = 0.0
     duration: float | None = None
     channel: int | None = None
-    """None: the mean of all."""
+    """None averages all channels."""
     kind: Literal["file", "url", "command", "cut"] = "file"
     recipe: str = ""
     """The command, or the JSON of the Lhotse cut."""
@@ -57,13 +57,13 @@ def import_torchaudio() -> ModuleType:
 
 
 def audio_header(clip: Clip) -> tuple[float, int]:
-    """The seconds and the sample rate of the whole recording."""
+    """The duration in seconds and the sample rate of the whole recording."""
     with _opened(clip) as file:
         return file.frames / file.samplerate, file.samplerate
 
 
 def read_audio(clip: Clip | Path | str, sample_rate: int) -> Tensor:
-    """Mono fp32 samples of a file, or of a clip, of which only its part is decoded."""
+    """Mono fp32 samples of a file or a clip. For a clip, only that segment is decoded."""
     samples, rate = read_channels(clip if isinstance(clip, Clip) else Clip(local_path(clip)))
     channels = torch.from_numpy(samples)
     return resample(
@@ -72,7 +72,7 @@ def read_audio(clip: Clip | Path | str, sample_rate: int) -> Tensor:
 
 
 def audio_blocks(clip: Clip) -> Iterator[Tensor]:
-    """The whole recording in mono, a stretch at a time."""
+    """The whole recording in mono, a block at a time."""
     with _opened(clip) as file:
         file.seekable = lambda: False  # or soundfile seeks after each read, which garbles MP3
         while len(block := file.read(_BLOCK_SECONDS * file.samplerate, "float32", always_2d=True)):
@@ -88,7 +88,7 @@ def read_channels(clip: Clip) -> tuple[np.ndarray, int]:
         if (clip.duration or file.frames / rate - clip.offset) > MAX_CLIP_SECONDS:
             raise InputError(too_long(clip.name))
         if (clip.channel or 0) >= file.channels:
-            raise InputError(f"{clip.name} has only {file.channels} channels. Mend the channel.")
+            raise InputError(f"{clip.name} has only {file.channels} channels. Fix the channel.")
         if clip.offset:
             file.seek(round(clip.offset * rate))
         count = -1 if clip.duration is None else round(clip.duration * rate)
@@ -107,7 +107,7 @@ def too_long(name: str) -> str:
 def resample(audio: Tensor, rate: int, new_rate: int) -> Tensor:
     if rate == new_rate:
         return audio
-    # torchaudio's filter, as one matrix product: its convolution is set up anew for each length.
+    # torchaudio's filter, as one matmul: its convolution would be set up again for each length.
     sinc = _resampler(rate, new_rate)
     if sinc.orig_freq == sinc.new_freq:
         return audio
@@ -136,8 +136,8 @@ def _opened(clip: Clip) -> Iterator[Any]:
     elif clip.kind == "url":
         source = external.download(str(clip.path))
     elif not os.path.isfile(source):  # noqa: PTH113 (it never raises)
-        local_path(source)  # which may know why
-        raise InputError(f"There is no audio file {source}. Mend the path.")
+        local_path(source)  # may raise a more specific error
+        raise InputError(f"There is no audio file {source}. Fix the path.")
     else:
         source = os.fsencode(source)
     try:

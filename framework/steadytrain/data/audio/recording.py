@@ -12,7 +12,7 @@ from steadytrain.errors import InputError
 
 
 class Recording:
-    """A file, or samples with their rate. It is read forwards: seeking in MP3 is not exact."""
+    """A file, or samples with their sample rate. Read in order, as seeking in MP3 is not exact."""
 
     def __init__(self, audio: Path | str | Tensor | np.ndarray, rate: int | None = None) -> None:
         self._held, self._held_from = torch.zeros(0), 0
@@ -32,7 +32,7 @@ class Recording:
         self.seconds = len(samples) / self._rate
 
     def read(self, offset: float, duration: float | None, sample_rate: int) -> Tensor:
-        """No earlier than the last read. Where a file is shorter than it says, silence follows."""
+        """`offset` must not precede the last read. A truncated file is padded with silence."""
         start = round(offset * self._rate)
         count = round((duration or self.seconds - offset) * self._rate)
         while self._held_from + len(self._held) < start + count:

@@ -41,7 +41,7 @@ def read_images(
     """Read folders of images, metadata or IDX files, or one split of folders that hold those.
 
     Returns None if the folders lack a split that is not required. Given `problems`, it adds to
-    them; otherwise it refuses or warns.
+    them; otherwise it raises or warns.
     """
     config = config or ImageDataConfig()
     found_problems = problems or Problems(config.skip_bad_samples)
@@ -118,9 +118,9 @@ def _read(
 
 
 def _find(path: Path, split: SplitName, required: bool, has_reader: bool = False) -> Path | None:
-    """A file, or a folder that is a split's own."""
+    """The file or folder that holds the split."""
     if not path.exists():
-        raise InputError(f"There is no {path}. Mend the path of the {split} data.")
+        raise InputError(f"There is no {path}. Fix the path of the {split} data.")
     if has_reader:
         return path if required else None
     if not path.is_dir():
@@ -154,7 +154,7 @@ def _find(path: Path, split: SplitName, required: bool, has_reader: bool = False
 
 
 def _are_splits(subfolders: list[Path]) -> bool:
-    """Beside `car` and `bus` alone, a `train` that holds images is a class."""
+    """A `train` folder of images whose only siblings are like `car` and `bus` is a class."""
     names = [folder.name for folder in subfolders]
     if "train" in map(split_kind, names) and are_splits_of_one_corpus(names):
         return True
@@ -165,7 +165,7 @@ def _are_splits(subfolders: list[Path]) -> bool:
 
 
 def _wraps(folder: Path) -> bool:
-    """As an unpacked archive does: a lone folder that holds the splits or classes."""
+    """Whether this is a lone folder around the splits or classes, as unpacking an archive makes."""
     return bool(folders.metadata_in(folder)) or not any(
         map(folders.is_image, folders.visible(folder))
     )

@@ -13,7 +13,7 @@ from steadytrain.errors import InputError
 from steadytrain.metrics.console import in_parallel
 
 MAX_PIXELS = 150_000_000
-# Told by content, but not every format that Pillow knows: for EPS it would run Ghostscript.
+# Detected from content. Not every format that Pillow knows: for EPS it would run Ghostscript.
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 
 

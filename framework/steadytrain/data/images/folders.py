@@ -55,7 +55,9 @@ def list_folder(folder: Path) -> list[ListedImage | Problem]:
             return ListedImage(str(file), names[file], str(file), label)
         if file.suffix.lower() in _CAPTION_SUFFIXES and file.with_suffix("") in stems:
             return _unused_caption(file)
-        return Problem(str(file), "stray_file", "it is not an image in a class, and is left out.")
+        return Problem(
+            str(file), "stray_file", "it is not an image in a class folder, and is skipped."
+        )
 
     return list(map(listed, files))
 
@@ -131,7 +133,7 @@ def _class_names(folders: set[str]) -> dict[str, str]:
     if not all(matches):
         return {folder: folder for folder in folders}
     if len({match[1] for match in matches if match}) > 1:
-        log.info("The numbers before the class names repeat nothing: an epoch has each image once.")
+        log.info("Repeat counts in folder names are ignored: each image is used once per epoch.")
     return {match[0]: match[2] for match in matches if match}
 
 
@@ -164,7 +166,7 @@ def _has_labels(
         others.remove(split.name)
     if not all(map(_is_caption, others)):
         raise InputError(
-            f"{source}: no column is named as a class. Set data.label_column to one of: "
+            f"{source}: no column looks like a class label. Set data.label_column to one of: "
             f"{abridge(others, 20)}, or to none to train without classes."
         )
     log.info("%s has no classes, so training is unconditional. See data.label_column.", source)
@@ -198,7 +200,7 @@ def _of_split(
         kind = tally.add(source, mark_of(values, split_column, str(by_role["image"])))
         marked.append((kind, source, by_role))
     kinds = tally.kinds_for(split, problems)
-    # Only a reader's rows may lack the class that others have.
+    # Only a custom reader can give a class to some rows and not to others.
     has_labels = "label" in roles and roles["label"].key is not None
     for kind, source, by_role in marked:
         if kind in kinds:

@@ -69,7 +69,9 @@ def _read_array(path: Path, dimensions: int) -> np.ndarray:
                 raise InputError(f"{path} declares {size:,} bytes; 1 to {MAX_BYTES:,} can be read.")
             values = file.read(size)
     except (OSError, EOFError, struct.error, zlib.error) as error:
-        raise InputError(f"Cannot read {path} ({error}). Fetch it again.") from None
+        raise InputError(f"Cannot read {path} ({error}). Download it again.") from None
     if len(values) < size:
-        raise InputError(f"{path} is cut short: {len(values):,} of {size:,} bytes. Fetch it again.")
+        raise InputError(
+            f"{path} is truncated: {len(values):,} of {size:,} bytes. Download it again."
+        )
     return np.frombuffer(values, np.uint8).reshape(shape)

@@ -1,4 +1,4 @@
-"""Between pictures and the tensors that models see."""
+"""Convert between images and the tensors that models see."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -24,7 +24,7 @@ class ImageCorpus(Protocol):
 
 
 def to_pixels(picture: Image.Image, size: int, channels: int) -> np.ndarray:
-    """The central square, as fp32 of (channels, size, size) from -1 to 1."""
+    """The centre crop, as fp32 of shape (channels, size, size), from -1 to 1."""
     picture = picture.convert("L" if channels == 1 else "RGB")
     if picture.size != (size, size):
         picture = ImageOps.fit(picture, (size, size), Image.Resampling.BICUBIC)

@@ -10,17 +10,17 @@ from steadytrain.fields import Names
 
 class SpeechDataConfig(DataConfig):
     batch_seconds: PositiveFloat = 24.0
-    """Audio in a batch, padding included, before any speed perturbation."""
+    """Seconds of audio in a batch, padding included, before any speed perturbation."""
     min_seconds: NonNegativeFloat | None = None
-    """Shorter utterances of the training data are left out, counted and named."""
+    """Shorter training utterances are skipped, counted and named."""
     max_seconds: PositiveFloat | None = None
-    """So are longer ones. `data.valid` and `data.test` are always scored whole."""
+    """Longer training utterances are skipped. `data.valid` and `data.test` are never filtered."""
     hold_out: Literal["utterances", "speakers"] = "utterances"
-    """What `valid_share` is a share of."""
+    """Whether `valid_share` holds out utterances or whole speakers."""
     audio_column: Names = []  # noqa: RUF012 (pydantic copies defaults)
-    """Of a table, if its name is not a usual one. Give several if the corpora differ."""
+    """The audio column, if its name is not a standard one. Give several if the corpora differ."""
     text_column: Names = []  # noqa: RUF012
-    """As `audio_column`."""
+    """The transcript column, as for `audio_column`."""
     allow_commands: bool = False
     """Run the commands, and fetch the URLs, that data files hold. Only for files that you trust."""
     reader: str | None = None

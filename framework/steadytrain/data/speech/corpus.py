@@ -1,4 +1,4 @@
-"""Read a split: find its listings, find their audio, and measure it."""
+"""Read a split: find its manifests, find their audio, and measure it."""
 
 import gc
 from collections import defaultdict
@@ -23,7 +23,7 @@ from steadytrain.text_files import decoding_as
 
 DURATION_TOLERANCE = 0.1  # seconds; manifests round their durations
 ROWS_VERIFIED = 20_000
-"""Past these rows of a listing, training takes a stated duration on trust."""
+"""After this many rows of a manifest, training trusts the stated durations."""
 _LONG_SECONDS = 60
 _CHUNK_ROWS, _ENOUGH_REFUSALS = 5000, 100
 
@@ -36,14 +36,14 @@ def read_speech(
     text: TextConfig | None = None,
     problems: Problems | None = None,
 ) -> Utterances | None:
-    """Read listings, or one split of corpus folders. Only the audio's headers are opened.
+    """Read manifests, or one split of corpus folders. Only the audio's headers are opened.
 
     Returns None if the folders lack a split that is not required. Given `problems`, it verifies
-    every row and adds to them; otherwise it refuses or warns.
+    every row and adds to them; otherwise it raises or warns.
     """
     config, text = config or SpeechDataConfig(), text or TextConfig()
     places = map(local_path, [paths] if isinstance(paths, Path | str) else paths)
-    with decoding_as(config.encoding):  # what is only looked into needs no note
+    with decoding_as(config.encoding):  # files that are only probed need no encoding note
         listings = [found for p in places if (found := find_listing(p, split, required, config))]
     if not listings:
         return None
@@ -112,10 +112,10 @@ class _Reader:
         if least and seconds < least:
             kind, remark = (
                 "under_min_seconds",
-                f"under data.min_seconds={least:g}, and is left out.",
+                f"under data.min_seconds={least:g}, and is skipped.",
             )
         elif most and seconds > most:
-            kind, remark = "over_max_seconds", f"over data.max_seconds={most:g}, and is left out."
+            kind, remark = "over_max_seconds", f"over data.max_seconds={most:g}, and is skipped."
         elif seconds > MAX_CLIP_SECONDS:
             return Problem(row.source, "too_long", too_long(clip.name), refuses=True), False
         elif seconds < 1e-3:
@@ -149,7 +149,7 @@ class _Reader:
             if isinstance(row, Problem):
                 self._problems.add_for_sample(row)
             elif _is_broken(f"{row.id}{row.audio}{row.speaker}", row.text):
-                self._problems.add_for_sample(bad_row(row.source, "remove its broken character."))
+                self._problems.add_for_sample(bad_row(row.source, "remove its invalid character."))
             elif isinstance(found := self._sources.find(row), Problem):
                 self._problems.add_for_sample(found)
             else:
@@ -167,8 +167,8 @@ class _Reader:
                 offset, duration = offset / rate, duration / rate
             if (available := seconds - offset) * rate < 1:
                 message = (
-                    f"{recording.name} ends at {seconds:.2f} s. Fix the start of {offset:g} s or, "
-                    "if a table's times are not within this file, set data.ignore_columns."
+                    f"{recording.name} ends at {seconds:.2f} s. Fix the start of {offset:g} s.  "
+                    "If the table's times do not refer to this file, set data.ignore_columns."
                 )
                 return self._leave_out(row, "duration_mismatch", message)
             duration = self._agreed(row, duration, available, recording)
@@ -195,7 +195,7 @@ class _Reader:
 
 
 def _is_broken(names: str, text: str) -> bool:
-    """A file's name may hold bytes that are no UTF-8, but a transcript may not."""
+    """A file name may contain bytes that are not UTF-8, but a transcript may not."""
     if names.isascii() and text.isascii():
         return "\0" in names or "\0" in text
     try:
@@ -206,7 +206,7 @@ def _is_broken(names: str, text: str) -> bool:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Rows make no cycles, and looking for some would take much of a large manifest's time."""
+    """Rows have no reference cycles, and garbage collection would slow a large manifest down."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

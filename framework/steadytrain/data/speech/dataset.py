@@ -14,7 +14,7 @@ from steadytrain.errors import InputError
 
 
 class SpeechDataset(Dataset):
-    """Batches utterances of like length, and names their files. A subclass makes each row."""
+    """Batches utterances of similar length, and names their files. A subclass makes each row."""
 
     def __init__(self, utterances: Utterances, config: SpeechDataConfig, is_train: bool) -> None:
         self.utterances, self.cache = utterances, MemoryCache(config.cache_mb * is_train)

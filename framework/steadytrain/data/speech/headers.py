@@ -1,4 +1,4 @@
-"""The lengths of recordings: probed in parallel, and kept between runs."""
+"""The lengths of recordings: probed in parallel, and cached between runs."""
 
 import hashlib
 import os
@@ -17,13 +17,13 @@ from steadytrain.errors import InputError
 from steadytrain.paths import cache_folder
 
 Header = tuple[float, int] | str
-"""Seconds and sample rate, or what is wrong."""
+"""The duration in seconds and the sample rate, or an error message."""
 
 _THREADS = 8
 
 
 class Headers:
-    """For one listing. An entry's key covers the file's path, size and time of change."""
+    """The cache for one manifest. An entry's key covers the file's path, size and change time."""
 
     def __init__(self, listing: Path) -> None:
         self._path = cache_folder("durations") / f"{digest(str(listing.absolute()))}.safetensors"
@@ -35,7 +35,7 @@ class Headers:
         self._has_news = False
 
     def read(self, recordings: dict[str, Clip]) -> dict[str, Header]:
-        """Both by stamp."""
+        """The argument and the result are both keyed by stamp."""
         digests = (hashlib.blake2b(os.fsencode(s), digest_size=8).digest() for s in recordings)
         keys, values = np.frombuffer(b"".join(digests), np.int64), np.zeros((len(recordings), 2))
         if len(self._keys):

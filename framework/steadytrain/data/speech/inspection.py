@@ -48,9 +48,7 @@ def _listen(utterance: Utterance) -> tuple[bytes | None, dict[str, str]]:
     if np.ptp(samples, axis=0).max() < _SILENT_RANGE:
         return None, {"silent": f"{clip.name} is silent."}
     if (share := np.mean(np.abs(samples) >= _FULL_SCALE)) > _CLIPPED_SHARE:
-        faults["clipped"] = (
-            f"{share:.1%} of the samples of {clip.name} are at full scale or past it."
-        )
+        faults["clipped"] = f"{share:.1%} of the samples of {clip.name} are at or above full scale."
     if (clip.duration or 0) - (seconds := len(samples) / rate) > _DECODING_TOLERANCE:
-        faults["duration_mismatch"] = f"{clip.name} is cut short: only {seconds:.2f} s decode."
+        faults["duration_mismatch"] = f"{clip.name} is truncated: only {seconds:.2f} s decode."
     return hashlib.blake2b(samples.tobytes(), digest_size=12).digest(), faults

@@ -1,4 +1,4 @@
-"""Find a split's listing in a folder, and tell a listing's format from its content."""
+"""Find a split's manifest in a folder, and detect a manifest's format from its content."""
 
 import logging
 from collections.abc import Iterator
@@ -58,7 +58,7 @@ def find_listing(
 ) -> Path | None:
     """None if a folder lacks a split that is not required."""
     if not path.exists():
-        raise InputError(f"There is no {path}. Mend the path of the {split} data.")
+        raise InputError(f"There is no {path}. Fix the path of the {split} data.")
     if config.reader or not path.is_dir() or _is_listing_folder(path):
         return path if required else None
     listings = {found: found.relative_to(path) for found in _candidates(path, config, depth=2)}
@@ -74,10 +74,12 @@ def find_listing(
                 f"Set data.{split} to one of these, or to a list [A,B]: "
                 f"{abridge(map(str, fitting), 20)}."
             )
-        log.info("Reading %s, of %d listings that could be meant", plain[0], len(fitting))
+        log.info("Reading %s, one of %d candidate manifests", plain[0], len(fitting))
         fitting = plain
     if required and not fitting:
-        others = f"It holds {abridge(map(str, listings), 20)}" if listings else "No layout is known"
+        others = (
+            f"It holds {abridge(map(str, listings), 20)}" if listings else "Its layout is unknown"
+        )
         raise InputError(
             f"Found no {split} data in {path}. {others}. Set data.{split} to a table with audio "
             "and text columns, or to a Kaldi, LibriSpeech or Sphinx folder."

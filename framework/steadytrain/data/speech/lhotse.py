@@ -27,7 +27,7 @@ def read_lhotse(path: Path, first: dict[str, Any]) -> Iterator[Listed | Problem]
 
 
 def audio_sources(value: Any) -> Iterator[dict[str, Any]]:
-    """Wherever in a cut they are: in its tracks, or in a transform's impulse response."""
+    """Every audio source in a cut, including those of its tracks and impulse responses."""
     if isinstance(value, dict):
         yield from value.get("sources", ())
     for child in value.values() if isinstance(value, dict) else value:
@@ -36,7 +36,7 @@ def audio_sources(value: Any) -> Iterator[dict[str, Any]]:
 
 
 def as_written(source: dict[str, Any]) -> str:
-    """In the way of wav.scp."""
+    """The source as a wav.scp entry would write it."""
     if source["type"] not in ("file", "command", "url") or not isinstance(source["source"], str):
         raise ValueError(f"audio of type '{source['type']}' cannot be read")
     return f"{source['source'].rstrip('| ')} |" if source["type"] == "command" else source["source"]
@@ -72,7 +72,7 @@ def _each(
             yield from _listed(source, values if recordings is None else _cut(values, recordings))
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
             lack = f"{error} is missing" if isinstance(error, KeyError) else error
-            yield bad_row(source, f"this is not a whole Lhotse cut with its audio: {lack}.")
+            yield bad_row(source, f"this is not a complete Lhotse cut with its audio: {lack}.")
 
 
 def _cut(supervision: dict[str, Any], recordings: dict[str, Any]) -> dict[str, Any]:
@@ -88,7 +88,7 @@ def _cut(supervision: dict[str, Any], recordings: dict[str, Any]) -> dict[str, A
 def _listed(source: str, cut: dict[str, Any]) -> Iterator[Listed | Problem]:
     spoken = sorted(_supervisions(cut, 0.0), key=lambda timed: timed[0])
     if not spoken:
-        yield Problem(source, "no_supervision", "the cut has no transcript, and is left out.")
+        yield Problem(source, "no_supervision", "the cut has no transcript, and is skipped.")
         return
     duration = _duration(cut)
     if not 0 < duration < 1e12 or not 0 <= float(cut.get("start", 0)) < 1e12:

@@ -11,7 +11,7 @@ SUFFIX = ".trans.txt"
 
 
 def transcript_files(folder: Path) -> Iterator[Path]:
-    """Of a subset, a speaker or a chapter. A subset inside `folder` is left to itself."""
+    """`folder` is a subset, a speaker or a chapter. Subsets nested inside it are not searched."""
     for depth in ("", "*/", "*/*/"):
         for file in folder.glob(f"{depth}[!.]*{SUFFIX}"):
             if not splits_named_in(str(file.parent.relative_to(folder))):

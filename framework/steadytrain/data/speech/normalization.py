@@ -1,4 +1,4 @@
-"""Make transcripts uniform, without harm to any script."""
+"""Normalise transcripts, safely for any writing system."""
 
 import re
 import unicodedata
@@ -7,20 +7,20 @@ from typing import Literal
 from steadytrain.config.section import Section
 
 _STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201a\u201c\u201d\u201e", "'''\"\"\"")
-_INVISIBLE = str.maketrans("", "", "\u00ad\u200b\u2060\ufeff")  # not the joiners, which spell
+_INVISIBLE = str.maketrans("", "", "\u00ad\u200b\u2060\ufeff")  # joiners affect spelling
 _NOT_A_LETTER = re.compile(r"[^\w\s]|_")
 _LATIN_ACCENTS = re.compile(r"(?<=[A-Za-z])[\u0300-\u036f]+")
 
 
 class TextConfig(Section):
-    """Whatever is set, spacing becomes single spaces and each accent gets one spelling."""
+    """Whitespace always collapses to single spaces, and Unicode is always normalised."""
 
     case: Literal["keep", "lower", "upper"] = "keep"
-    """Of all transcripts."""
+    """The letter case of all transcripts."""
     punctuation: Literal["keep", "remove"] = "keep"
-    """An apostrophe inside a word stays."""
+    """Removing punctuation keeps an apostrophe inside a word."""
     accents: Literal["keep", "remove"] = "keep"
-    """Only from Latin letters: in other scripts, marks are vowels or make another letter."""
+    """Removed only from Latin letters: in other scripts, marks are vowels or change the letter."""
     straighten_quotes: bool = True
     """Curly quotes become straight ones."""
     unicode: Literal["NFC", "NFKC"] = "NFC"

@@ -1,4 +1,4 @@
-"""From audio as a listing writes it to a clip. Nothing is run or fetched without the opt-in."""
+"""Resolve a manifest's audio field to a clip. Nothing is run or fetched without the opt-in."""
 
 import json
 import re
@@ -23,14 +23,14 @@ _SPH2PIPE_OPTIONS = re.compile(r"(?: -f (?:wav|rif)| -p| -c (?P<channel>[12]))*"
 
 class Found(NamedTuple):
     recording: Clip
-    """The whole of it."""
+    """The whole recording, not only the utterance."""
     stamp: str
     """It changes when the recording does."""
 
 
 def audio_locator(listing: Path, config: SpeechDataConfig) -> Locator:
     home = _home(listing)
-    # Kaldi's and Lhotse's paths start at the recipe's folder, two above the listing's.
+    # Kaldi's and Lhotse's paths start at the recipe's folder, two above the manifest's.
     folders = [home, *(home / name for name in ("clips", "wavs", "wav", "audio"))]
     folders = [*filter(Path.is_dir, folders), *home.parents[:2]]
     return Locator(folders, config, [*AUDIO_SUFFIXES, *map(str.upper, AUDIO_SUFFIXES)])
@@ -93,7 +93,7 @@ class Sources:
         name = program.rpartition("/")[2]
         if name == "flac" and all(map(_FLAC_OPTION.fullmatch, options)):
             return file, None
-        # The real one, where it may be run, also reads SPHERE that is compressed with shorten.
+        # If commands are allowed, run the real tool: it also reads shorten-compressed SPHERE.
         match = _SPH2PIPE_OPTIONS.fullmatch("".join(f" {option}" for option in options))
         if name == "sph2pipe" and match and not (self._allowed and shutil.which(program)):
             return file, int(match["channel"]) - 1 if match["channel"] else None

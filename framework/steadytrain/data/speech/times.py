@@ -64,7 +64,7 @@ class Times(NamedTuple):
 
 
 def find_times(source: str, values: Mapping[str, Any]) -> Times:
-    """Among the columns that have no other role, given their first row."""
+    """`values` is the first row of the columns that have no other role."""
     named = [c for name, value in values.items() if (c := _time_column(name, value))]
     words = {column.word for column in named}
     roles = {word: role for role, names in _ROLES.items() for word in names}
@@ -86,7 +86,7 @@ def find_times(source: str, values: Mapping[str, Any]) -> Times:
 
 
 def seconds(value: Any, name: str, unit: str = "seconds") -> float | None:
-    """Also with a decimal comma, or as a clock time."""
+    """Parses a time. A decimal comma and a clock time are accepted."""
     if value is None or value == "":
         return None
     number = value if type(value) is float else as_number(str(value).strip())
@@ -108,14 +108,14 @@ def _time_column(name: str, value: Any) -> TimeColumn | None:
         return None
     if word in ("length", "len", "num") and not unit:  # it may be the text's
         return None
-    # A bad value under a usual name is reported. Under another, it shows that this is no time.
+    # A bad value is an error under a standard name. Under another, the column is not a time.
     is_usual = word in ("offset", "start", "begin", "stop", "end", "duration")
     return TimeColumn(name, word, unit) if is_usual or _could_be_time(value) else None
 
 
 def _with_units_agreed(source: str, times: Times) -> Times:
     start, end, duration = times
-    if duration and (end or not start):  # it is not needed then, so only a sure one is used
+    if duration and (end or not start):  # the column is redundant, so use it only if it is certain
         is_exact = duration.unit not in _SAMPLES and _UNITS.get(duration.unit, 1) <= 1
         is_sure = is_exact and (duration.unit or duration.word == "duration")
         duration = duration if is_sure and not (end and end.unit in _SAMPLES) else None
@@ -153,7 +153,7 @@ def _value(row: Mapping[str, Any], column: TimeColumn | None) -> float | None:
 
 
 def as_number(text: str) -> float:
-    """Also of a clock time. NaN if it is neither."""
+    """Parses a number or a clock time. NaN if it is neither."""
     if clock := _CLOCK_TIME.fullmatch(text := text.replace(",", ".")):
         return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3])
     try:

@@ -1,4 +1,4 @@
-"""Refuse times that are not read: they would give each transcript the whole recording."""
+"""Reject time columns that are not understood, or each transcript would get a whole recording."""
 
 import re
 from collections import defaultdict
@@ -31,7 +31,7 @@ _MOST_COLUMNS_PAIRED = 30
 
 
 def refuse_unread_times(source: str, times: Times, columns: Columns, files: Sequence[Any]) -> None:
-    """`columns` are those without a role, with their first values. `files` are of the same rows."""
+    """`columns` have no role, and come with their first values. `files` are those rows' audio."""
     if times.start and (times.end or times.duration):
         return
     read = [column.name for column in times if column]
@@ -59,7 +59,7 @@ def _named_as_times(times: Times, unread: Columns) -> Iterator[str]:
 
 
 def _intervals(unread: Columns, files: Sequence[Any]) -> Iterator[list[str]]:
-    """Whatever their names, two columns that cut each recording into successive parts."""
+    """Pairs of columns, of any name, that cut each recording into successive segments."""
     rows_of = defaultdict(list)
     for row, file in enumerate(files):
         rows_of[str(file)].append(row)

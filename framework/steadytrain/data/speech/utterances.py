@@ -1,4 +1,4 @@
-"""What readers list, and the checked utterances that come of it."""
+"""The rows that readers yield, and the validated utterances made from them."""
 
 import copy
 import math
@@ -16,7 +16,7 @@ from steadytrain.data.tables.split_columns import Mark
 
 
 class Listed(NamedTuple):
-    """An utterance as a listing gives it. Nothing is checked yet."""
+    """An utterance as a manifest gives it. Nothing is checked yet."""
 
     source: str
     id: str
@@ -40,7 +40,7 @@ class Utterance:
     clip: Clip
     text: str
     source: str
-    """The listing and its line, for messages."""
+    """The manifest and its line, for messages."""
     speaker: str | None = None
 
 
@@ -74,7 +74,7 @@ class Utterances:
         return zip(names, self.texts(), strict=True)
 
     def words(self, most: float = math.inf) -> Counter[str]:
-        """Counting ends early once there are more than `most` different ones."""
+        """Word counts. Counting stops once there are more than `most` distinct words."""
         counts = Counter[str]()
         for chunk in self._chunks:
             if len(counts) <= most:
@@ -89,7 +89,7 @@ class Utterances:
         return found - {"\0"}
 
     def most_ctc_frames(self) -> np.ndarray:
-        """For each, a bound on the frames that CTC needs, if no token is less than a character."""
+        """An upper bound on each utterance's CTC frames, if every token is a character or more."""
         bounds = [np.zeros(0, int)]
         for chunk in self._chunks:
             text = np.frombuffer(chunk.texts.packed, np.uint8)
@@ -127,7 +127,7 @@ class Chunk:
         return self._fields.all()[::6]
 
     def audio_names(self) -> Iterator[str]:
-        """Without the suffix, so that they outlast a conversion. Ids may be mere row numbers."""
+        """Without the suffix, so that they survive a format conversion. Ids may be row numbers."""
         fields, places = self._fields.all(), (self._offsets.tolist(), self._channels.tolist())
         for row, (offset, channel) in enumerate(zip(*places, strict=True)):
             name, _, _, path, kind, _ = fields[6 * row : 6 * row + 6]
@@ -145,7 +145,7 @@ class Chunk:
 
 
 class _Strings:
-    """None may hold NUL."""
+    """Strings packed into one array. None of them may contain NUL."""
 
     def __init__(self, strings: list[Any]) -> None:
         self.packed = "\0".join([*strings, ""]).encode(errors="surrogatepass")

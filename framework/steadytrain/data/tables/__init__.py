@@ -1,1 +1,1 @@
-"""Listings with named columns: CSV, TSV, JSON and JSON lines."""
+"""Manifests with named columns: CSV, TSV, JSON and JSON lines."""

@@ -1,4 +1,4 @@
-"""Tell what a table's columns hold from their names."""
+"""Infer what a table's columns hold from their names."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,7 +10,7 @@ from steadytrain.errors import InputError, abridge
 @dataclass(frozen=True)
 class Role:
     usual: Sequence[str]
-    """Groups of names, with spaces between. A later group counts only if no earlier one is met."""
+    """Groups of space-separated names. A later group counts only if no earlier one matches."""
     key: str | None = None
     """The config key that names the column, for a role that has one."""
     chosen: Sequence[str] = ()
@@ -29,18 +29,18 @@ def plain_name(column: str) -> str:
 
 
 def words_in(name: str) -> list[str]:
-    """'startTime', 'start_time' and 'Start time' have the same."""
+    """'startTime', 'start_time' and 'Start time' all give the same words."""
     return re.findall(r"t10k|[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
 def ignoring(*columns: str) -> str:
-    """The override that leaves these columns unread, ready to paste."""
+    """The override that ignores these columns, ready to paste."""
     names = ",".join(name if name.isidentifier() else plain_name(name) for name in columns)
     return f"'data.ignore_columns=[{names}]'" if columns[1:] else f"data.ignore_columns={names}"
 
 
 def assign(columns: Sequence[str], roles: Mapping[str, Role], source: str) -> dict[str, str]:
-    """The column of each role that the table has."""
+    """Maps each role that the table has to its column."""
     found = {}
     for name, role in roles.items():
         matches = role.among(columns)
@@ -54,6 +54,6 @@ def assign(columns: Sequence[str], roles: Mapping[str, Role], source: str) -> di
         elif role.required or role.chosen:
             missing = f"is named {' or '.join(role.chosen)}" if role.chosen else f"holds the {name}"
             choices = abridge(filter(None, map(str.strip, columns)), 20)
-            mend = f"Set {role.key} to" if role.key else f"Give the name {role.usual[0]} to"
-            raise InputError(f"{source}: no column {missing}. {mend} one of: {choices}.")
+            fix = f"Set {role.key} to" if role.key else f"Give the name {role.usual[0]} to"
+            raise InputError(f"{source}: no column {missing}. {fix} one of: {choices}.")
     return found

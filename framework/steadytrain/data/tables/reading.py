@@ -1,4 +1,4 @@
-"""Any table with named columns, told by its content: JSON, JSON lines, CSV or TSV."""
+"""Any table with named columns, detected from its content: JSON, JSON lines, CSV or TSV."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -23,7 +23,7 @@ def table_rows(
 ) -> Iterator[Row | Problem] | None:
     """None if the file is not JSON, and has no header that names one of the roles.
 
-    The first role is that of the sample's file.
+    The first role is the column that names the sample's file.
     """
     if is_json(path):
         return json_rows(path)
@@ -61,7 +61,7 @@ def with_layouts(
                 seen = alike.get(columns, [values])
                 layout = layout_of(source, {name: [each[name] for each in seen] for name in kept})
             except InputError as error:
-                if not layouts:  # every row would say the same
+                if not layouts:  # every row would raise the same error
                     raise
                 fault = str(error).removeprefix(f"{source}: ")
                 if columns in alike:  # each such row would be judged by the same values
@@ -74,5 +74,5 @@ def with_layouts(
 
 
 def plain_columns(columns: Mapping[str, list[Any]]) -> list[str]:
-    """Beside "text", a list of "words" with their times is no transcript."""
+    """Omits lists: beside a "text" column, a list of timed "words" is not the transcript."""
     return [name for name, values in columns.items() if not isinstance(values[0], list)]

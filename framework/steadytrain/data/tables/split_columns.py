@@ -35,7 +35,7 @@ _ONE_TERM = re.compile(r"[\w-]+( (set|split|data))?", re.IGNORECASE)
 _MOST_SPLITS = 20
 
 Evidence = Literal["name", "flag", "values", "likely name", "folders"]
-"""What shows that a column holds the split, from the strongest."""
+"""Why a column is thought to hold the split, strongest evidence first."""
 
 
 class SplitColumn(NamedTuple):
@@ -44,7 +44,7 @@ class SplitColumn(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """What a row says of its split."""
+    """The split value of one row."""
 
     column: SplitColumn
     value: str
@@ -52,7 +52,7 @@ class Mark(NamedTuple):
 
 
 def find_split_column(columns: Mapping[str, list[Any]]) -> SplitColumn | None:
-    """Among the columns that have no other role, given their first values."""
+    """`columns` are those that have no other role, each with its first values."""
     found = [
         SplitColumn(name, evidence)
         for name, values in columns.items()
@@ -99,7 +99,7 @@ def mark_of(row: Mapping[str, Any], column: SplitColumn | None, file: str | None
 
 
 class SplitTally:
-    """Counts a table's marks, and then says which kinds of row belong to a split."""
+    """Counts a table's split values, then decides which kinds of row belong to a split."""
 
     def __init__(self, table: Path) -> None:
         self._table, self._counts = table, Counter[str]()
@@ -108,7 +108,7 @@ class SplitTally:
         self._unknown: dict[str, str] = {}  # each value's first row
 
     def add(self, source: str, mark: Mark | None) -> str:
-        """The row's kind."""
+        """Counts the row, and returns its kind."""
         kind = mark.kind if mark else UNKNOWN
         self._counts[kind] += 1
         if mark and (self._column is None or kind != UNKNOWN):
@@ -126,7 +126,9 @@ class SplitTally:
             return kinds
         if not self._divides_rows(column, known, split):
             if column.evidence == "name" and split == "train" and known - {"train"}:
-                note = f"Every row of {self._table} is marked {min(known)}, and is trained on."
+                note = (
+                    f"Every row of {self._table} is marked {min(known)}, but is used for training."
+                )
                 problems.notes.append(note)
             elif column.evidence == "likely name" and len(self._unknown) > 1:
                 problems.notes.append(
@@ -149,7 +151,7 @@ class SplitTally:
         return kept
 
     def _divides_rows(self, column: SplitColumn, known: set[str], split: SplitName) -> bool:
-        """The less a column's name says, the more its values have to."""
+        """The vaguer a column's name, the more clearly its values have to name splits."""
         is_hinted = bool(known) and any(map(hints_at_split, self._unknown))
         if column.evidence == "folders":
             return is_hinted or are_splits_of_one_corpus(self._split_folders)
@@ -161,7 +163,7 @@ class SplitTally:
             return bool(known)
         if len(self._unknown) > 1:
             return True
-        # All rows have one strange value. Only the table's own name can show that it means train.
+        # Every row has the same unknown value. Only the table's name can show that it means train.
         is_vouched_for = split != "train" or splits_named_in(self._table.name) == {"train"}
         return column.evidence == "name" and "" not in self._unknown and not is_vouched_for
 
