@@ -1,5 +1,6 @@
 """Encodings, splits, times and broken rows: a table is read right, or its fault is named."""
 
+import csv
 import json
 
 import numpy as np
@@ -224,6 +225,24 @@ def test_times_inside_json_values(table):
 def test_stray_quotes_join_no_rows_whatever_the_file_names(table, delimiter):
     listing = 'path,text\na,"open\nb,plain\nc,closed"\n'.replace(",", delimiter)
     assert texts(table(listing)) == '"open|plain|closed"'
+
+
+@pytest.mark.parametrize(
+    ("cells", "text"),
+    [
+        ('"x, y","Hi" she said', '"Hi" she said'),
+        ('5" nail,"one, ""two"""', 'one, "two"'),
+        ('x, "one, two" ', "one, two"),
+    ],
+)
+def test_quoted_cells_are_read_beside_a_stray_quote_or_space(table, cells, text):
+    assert texts(table(f"audio,note,text\na.wav,{cells}\nb.wav,,next\n")) == f"{text}|next"
+
+
+def test_a_cell_over_the_limit_of_csv_is_read_and_the_limit_stays(table):
+    limit = csv.field_size_limit()
+    assert texts(table(f'audio,note,text\na.wav,"{"x," * limit}",one\n')) == "one"
+    assert csv.field_size_limit() == limit
 
 
 def test_a_short_row(table, caplog):

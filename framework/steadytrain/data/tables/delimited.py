@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from steadytrain.batching.problems import Problem, bad_row
 from steadytrain.data.tables.columns import Role
@@ -102,7 +102,8 @@ def split_cells(line: str, delimiter: str, count: int = 0) -> list[str]:
 
 
 @functools.cache
-def _dialect(delimiter: str) -> csv.Dialect:
+def _dialect(delimiter: str) -> Any:
+    """Built once, as checking these options costs more than parsing a row."""
     return csv.reader([], delimiter=delimiter, skipinitialspace=True, strict=True).dialect
 
 
