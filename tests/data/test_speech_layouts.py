@@ -258,7 +258,7 @@ def test_a_command_runs_only_on_opt_in(corpus, layout):
 def test_a_url_is_fetched_only_on_opt_in_which_stored_weights_do_not_carry(corpus, cli):
     handler = functools.partial(SimpleHTTPRequestHandler, directory=corpus)
     with HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/wavs/c.flac"
         data = f"data.test={write(corpus, {'m.csv': f'audio,text{chr(10)}{url},do'})}"
         refused = cli.train("asr_ctc", data)
@@ -287,14 +287,19 @@ def test_what_a_csv_writer_wrote_reads_back(audio, texts, delimiter, quoting, te
     assert [u.text for u in found] == [" ".join(text.split()) for text in texts]
 
 
-@pytest.mark.parametrize("layout", [*LAYOUTS, "cuts"])
-@given(data=st.data())
-def test_a_damaged_listing_gives_readable_samples_or_our_error(audio, layout, data):
-    folder = audio.parent / f"damaged {layout}"
-    shutil.copytree(audio, folder / "wavs", dirs_exist_ok=True)
+@pytest.fixture(scope="module", params=[*LAYOUTS, "cuts"])
+def intact(request, audio):
+    """A folder with the audio, and the text of one layout's files."""
+    folder = audio.parent / f"damaged {request.param}"
+    shutil.copytree(audio, folder / "wavs")
     cut = cut_of(audio / "c.flac", "x")
     cuts = {"c.jsonl": "\n".join(json.dumps(c.to_dict()) for c in (cut, cut.perturb_speed(2)))}
-    files = dict(LAYOUTS.get(layout, cuts))
+    return folder, LAYOUTS.get(request.param, cuts)
+
+
+@given(data=st.data())
+def test_a_damaged_listing_gives_readable_samples_or_our_error(audio, intact, data):
+    folder, files = intact[0], dict(intact[1])
     name = data.draw(st.sampled_from(list(files)))
     start = data.draw(st.integers(0, len(files[name])))
     junk = data.draw(st.text(st.sampled_from('\0\n\t "{}[],:|-9e\\é'), max_size=3))

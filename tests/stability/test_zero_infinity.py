@@ -1,6 +1,7 @@
 """`zero_infinity` on CTC losses that are not ours."""
 
 import gc
+import inspect
 
 import pytest
 import torch
@@ -18,7 +19,9 @@ TARGETS, FRAMES, LENGTHS = torch.tensor([1, 2, 3, 3]), [4, 2], [2, 2]
 
 @pytest.fixture(autouse=True)
 def _no_earlier_models():
-    gc.collect()
+    """A full collection is slow, so it runs only if an earlier model still patches the loss."""
+    if not inspect.isbuiltin(torch.ctc_loss):
+        gc.collect()
 
 
 def beside(criterion):
@@ -46,7 +49,9 @@ def test_a_loss_beside_the_model_is_reached_and_no_other(criterion, caplog):
     assert loss_fn(model, x).isinf() and torch.ctc_loss is kernel
 
 
-def test_torch_is_restored_when_the_model_is_freed():
+def test_torch_is_restored_when_the_model_is_freed(request):
+    gc.freeze()  # so that the collection below sees only new objects
+    request.addfinalizer(gc.unfreeze)
     kernel = torch.ctc_loss
     stabilize(nn.Linear(3, 4), FLAG)
     gc.collect()
@@ -56,16 +61,18 @@ def test_torch_is_restored_when_the_model_is_freed():
 def test_an_infinite_loss_of_a_sample_that_fits_still_shows():
     model = nn.Linear(3, 4)
     model.bias.data[1] = -torch.inf
-    stabilize(model, FLAG)
+    guards = stabilize(model, FLAG)
     assert functional.ctc_loss(model(torch.randn(4, 1, 3)), TARGETS[:2], [4], [2]).isinf()
+    guards.remove()
 
 
 def test_the_loss_inside_transformers():
     model = FAMILIES["wav2vec2"].planted(None)
     batch = {"input_values": torch.randn(1, 2000), "labels": torch.arange(1, 10)[None]}
     assert model(**batch).loss.isinf()
-    stabilize(model, FLAG)
+    guards = stabilize(model, FLAG)
     assert model(**batch).loss == 0
+    guards.remove()
 
 
 def test_the_trainer_counts_and_names_what_a_recipes_own_loss_leaves_out(cli):
