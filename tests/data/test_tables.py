@@ -245,6 +245,11 @@ def test_a_cell_over_the_limit_of_csv_is_read_and_the_limit_stays(table):
     assert csv.field_size_limit() == limit
 
 
+def test_a_comment_above_json_is_named(table):
+    with pytest.raises(InputError, match=r"m.jsonl does not start with a JSON object"):
+        table('// exported\n{"audio": "a.wav", "text": "one"}\n', name="m.jsonl")
+
+
 def test_a_short_row(table, caplog):
     with pytest.raises(InputError, match=r"m.csv:3: the row has 2 of .* none for text"):
         table("audio\tspeaker\ttext\na.wav\tann\thello\nb.wav\thello\n")

@@ -25,6 +25,11 @@ def read_headerless(path: Path) -> Iterator[Listed | Problem]:
             return _ljspeech(path)
         if place == 0 and (pair := _PATH_THEN_DELIMITER.search(line)):
             return _pairs(path, pair[1])
+    if {".json", ".jsonl"} & set(path.suffixes):
+        raise InputError(
+            f"{path} does not start with a JSON object or an array of objects. Remove any text "
+            "above the first one."
+        )
     raise InputError(
         f"{path} has no header that names an audio and a text column. Add a line such as "
         "'audio,text', or set data.audio_column and data.text_column to the names that it has."

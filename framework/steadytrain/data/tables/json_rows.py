@@ -65,7 +65,10 @@ def _document(path: Path) -> Iterator[Row | Problem]:
             else:
                 yield bad_row(f"{path}:{line}", f"each entry should be an object, like {_EXAMPLE}")
     except json.JSONDecodeError as error:
-        raise InputError(f"{path}:{error.lineno}: this is not JSON ({error.msg}).") from None
+        raise InputError(
+            f"{path}:{error.lineno}: this is not JSON ({error.msg}). Fix the syntax near "
+            f"column {error.colno}."
+        ) from None
     except (ValueError, RecursionError):
         raise InputError(f"{path}:{line}: this JSON is nested too deeply or too large.") from None
 
