@@ -9,7 +9,7 @@ import pytest
 import make_config_reference
 from helpers import REPO
 
-PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
+PAGES = [REPO / "README.md", REPO / "CONTRIBUTING.md", *sorted(REPO.glob("docs/*.md"))]
 
 
 def blocks(page):
@@ -57,13 +57,25 @@ def test_the_other_commands_that_train_have_valid_configs(cli):
         assert cli("train", *words, "--cfg", "job").status == 0, words
 
 
+def prose(page):
+    """Without code blocks, where a comment would pass for a heading."""
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+def test_relative_links_and_anchors_resolve(page):
+    broken = []
+    for link in re.findall(r"\]\((?!https?://)([^)]*)\)", prose(page)):
+        path, _, anchor = link.partition("#")
         target = page.parent / path if path else page
-        assert target.exists(), path
-        titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
-        assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert not broken
 
 
 def test_the_config_reference_is_current():
