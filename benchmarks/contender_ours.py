@@ -6,20 +6,20 @@ import tempfile
 from typing import Any
 
 import torch
+from steadytrain.training.kernels import suit_kernels
 
 from contest import Stopwatch, Terms
 from steadytrain import Hook, Recipe
 from steadytrain.batching.loading import Loader, Position
 from steadytrain.batching.splits import load_splits
 from steadytrain.cli import main as steadytrain
-from steadytrain.cli.cpu_tuning import keep_freed_memory
 from steadytrain.data import Batch
+from steadytrain.distributed.cpu_tuning import keep_freed_memory
 from steadytrain.distributed.device import pick_device
 from steadytrain.distributed.parallel_model import ParallelModel
 from steadytrain.optim.ema import Ema
 from steadytrain.recipe import load_recipe
 from steadytrain.stability.precision import autocast, fast_matmuls
-from steadytrain.training.kernels import suit_kernels
 
 
 def amount(batch: Batch) -> float:

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from steadytrain import Config
 from steadytrain.config.groups import SHIPPED_CONF, group_options
-from steadytrain.training.jobs import load_job
+from steadytrain.jobs import load_job
 
 OUT = Path(__file__).parents[1] / "docs/reference.md"
 OPENING = """# Config reference

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from steadytrain import cli
 from steadytrain.cli import main
-from steadytrain.distributed.ranks import joined
+from steadytrain.distributed.process_group import joined
 from steadytrain.html_report.charts import Chart
 from steadytrain.schema import TrainerConfig
 

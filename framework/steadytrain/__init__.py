@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from steadytrain.doctor.diagnosis import diagnose
     from steadytrain.doctor.report import Report
     from steadytrain.errors import InputError, TrainingError
+    from steadytrain.guard.step_guard import StepGuard
+    from steadytrain.guard.verdict import Action, StepKind, Verdict
     from steadytrain.inference.trained_model import TrainedModel, load
     from steadytrain.recipe import Losses, Pretrained, Recipe, Scores, Signature, Speech, Word
     from steadytrain.schema import Config
@@ -21,11 +23,12 @@ if TYPE_CHECKING:
     from steadytrain.stability.grad_clamp import clamp_grad
     from steadytrain.stability.guards import Guards
     from steadytrain.stability.layout import ModelLayout
-    from steadytrain.training.api import RunResult, train
     from steadytrain.training.hooks import Hook, Trainer
+    from steadytrain.training.launch import RunResult, train
     from steadytrain.training.step import StepResult
 
 __all__ = [
+    "Action",
     "Component",
     "Config",
     "DataConfig",
@@ -43,10 +46,13 @@ __all__ = [
     "Signature",
     "Speech",
     "Stability",
+    "StepGuard",
+    "StepKind",
     "StepResult",
     "TrainedModel",
     "Trainer",
     "TrainingError",
+    "Verdict",
     "Word",
     "clamp_grad",
     "diagnose",
@@ -69,7 +75,9 @@ _HOMES = {
     "stability.grad_clamp": ["clamp_grad"],
     "stability.guards": ["Guards"],
     "stability.layout": ["ModelLayout"],
-    "training.api": ["RunResult", "train"],
+    "guard.step_guard": ["StepGuard"],
+    "guard.verdict": ["Action", "StepKind", "Verdict"],
+    "training.launch": ["RunResult", "train"],
     "training.hooks": ["Hook", "Trainer"],
     "training.step": ["StepResult"],
     "inference.trained_model": ["TrainedModel", "load"],

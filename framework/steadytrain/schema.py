@@ -1,6 +1,5 @@
 """The whole config. A recipe subclasses `Config` to type its model, data and own sections."""
 
-import re
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -15,15 +14,16 @@ from pydantic import (
 
 from steadytrain.batching.config import DataConfig
 from steadytrain.config.section import Section
+from steadytrain.distributed.config import ParallelConfig
 from steadytrain.doctor.config import DoctorConfig
 from steadytrain.fields import AbsolutePath
 from steadytrain.guard.loss_scale import LossScaleConfig
+from steadytrain.metrics.wandb import WandbConfig
 from steadytrain.optim.ema import EmaConfig
 from steadytrain.optim.optimizers import AdamWConfig, OptimizerConfig
 from steadytrain.optim.schedule import ScheduleConfig
 from steadytrain.outputs import paths_in
 from steadytrain.stability.flags import Stability
-from steadytrain.stability.precision import Precision
 
 
 class RecipeChoice(Section):
@@ -46,7 +46,7 @@ class RunConfig(Section):
     """Import code that a stored config names, even if it lies inside the folder being opened."""
 
 
-class TrainerConfig(Section):
+class TrainerConfig(ParallelConfig):
     max_steps: PositiveInt | None = None
     """Drives the schedule. A skipped step counts."""
     max_epochs: PositiveFloat | None = None
@@ -54,37 +54,14 @@ class TrainerConfig(Section):
     max_minutes: PositiveFloat | None = None
     """Drives the schedule if the other two are null, and otherwise only stops the run. Minutes add
     up over resumes, and leave out start-up and the final evaluation."""
-    precision: Precision = "fp32"
-    """What you ask for is what runs, on a CPU too. Weights stay fp32."""
-    tf32: bool = False
-    """On CUDA, let fp32 matmuls and convolutions round their operands to TF32's 10-bit mantissa."""
-    device: str = "auto"
-    """`auto`, `cpu`, `cuda` or `cuda:N`."""
     accumulate: PositiveInt = 1
-    """Split each batch into this many micro-batches, to save memory. Dropout aside, the loss and
-    gradient stay the same. For a larger batch, raise the batch size."""
+    """Gradient accumulation: split each batch into this many micro-batches, to save memory. Except
+    for dropout, the loss and gradient stay the same. For a larger batch, raise the batch size."""
     log_every: PositiveInt = 50
     """Steps between rows of metrics. The last step has one too."""
     validate_every: PositiveInt = 500
     """Steps between validations. The last step has one too."""
     loss_scale: LossScaleConfig = LossScaleConfig()
-    compile: bool = False
-    """Run each block through `torch.compile`."""
-    activation_checkpointing: bool = False
-    """Compute each block again in backward, to save memory."""
-    strategy: Literal["ddp", "fsdp"] = "ddp"
-    """Under torchrun: whether each process holds the whole training state, or a shard."""
-    find_unused_parameters: bool = False
-    """DDP needs this if a step can leave a parameter without a gradient."""
-    timeout_minutes: PositiveFloat = 30.0
-    """How long processes wait for each other. A diagnosis gets half of it."""
-
-    @field_validator("device")
-    @classmethod
-    def _known_device(cls, device: str) -> str:
-        if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", device):
-            raise ValueError("write auto, cpu, cuda or cuda:N")
-        return device
 
     @model_validator(mode="after")
     def _has_an_end(self) -> Self:
@@ -100,17 +77,6 @@ class CheckpointConfig(Section):
     """How many of the newest to keep, beside the best and the one that a rollback would need."""
     average_best: PositiveInt | None = None
     """The final weights are the mean of this many best checkpoints. Null: the last step's."""
-
-
-class WandbConfig(Section):
-    project: str | None = None
-    """Naming one turns Weights & Biases on."""
-    entity: str | None = None
-    """The team or user. Null: that of your login."""
-    name: str | None = None
-    """Null: the name of the run folder."""
-    mode: Literal["online", "offline"] | None = None
-    """Null: as WANDB_MODE says, and otherwise online."""
 
 
 class Config(Section):

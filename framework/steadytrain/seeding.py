@@ -1,9 +1,14 @@
 """Every random draw derives from the run's seed and a position, never from an earlier draw."""
 
 import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 _SAMPLE, _FIXED_SAMPLE, _ORDER = range(3)
 
@@ -26,7 +31,46 @@ def seed_torch(seed: int, device: torch.device) -> None:
     # Not torch.manual_seed, which records a stack trace for each kind of device not in use.
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+
+
+class RandomState(NamedTuple):
+    """Of the generators that a forward pass may draw from without being given one."""
+
+    cpu: Tensor
+    cuda: Tensor | None
+    python: Any
+    numpy: Any
+
+    @classmethod
+    def now(cls, device: torch.device) -> "RandomState":
+        cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+        return cls(torch.get_rng_state(), cuda, random.getstate(), np.random.get_state(False))
+
+
+RandomStart = int | RandomState
+"""A seed for torch, or a state to return to."""
+
+
+def start_from(start: RandomStart, device: torch.device) -> None:
+    if isinstance(start, int):
+        seed_torch(start, device)
+        return
+    torch.set_rng_state(start.cpu)
+    if start.cuda is not None:
+        torch.cuda.set_rng_state(start.cuda, device)
+    random.setstate(start.python)
+    np.random.set_state(start.numpy)
+
+
+@contextmanager
+def random_state_kept(device: torch.device) -> Iterator[None]:
+    before = RandomState.now(device)
+    try:
+        yield
+    finally:
+        start_from(before, device)
 
 
 def _rng(seed: int, *position: int) -> np.random.Generator:

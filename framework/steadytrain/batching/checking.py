@@ -2,19 +2,18 @@
 
 import logging
 from itertools import combinations
-from typing import Any
 
 from steadytrain.batching.dataset import SplitName
 from steadytrain.batching.problems import Inspection, Problem
+from steadytrain.batching.source import DataSource
 from steadytrain.batching.splits import load_splits
+from steadytrain.batching.unreadable import too_many_unreadable
 from steadytrain.errors import InputError
-from steadytrain.guard.counters import too_many_unreadable
-from steadytrain.recipe import Recipe
 
 _SPLITS: list[SplitName] = ["train", "valid", "test"]
 
 
-def check_data(recipe: Recipe[Any]) -> dict[SplitName, Inspection]:
+def check_data(recipe: DataSource) -> dict[SplitName, Inspection]:
     found: dict[SplitName, Inspection] = {}
     for split in _SPLITS:
         try:
@@ -28,17 +27,18 @@ def check_data(recipe: Recipe[Any]) -> dict[SplitName, Inspection]:
                 message = f"the same sample is in {name}, at {earlier.contents[content]}."
                 later.problems.add(Problem(source, "overlap", message))
     if not any(inspection.problems.refusals for inspection in found.values()):
-        logging.disable(logging.WARNING)  # all of those are among the problems
+        before = logging.root.manager.disable
+        logging.disable(max(before, logging.WARNING))  # all of those are among the problems
         try:
             _try_splits(recipe, found)
         except InputError as error:
             _refuse(found.setdefault("train", Inspection()), error)
         finally:
-            logging.disable(logging.NOTSET)
+            logging.disable(before)
     return found
 
 
-def _try_splits(recipe: Recipe[Any], found: dict[SplitName, Inspection]) -> None:
+def _try_splits(recipe: DataSource, found: dict[SplitName, Inspection]) -> None:
     """As training does. It stops at a split of which too much turns out unreadable."""
     limit = recipe.config.data.max_unreadable
     for name, split in load_splits(recipe, _SPLITS).items():

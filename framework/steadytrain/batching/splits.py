@@ -9,8 +9,8 @@ from steadytrain.batching.dataset import Dataset, SplitName
 from steadytrain.batching.holding_out import hold_out
 from steadytrain.batching.identity import Identities, hashed
 from steadytrain.batching.order import Split
+from steadytrain.batching.source import DataSource
 from steadytrain.errors import InputError
-from steadytrain.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ DATA_ASSETS = _SIZE, _RECORD = "training_samples", "training_data"
 """The trainer's own entries among a recipe's assets."""
 
 
-def load_splits(recipe: Recipe[Any], names: Iterable[SplitName]) -> dict[SplitName, Split]:
+def load_splits(recipe: DataSource, names: Iterable[SplitName]) -> dict[SplitName, Split]:
     """Those of the named splits that exist. Training data is read only if it is needed."""
     datasets = {name: recipe.dataset(name) for name in names}
     holds_out = "valid" in datasets and datasets["valid"] is None
@@ -36,7 +36,7 @@ def load_splits(recipe: Recipe[Any], names: Iterable[SplitName]) -> dict[SplitNa
 
 
 def _of_training_data(
-    recipe: Recipe[Any], dataset: Dataset, holds_out: bool
+    recipe: DataSource, dataset: Dataset, holds_out: bool
 ) -> dict[SplitName, Split]:
     # A run of release 0.1.0 has only the size. It drew its split and its noise by position.
     is_trained = _SIZE in recipe.assets
@@ -63,7 +63,7 @@ def _of_training_data(
     }
 
 
-def _for_scoring(recipe: Recipe[Any], split: Split, identities: Identities | None) -> Split:
+def _for_scoring(recipe: DataSource, split: Split, identities: Identities | None) -> Split:
     if identities is None:
         return split
     is_by_name = recipe.assets.get(_RECORD, {}).get("noise_by_name")

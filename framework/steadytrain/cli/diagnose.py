@@ -42,14 +42,14 @@ def run(args: Namespace) -> int:
 
 
 def _incident(path: Path) -> Path | None:
-    from steadytrain.guard.incident_folder import REPORT_FILE, Incidents
+    from steadytrain.guard.incident_folder import REPORT_FILE, IncidentFolder
     from steadytrain.store.run_folder import RunFolder
 
     if path.name == REPORT_FILE:
         path = path.parent
     if (path / REPORT_FILE).is_file():
         return path
-    folders = Incidents(path).folders()
+    folders = IncidentFolder(RunFolder(path).incidents).paths() or IncidentFolder(path).paths()
     if not folders and not RunFolder(path).config.is_file():
         raise InputError(
             f"{path} is neither a run nor an incident. Give RUN or RUN/incidents/NAME."
@@ -62,14 +62,22 @@ def _incident(path: Path) -> Path | None:
 
 
 def _diagnose(incident: Path, overrides: list[str]) -> "Report":
+    from steadytrain.distributed.device import using_device
     from steadytrain.doctor.diagnosis import Diagnosis
+    from steadytrain.doctor.report import Report
+    from steadytrain.guard.incident_folder import BATCH_STEM, REPORT_FILE
     from steadytrain.inference.trained_model import TrainedModel
-    from steadytrain.training.bad_step import BadStep
+    from steadytrain.recipe_loss import RecipeLoss
+    from steadytrain.storage import read_json
 
+    if (incident / f"{BATCH_STEM}.json").is_file():
+        log.info("This incident is from a loop of your own, so its stored report is not replayed.")
+        return Report.from_dict(read_json(incident / REPORT_FILE))
     if not (incident / "step.json").is_file():
         raise InputError(
             f"{incident} holds only report.json, and no step to replay. Raise doctor.max_disk_mb."
         )
     trained = TrainedModel(incident, overrides)
-    case = BadStep.load(incident, trained.model, trained.device).case(trained.recipe, trained.model)
-    return Diagnosis(case, trained.recipe.config.doctor.max_replays, known_to_fail=True).report()
+    case = RecipeLoss(trained.recipe).stored_case(incident, trained.model, trained.device)
+    with using_device(trained.config.trainer):
+        return Diagnosis(case, trained.config.doctor.max_replays, known_to_fail=True).report()

@@ -47,10 +47,10 @@ def run(args: Namespace) -> int:
     from steadytrain.batching.loading import Loader
     from steadytrain.batching.splits import load_splits
     from steadytrain.config.overrides import parse
+    from steadytrain.failures import memory_advice
     from steadytrain.inference.trained_model import TrainedModel
     from steadytrain.metrics.files import finite
     from steadytrain.training.evaluation import evaluate
-    from steadytrain.training.out_of_memory import memory_advice
 
     trained = TrainedModel(args.run, args.overrides)
     config = trained.recipe.config

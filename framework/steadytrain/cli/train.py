@@ -54,11 +54,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 @outliving_the_console()
 def run(args: Namespace) -> int:
-    from steadytrain.cli.cpu_tuning import keep_freed_memory
     from steadytrain.config.overrides import expand_sweep
-    from steadytrain.distributed.ranks import joined
+    from steadytrain.distributed.cpu_tuning import keep_freed_memory
+    from steadytrain.distributed.process_group import joined
+    from steadytrain.jobs import assign_folders, load_job
     from steadytrain.store.run_folder import config_yaml
-    from steadytrain.training.jobs import assign_folders, load_job
 
     jobs = expand_sweep(args.overrides) if args.multirun else [args.overrides]
     recipes = [load_job(job, args.config_dir, in_sweep=args.multirun) for job in jobs]
@@ -97,7 +97,7 @@ def _train(recipe: "Recipe[Any]", job: list[str], ranks: "Ranks") -> int | None:
         return _command("train", f"run.dir={shown}", *overrides)
 
     try:
-        summary = launch(recipe, folder, ranks, job)
+        summary = launch(recipe, folder, ranks, job, owns_process=True)
     except TrainingError as error:
         if ranks.is_main and error.can_go_on:
             advice = "The last checkpoint holds only finite values. To go on from it"

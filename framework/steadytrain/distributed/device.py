@@ -1,14 +1,18 @@
 """Pick the device, and refuse one that cannot do what is asked."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 
+from steadytrain.distributed.config import ParallelConfig
 from steadytrain.errors import InputError
-from steadytrain.schema import TrainerConfig
+from steadytrain.seeding import random_state_kept
+from steadytrain.stability.backends import tf32
 
 
-def pick_device(config: TrainerConfig) -> torch.device:
+def pick_device(config: ParallelConfig) -> torch.device:
     gpus = torch.cuda.device_count()
     device = torch.device(config.device.replace("auto", "cuda" if gpus else "cpu"))
     if device.type == "cuda" and int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -24,9 +28,17 @@ def pick_device(config: TrainerConfig) -> torch.device:
             raise InputError(
                 f"trainer.device={config.device}, but torch finds {gpus} GPUs. Use auto or cpu."
             )
-        torch.cuda.set_device(device.index or 0)
-        if config.precision == "bf16" and not torch.cuda.is_bf16_supported(
-            including_emulation=False
-        ):
+        with torch.cuda.device(device):
+            has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        if config.precision == "bf16" and not has_bf16:
             raise InputError("This GPU has no units for bf16. Set trainer.precision=fp16.")
     return device
+
+
+@contextmanager
+def using_device(config: ParallelConfig) -> Iterator[None]:
+    """Make it the current one, and set TF32. Both are restored, and the random state too."""
+    device = pick_device(config)
+    current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    with current, tf32(config.tf32), random_state_kept(device):
+        yield

@@ -1,8 +1,8 @@
-"""The model as steps run it: under DDP or FSDP2, compiled, or recomputing its activations."""
+"""The trainer's model: under DDP or FSDP2, compiled, or with activation checkpointing."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,54 +11,63 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+from steadytrain.distributed.config import ParallelConfig
 from steadytrain.distributed.ranks import ALONE, Ranks
+from steadytrain.distributed.wrapped_model import WrappedModel
+from steadytrain.doctor.cures import stabilize
 from steadytrain.errors import InputError
-from steadytrain.schema import Config
 from steadytrain.stability import shards
 from steadytrain.stability.flags import Stability
+from steadytrain.stability.guards import RunGuards
 from steadytrain.stability.patching import PatchedForward
 from steadytrain.stability.precision import FP8_DTYPES
 from steadytrain.stability.selection import blocks_and_output
-from steadytrain.training.recipe_guards import RecipeGuards
 
 
-class ParallelModel:
+class ParallelModel(WrappedModel):
     """Changes `model` in place. Its parameters keep their names, and recipes see no wrapper."""
 
     def __init__(
-        self, model: nn.Module, config: Config, device: torch.device, ranks: Ranks = ALONE
+        self,
+        model: nn.Module,
+        config: ParallelConfig,
+        stability: Stability,
+        device: torch.device,
+        ranks: Ranks = ALONE,
     ) -> None:
-        trainer = config.trainer
-        self.model, self.device, self.ranks = model, device, ranks
-        self.plain = _hollow_copy(model) if ranks.size > 1 or trainer.compile else model
+        super().__init__(model)
+        self.device, self.ranks, self._config = device, ranks, config
+        self.is_sharded = ranks.size > 1 and config.strategy == "fsdp"
+        if ranks.size > 1:
+            self.diagnosis_seconds = 60 * config.timeout_minutes / 2
+        self.plain = _hollow_copy(model) if ranks.size > 1 or config.compile else model
         """Eager, unwrapped and unsharded. It has weights only inside `gathered`."""
-        self._is_compiled = trainer.compile
-        _wrap_blocks(model, trainer.compile, trainer.activation_checkpointing)
-        self._root: Any = _Root(model)
-        if ranks.size > 1 and trainer.strategy == "fsdp":
+        _wrap_blocks(model, config.compile, config.activation_checkpointing)
+        self._root = _Root(model)
+        if self.is_sharded:
             _shard(self._root, device, ranks)
         elif ranks.size > 1:
             with _fp8_as_bytes(model):
-                self._root = DistributedDataParallel(
-                    self._root, find_unused_parameters=trainer.find_unused_parameters
+                self._ddp = DistributedDataParallel(
+                    self._root, find_unused_parameters=config.find_unused_parameters
                 )
-        self.guards = self._plain_guards = RecipeGuards(model, config.stability)
+        self._flags = self._plain_flags = RunGuards(model, stability)
         if self.plain is not model:
-            _wrap_blocks(self.plain, False, trainer.activation_checkpointing)
-            self._plain_guards = RecipeGuards(self.plain, config.stability)
+            _wrap_blocks(self.plain, False, config.activation_checkpointing)
+            self._plain_flags = RunGuards(self.plain, stability)
+
+    def __str__(self) -> str:
+        if self.ranks.size == 1:
+            return str(self.device)
+        return f"{self.ranks.size} {self.device.type} processes under {self._config.strategy}"
+
+    def apply_cure(self, cure: list[str]) -> None:
+        super().apply_cure(cure)
+        stabilize(self.plain, cure, self._flags.stability)
 
     def forward(self, loss: Callable[[], Tensor]) -> Tensor:
-        """Call `loss`, which may use the model in any way, as DDP or FSDP needs it called."""
-        return self._root(loss)
-
-    def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
-        """DDP exchanges gradients once a step. FSDP does so each time, to keep them sharded."""
-        waits = isinstance(self._root, DistributedDataParallel) and not is_last
-        return self._root.no_sync() if waits else nullcontext()
-
-    def flags_changed(self) -> None:
-        if self._is_compiled:
-            torch.compiler.reset()  # compiled code does not notice new hooks
+        """Inside the root module's call, as DDP and FSDP need."""
+        return (self._ddp or self._root)(loss)
 
     @contextmanager
     def gathered(
@@ -81,8 +90,11 @@ class ParallelModel:
             for parameter, data in resting.values():
                 parameter.data = data
 
+    def _is_compiled(self) -> bool:
+        return self._config.compile
+
     def _follow_model(self, live: Mapping[str, Tensor], shares_buffers: bool) -> None:
-        self._plain_guards.begin_step()
+        self._plain_flags.begin_step()
         for name, parameter in self.plain.named_parameters():
             parameter.requires_grad_(live[name].requires_grad)
         for name, module in self.plain.named_modules():

@@ -1,12 +1,48 @@
-"""Where the processes of one start find each other."""
+"""Join the processes that torchrun started."""
 
+import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
+import torch
 from torch import distributed
 
+from steadytrain.distributed.config import ParallelConfig
+from steadytrain.distributed.device import pick_device
+from steadytrain.distributed.ranks import ALONE, Ranks, in_contact
 
-def fresh_store(timeout: timedelta) -> "tuple[distributed.Store, int, int]":
+
+@contextmanager
+def joined(config: ParallelConfig) -> Iterator[Ranks]:
+    """Join the other processes that torchrun started, if it did."""
+    if distributed.is_available() and distributed.is_initialized():
+        yield Ranks.of(None, pick_device(config))
+        return
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield ALONE
+        return
+    device = pick_device(config)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # under torchrun the process is this run's, and has one GPU
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    timeout = timedelta(minutes=config.timeout_minutes)
+    with in_contact():
+        store, rank, size = _fresh_store(timeout)
+        distributed.init_process_group(
+            backend, store=store, rank=rank, world_size=size, timeout=timeout
+        )
+    ranks = Ranks(rank, size)
+    yield ranks
+    ranks.gather(None)  # torchrun may end the main process as soon as another exits
+    distributed.destroy_process_group()
+    # FSDP keeps gloo's threads alive. One that frees the last message while Python exits aborts
+    # the process (pytorch issue 190489), and torch offers no way to wait for it.
+    time.sleep(0.2)
+
+
+def _fresh_store(timeout: timedelta) -> "tuple[distributed.Store, int, int]":
     """An empty store that all processes share, this one's rank, and their number.
 
     torchrun keeps its store over restarts, so a quick process would read a dead one's address. Its

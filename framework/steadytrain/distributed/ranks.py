@@ -1,12 +1,9 @@
-"""The processes of a run under torchrun, and the messages between them."""
+"""The processes of a run, and the messages between them."""
 
 import json
-import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -14,15 +11,13 @@ import safetensors.torch
 import torch
 from torch import Tensor, distributed
 
-from steadytrain.distributed.device import pick_device
-from steadytrain.distributed.process_group import fresh_store
 from steadytrain.errors import InputError, MachineError, describe
-from steadytrain.schema import TrainerConfig
 from steadytrain.signals import Stopped
 from steadytrain.storage import join_state, split_state
 
 _USUAL_MESSAGE_BYTES = 1024
 _SHARED = "is_on_all_ranks"
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -31,13 +26,24 @@ class Ranks:
 
     rank: int = 0
     size: int = 1
+    group: Any = None
+    """None: all processes."""
+    device: torch.device = _CPU
+    """Where messages are exchanged."""
+
+    @classmethod
+    def of(cls, group: Any, device: torch.device) -> "Ranks":
+        """Of a process group that the user made, which may have NCCL and no backend for the CPU."""
+        has_cpu = "cpu:" in distributed.get_backend_config(group)
+        rank, size = distributed.get_rank(group), distributed.get_world_size(group)
+        return cls(rank, size, group, _CPU if has_cpu else device)
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
     def gather(self, value: Any) -> list[Any]:
-        """Each rank's value, on every rank. torch's own functions for this would unpickle."""
+        """Each rank's value, on every rank. torch's `all_gather_object` would unpickle."""
         if self.size == 1:
             return [value]
         message = _encode(value)
@@ -54,10 +60,10 @@ class Ranks:
         if self.size == 1:
             return value
         message = _encode(value) if self.rank == source else b""
-        payload = _padded(message, self.gather(len(message))[source])
-        with _contact():
-            distributed.broadcast(payload, source)
-        return _decode(payload.numpy().tobytes())
+        payload = _padded(message, self.gather(len(message))[source]).to(self.device)
+        with in_contact():
+            distributed.broadcast(payload, group=self.group, group_src=source)
+        return _decode(payload.cpu().numpy().tobytes())
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -81,10 +87,11 @@ class Ranks:
         raise mine
 
     def _exchange(self, message: bytes, length: int) -> list[bytes]:
-        received = [torch.empty(length, dtype=torch.uint8) for _ in range(self.size)]
-        with _contact():
-            distributed.all_gather(received, _padded(message, length))
-        return [part.numpy().tobytes() for part in received]
+        mine = _padded(message, length).to(self.device)
+        received = [torch.empty_like(mine) for _ in range(self.size)]
+        with in_contact():
+            distributed.all_gather(received, mine, self.group)
+        return [part.cpu().numpy().tobytes() for part in received]
 
 
 ALONE = Ranks()
@@ -96,32 +103,7 @@ def is_on_all_ranks(error: BaseException) -> bool:
 
 
 @contextmanager
-def joined(config: TrainerConfig) -> Iterator[Ranks]:
-    """Join the other processes that torchrun started, if it did."""
-    if distributed.is_available() and distributed.is_initialized():
-        yield Ranks(distributed.get_rank(), distributed.get_world_size())
-        return
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield ALONE
-        return
-    backend = "cpu:gloo,cuda:nccl" if pick_device(config).type == "cuda" else "gloo"
-    timeout = timedelta(minutes=config.timeout_minutes)
-    with _contact():
-        store, rank, size = fresh_store(timeout)
-        distributed.init_process_group(
-            backend, store=store, rank=rank, world_size=size, timeout=timeout
-        )
-    ranks = Ranks(rank, size)
-    yield ranks
-    ranks.gather(None)  # torchrun may end the main process as soon as another exits
-    distributed.destroy_process_group()
-    # FSDP keeps gloo's threads alive. One that frees the last message while Python exits aborts
-    # the process (pytorch issue 190489), and torch offers no way to wait for it.
-    time.sleep(0.2)
-
-
-@contextmanager
-def _contact() -> Iterator[None]:
+def in_contact() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

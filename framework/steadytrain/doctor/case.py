@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from steadytrain.doctor import batches
+from steadytrain.seeding import RandomStart
 from steadytrain.stability.flags import Stability
 from steadytrain.stability.nested import tensors_in
 from steadytrain.stability.precision import Precision
@@ -32,8 +33,10 @@ class Case:
     micro_batches: Sequence[Any]
     precision: Precision
     loss_scale: float = 1.0
-    seeds: Sequence[int] | None = None
+    seeds: Sequence[RandomStart] | None = None
     """For each micro-batch. None: go on from the random state of the moment."""
+    factors: Sequence[float] | None = None
+    """What each micro-batch's loss is multiplied by."""
     loss_is_mean: bool = True
     """Whether the loss of fewer rows is divided by fewer, which would inflate their gradients."""
     stability: Stability | None = None
@@ -70,8 +73,8 @@ class Case:
 
     def ids(self, rows: Sequence[int]) -> list[str | int]:
         ids = [name for batch in self.micro_batches for name in batches.row_ids(batch) or []]
-        return [ids[row] if ids else row for row in rows]
+        return [ids[row] if len(ids) == len(self.rows) else row for row in rows]
 
     def files(self, rows: Sequence[int]) -> list[str]:
         files = [file for batch in self.micro_batches for file in batches.row_files(batch) or []]
-        return list(dict.fromkeys(files[row] for row in rows if files))
+        return list(dict.fromkeys(files[row] for row in rows if len(files) == len(self.rows)))

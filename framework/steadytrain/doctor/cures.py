@@ -10,7 +10,7 @@ from torch import nn
 from steadytrain.config.validation import validate
 from steadytrain.errors import InputError
 from steadytrain.stability.flags import DTYPE_FLAGS, Stability
-from steadytrain.stability.guards import Guards
+from steadytrain.stability.guards import APPLIED_FLAGS, Guards
 
 Cure = Mapping[str, Any]
 """Values of stability flags."""
@@ -37,6 +37,21 @@ def stabilize(model: nn.Module, cure: Iterable[str], stability: Stability | None
     guards = Guards.of(model) or _idle_guards(model)
     guards.set_flags(flags, flag_holders(model, stability))
     guards.begin_step(guards.loss_scale)
+    return guards
+
+
+def apply_flags(model: nn.Module, stability: Stability | None) -> Guards:
+    """A cure that the model already has stays, unless `stability` sets that flag itself."""
+    earlier = Guards.of(model)
+    if earlier and (stability is None or stability is earlier.stability):
+        return earlier
+    stability = Stability() if stability is None else stability
+    chosen = stability.model_dump(include=APPLIED_FLAGS & stability.model_fields_set)
+    for flag in APPLIED_FLAGS - chosen.keys() if earlier else ():
+        if earlier and (value := getattr(earlier.stability, flag)):
+            setattr(stability, flag, value)
+    guards = Guards(model, stability)
+    guards.set_flags(chosen, flag_holders(model, None))  # our own layers read flags of their own
     return guards
 
 

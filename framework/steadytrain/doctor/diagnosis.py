@@ -84,6 +84,10 @@ class Diagnosis:
     def _first(self) -> Outcome:
         return self._replay(loss_scale=self._case.loss_scale, traced=True)
 
+    @property
+    def replays(self) -> int:
+        return self._replay.budget.spent
+
     def signature(self) -> str:
         """What tells one fault from another, at the cost of a single replay."""
         try:
@@ -100,7 +104,7 @@ class Diagnosis:
             self._conclude_early(error.resource)
         refusals = self._replay.refusals.items()
         self._report.could_not_run = [f"{what} could not run: {why}" for why, what in refusals]
-        self._report.replays = self._replay.budget.spent
+        self._report.replays = self.replays
         return self._report
 
     def confirms(self, cure: list[str]) -> bool:

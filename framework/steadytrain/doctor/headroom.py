@@ -28,7 +28,17 @@ class HeadroomWatch:
         self._warned_at: dict[str, float] = {}
 
     def measure(self, forward: Callable[[], object], step: int) -> dict[str, float]:
-        """Runs `forward` once more, so that ordinary steps carry no hook."""
+        """Runs `forward` once more, so that ordinary steps carry no hook. It never raises."""
+        try:
+            return self._measure(forward, step)
+        except Exception as error:
+            if self._is_news("failure", 1):
+                log.warning(
+                    "The doctor failed to measure headroom, and training continues: %r", error
+                )
+            return {}
+
+    def _measure(self, forward: Callable[[], object], step: int) -> dict[str, float]:
         blocks = {name: block for name, block in blocks_and_output(self._model).items() if name}
         seen: list[tuple[str, str, bool, Tensor]] = []  # block, module, is it fp16, peak
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from steadytrain.seeding import random_state_kept
 from steadytrain.stability.nested import tensors_in
 from steadytrain.stability.precision import autocast, widen
 
@@ -20,7 +21,7 @@ def model_kept(model: nn.Module, device: torch.device, in_fp32: bool) -> Iterato
         with (
             gradients_set_aside(model.parameters()),
             _data_kept(model, in_fp32),
-            _random_state_kept(device),
+            random_state_kept(device),
             torch.enable_grad(),
             autocast(device, "fp32"),
         ):
@@ -107,14 +108,3 @@ def _data_kept(model: nn.Module, in_fp32: bool) -> Iterator[None]:
     finally:
         for tensor, data in originals.items():
             tensor.grad, tensor.data = None, data
-
-
-@contextmanager
-def _random_state_kept(device: torch.device) -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

@@ -28,11 +28,15 @@ from steadytrain.doctor.preservation import (
 from steadytrain.doctor.randomness import RandomTape
 from steadytrain.doctor.trace import Tracer
 from steadytrain.errors import InputError, is_out_of_memory
-from steadytrain.seeding import seed_torch
+from steadytrain.seeding import seed_torch, start_from
 from steadytrain.stability.backends import true_fp32
 from steadytrain.stability.buffers import BufferSnapshot
 from steadytrain.stability.nested import leaves_of, map_tensors
 from steadytrain.stability.precision import DTYPES, autocast, is_emulated, widen
+
+
+class NeedsOtherRanks(InputError):
+    """One rank replays alone, so a collective operation would wait for the others for ever."""
 
 
 @dataclass
@@ -193,13 +197,14 @@ class Replayer:
         self.draws_random_numbers |= random_state(case.device) != before
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise InputError("loss_fn(model, batch) must return a tensor that holds one number.")
-        outcome.loss += loss.item()
+        factor = case.factors[part.number] if case.factors else 1.0
+        outcome.loss += factor * loss.item()
         if not math.isfinite(outcome.loss):
             outcome.causes = tracer.causes_of(loss) if tracer else []
         elif loss.requires_grad:
             share = len(part.kept) / part.size if part.kept and case.loss_is_mean else 1.0
             with gradients_set_aside(leaves_of(loss) - set(case.model.parameters())), mode:
-                (widen(loss) * (outcome.loss_scale * share)).backward()
+                (widen(loss) * (outcome.loss_scale * share * factor)).backward()
 
     def _seed(self, part: Part) -> None:
         case = self.case
@@ -209,7 +214,7 @@ class Replayer:
             random.seed(seed)
             np.random.seed(seed)
         elif case.seeds:
-            seed_torch(case.seeds[part.number], case.device)
+            start_from(case.seeds[part.number], case.device)
 
 
 class _ReplayMode(TorchDispatchMode):
@@ -224,6 +229,8 @@ class _ReplayMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func.namespace in ("c10d", "_c10d_functional"):
+            raise NeedsOtherRanks("the forward or backward pass exchanges data between ranks")
         if func._schema.is_mutable:
             self._backups.before(func, args, kwargs)
         if self._tracer is None:

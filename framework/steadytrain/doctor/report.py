@@ -2,7 +2,8 @@
 
 import shlex
 import textwrap
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 from steadytrain.doctor.budget import Resource
@@ -77,6 +78,14 @@ class Report:
         if self.origin:
             values["origin"]["inputs"] = list(self.origin.inputs)
         return {"format_version": 1, **values}
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "Report":
+        """From `to_dict`, or from an incident's report.json, which holds more."""
+        report = cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
+        if origin := values["origin"]:
+            report.origin = Origin(**origin | {"inputs": tuple(origin["inputs"])})
+        return report
 
     def __str__(self) -> str:
         if self.cause is None:

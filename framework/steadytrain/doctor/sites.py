@@ -13,8 +13,11 @@ import torch
 from torch import nn
 
 _PACKAGE = Path(__file__).parents[1]
-_OUR_FOLDERS = (_PACKAGE / name for name in ("doctor", "stability", "training"))
-_NOT_THE_USERS = tuple(f"{path}{os.sep}" for path in (Path(torch.__file__).parent, *_OUR_FOLDERS))
+_NOT_THE_USERS = (
+    f"{Path(torch.__file__).parent}{os.sep}",
+    *(f"{_PACKAGE / name}{os.sep}" for name in ("distributed", "doctor", "guard", "stability")),
+    *(str(_PACKAGE / name) for name in ("recipe_loss.py", "nn/linear.py")),
+)
 
 
 class Site(NamedTuple):

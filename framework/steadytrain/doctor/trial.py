@@ -84,7 +84,9 @@ def other_steps(replay: Replayer) -> tuple[list[Replayer], list[Replayer]]:
     return (
         [replay.on(replace(case, other_seed=seed)) for seed in seeds],
         [
-            replay.on(replace(case, micro_batches=[batch], seeds=None, other_seed=number))
+            replay.on(
+                replace(case, micro_batches=[batch], seeds=None, factors=None, other_seed=number)
+            )
             for number, batch in enumerate(case.more_batches, max(_OTHER_SEEDS) + 1)
         ],
     )

@@ -1,16 +1,12 @@
-"""Account for what each step did. Whatever is zeroed, clamped or skipped is counted and named."""
+"""Count and log what each step did. Whatever is zeroed, clamped or skipped is named."""
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from itertools import chain
-from typing import Any
 
-from steadytrain.errors import InputError
-from steadytrain.schema import Config
-from steadytrain.stability.flags import ClampBounds
+from steadytrain.guard.verdict import StepKind, Verdict
+from steadytrain.metrics.logs import printable
+from steadytrain.stability.flags import ClampBounds, Stability
 from steadytrain.stability.selection import describe
-from steadytrain.training.step import StepResult
 
 log = logging.getLogger(__name__)
 
@@ -29,112 +25,65 @@ _COUNTS = (
 )
 
 
-def too_many_unreadable(
-    problems: list[str], samples: int, limit: int, split: str
-) -> InputError | None:
-    if len(problems) <= min(limit, samples // 2):
-        return None
-    rule = f"data.max_unreadable={limit}" if len(problems) > limit else "half"
-    return InputError(
-        f"In the {split} split, {len(problems)} of {samples} samples turned out unreadable, which "
-        f"is over {rule}. The last: {problems[-1]}"
-    )
-
-
-class Ledger:
-    def __init__(self, config: Config, samples: int, record: Callable[..., None]) -> None:
-        self._stability, self._max_unreadable = config.stability, config.data.max_unreadable
-        self._samples = samples
-        self.record = record
-        """Adds to events.jsonl, which unlike the log leaves nothing out."""
+class StepCounters:
+    def __init__(self, stability: Stability, logs: bool = True) -> None:
+        """Every rank counts, and one `logs`."""
+        self._stability, self._logs = stability, logs
         self.counts = dict.fromkeys(_COUNTS, 0)
-        self._unreadable: list[str] = []
-        self._window: dict[str, list[float]] = defaultdict(list)
         self._named: dict[str, set[object]] = defaultdict(set)
         self._unreported: set[str] = set()
 
-    def enter(self, step: int, result: StepResult) -> None:
-        for name, value in result.metrics.items():
-            self._window[name].append(value)
-        for sample in result.zeroed:
+    def count(self, verdict: Verdict) -> None:
+        step, reason = verdict.step, verdict.reason
+        for sample in verdict.zeroed:
             message = f"zero_infinity left {sample} out of the loss"
-            self._count("zeroed_samples", 1, step, message, about=sample)
-        if result.zeroed:
-            self.record(step, "zeroed", samples=result.zeroed)
-        self._enter_clamps(step, result)
-        if result.overflows:
+            self._add("zeroed_samples", 1, step, message, about=sample)
+        self._count_clamps(verdict)
+        if verdict.overflows:
             message = "fp16 gradients overflowed, so it was taken again at a lower loss scale"
-            self._count("loss_scale_overflows", result.overflows, step, message, level=logging.INFO)
-        if result.spike:
+            self._add("loss_scale_overflows", verdict.overflows, step, message, level=logging.INFO)
+        if verdict.kind is StepKind.SPIKE:
             self.counts["spikes"] += 1
-            self.record(step, "spike", reason=result.spike, samples=result.suspects)
-            reason = f"{result.spike}; the largest loss is that of {result.suspects[0]}"
-            self._count("skipped_steps", 1, step, f"skipped as a spike, because {reason}")
-        elif not result.updated:
-            reason = result.fault or "every sample was zeroed or unreadable"
-            self.record(step, "skipped", reason=reason, samples=result.suspects)
-            self._count("skipped_steps", 1, step, f"skipped, because {reason}")
-        self.counts["clipped_steps"] += result.clipped
+            if verdict.samples > 1:
+                reason += f"; the largest loss is that of {verdict.suspects[0]}"
+            self._add("skipped_steps", 1, step, f"skipped as a spike, because {reason}")
+        elif verdict.skipped:
+            self._add("skipped_steps", 1, step, f"skipped, because {reason}")
+        elif verdict.kind is StepKind.DIVERGED and verdict.updated:
+            self._log(f"Step {step}: {reason}. No rollback is possible; try a lower learning rate.")
+        self.counts["clipped_steps"] += verdict.clipped
         if step % _STEPS_BETWEEN_TOTALS == 0:
             self.log_totals(step)
 
-    def enter_unreadable(self, step: int, by_rank: Iterable[list[str]]) -> InputError | None:
-        """The reason to stop, if too many samples have turned out unreadable."""
-        for problem in chain(*by_rank):
-            if problem not in self._unreadable:
-                self._unreadable.append(problem)
-                self.record(step, "unreadable", reason=problem)
-                self._count("unreadable_samples", 1, step, f"left out: {problem}", about=problem)
-        if error := too_many_unreadable(
-            self._unreadable, self._samples, self._max_unreadable, "train"
-        ):
-            self._unreadable = []  # a resumed run gets a fresh allowance
-        return error
+    def count_unreadable(self, step: int, problem: str) -> None:
+        self._add("unreadable_samples", 1, step, f"left out: {problem}", about=problem)
 
-    def enter_rollback(self, step: int, target: int, reason: str) -> None:
+    def count_rollback(self, step: int, target: int, reason: str) -> None:
         self.counts["rollbacks"] += 1
-        self._window.clear()
-        self.record(step, "rollback", to=target, reason=reason)
-        log.warning(
-            "Step %d: rolled back to step %d (%d of at most %d), because %s. The %d batches "
-            "between are passed over.",
-            *(step, target, self.counts["rollbacks"], self._stability.max_rollbacks),
-            *(reason, step - target),
+        self._log(
+            f"Step {step}: rolled back to step {target} ({self.counts['rollbacks']} of at most "
+            f"{self._stability.max_rollbacks}), because {reason}. The {step - target} batches "
+            "between are skipped."
         )
-
-    def take_metrics(self) -> dict[str, float]:
-        """Means over the updates since the last call, and the totals of the whole run."""
-        means = {name: sum(values) / len(values) for name, values in self._window.items()}
-        self._window.clear()
-        return means | self.counts
 
     def log_totals(self, step: int) -> None:
         if self._unreported:
             totals = ", ".join(f"{kind} {self.counts[kind]}" for kind in sorted(self._unreported))
-            log.warning("Totals by step %d: %s", step, totals)
+            self._log(f"Totals by step {step}: {totals}")
             self._unreported.clear()
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"counts": self.counts, "window": self._window, "unreadable": self._unreadable}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.counts |= state["counts"]
-        self._window.update(state["window"])
-        self._unreadable = state["unreadable"]
-
-    def _enter_clamps(self, step: int, result: StepResult) -> None:
-        for module, (values, infinite) in result.clamped.items():
-            message = f"grad_clamp changed {values} gradient values at {describe(module)}"
-            self._count("clamped_values", values, step, message, module, logging.INFO)
+    def _count_clamps(self, verdict: Verdict) -> None:
+        for module, (values, infinite) in verdict.clamped.items():
+            place = f"gradient values at {describe(module)}"
+            message = f"grad_clamp changed {values} {place}"
+            self._add("clamped_values", values, verdict.step, message, module, logging.INFO)
             if infinite and ClampBounds.parse(self._stability.grad_clamp).warn:
-                message = (
-                    f"grad_clamp met {infinite} infinite gradient values at {describe(module)}"
-                )
-                self._count("clamped_infinities", infinite, step, message)
+                message = f"grad_clamp met {infinite} infinite {place}"
+                self._add("clamped_infinities", infinite, verdict.step, message)
             else:
                 self.counts["clamped_infinities"] += infinite
 
-    def _count(
+    def _add(
         self,
         kind: str,
         amount: int,
@@ -148,6 +97,10 @@ class Ledger:
         named, subject = self._named[kind], step if about is None else about
         if len(named) < _NAMED_IN_FULL and subject not in named:
             named.add(subject)
-            log.log(level, "Step %d: %s", step, message)
+            self._log(f"Step {step}: {message}", level)
         else:
             self._unreported.add(kind)
+
+    def _log(self, message: str, level: int = logging.WARNING) -> None:
+        if self._logs:
+            log.log(level, "%s", printable(message))

@@ -1,44 +1,43 @@
-"""Forward and backward over a step: a function of weights, micro-batches, seed and flags."""
+"""Forward and backward over a step, and the measurement of what they left."""
 
 import math
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from steadytrain.batching.dataset import Batch
-from steadytrain.batching.loading import Filler
-from steadytrain.distributed.parallel_model import ParallelModel
-from steadytrain.guard.tally import LossTally, sample_columns
-from steadytrain.recipe import Losses
-from steadytrain.schema import Config
-from steadytrain.seeding import dropout_seed, seed_torch
-from steadytrain.stability import shards
-from steadytrain.stability.buffers import BufferSnapshot
-from steadytrain.stability.precision import autocast, fast_matmuls
-from steadytrain.training.out_of_memory import naming_lone_sample
+from steadytrain.distributed.wrapped_model import WrappedModel
+from steadytrain.errors import abridge
+from steadytrain.guard.parameters import TrainedParameters
+from steadytrain.guard.step import BatchLoss, Step
+from steadytrain.guard.tally import LossTally
+from steadytrain.stability.nested import tensors_in
+from steadytrain.stability.precision import Precision, autocast, fast_matmuls
 
 
 @dataclass(frozen=True)
 class Gradients:
-    """What a pass found."""
+    """What a pass found. Except for `tensors`, it is the same on every rank."""
 
     tensors: list[Tensor]
-    """This rank's share of the model's own gradients, still scaled. The next pass replaces them."""
+    """This rank's share of the parameters' gradients, still scaled. The next pass replaces them."""
     samples: LossTally
-    unscale: float
+    unscale: float = 1.0
     """The factor that makes them the gradients of the mean loss over the samples kept."""
-    norm: float
-    clamped: dict[str, tuple[int, int]]
-    """By module: the values clamped, and the infinite ones among them."""
-    buffers_spoiled: bool
+    norm: float = 0.0
+    clamped: tuple[tuple[str, int, int], ...] = ()
+    """For each module and rank: the values clamped, and the infinite ones among them."""
+    buffers_spoiled: bool = False
+
+    @property
+    def loss(self) -> float | None:
+        return math.nan if self.samples.non_finite else self.samples.means().get("loss")
 
     @property
     def clamped_infinities(self) -> int:
-        return sum(infinite for _, infinite in self.clamped.values())
+        return sum(infinite for _, _, infinite in self.clamped)
 
     @property
     def forward_is_finite(self) -> bool:
@@ -48,114 +47,139 @@ class Gradients:
     def is_finite(self) -> bool:
         return self.forward_is_finite and math.isfinite(self.norm)
 
+    def clamped_by_module(self) -> dict[str, tuple[int, int]]:
+        totals: dict[str, tuple[int, int]] = {}
+        for name, values, infinite in self.clamped:
+            before = totals.get(name, (0, 0))
+            totals[name] = before[0] + values, before[1] + infinite
+        return totals
 
-def total_weight(micro_batches: list[Batch]) -> float:
-    return sum(sum(batch.sample_weights()) for batch in micro_batches)
-
-
-def kept_sum(losses: Losses) -> Tensor:
-    values = losses.values.float()
-    return (values if losses.zeroed is None else values.masked_fill(losses.zeroed, 0)).sum()
+    def unscale_and_clip(self, limit: float | None) -> bool:
+        """In one multiplication. Returns whether they were clipped."""
+        factor, clips = self.unscale, False
+        if limit is not None and self.norm > limit:
+            factor, clips = factor * limit / self.norm, True
+        if factor != 1 and self.tensors:
+            torch._foreach_mul_(self.tensors, torch.tensor(factor))
+        return clips
 
 
 class GradientPass:
-    """Each rank passes its own micro-batches, and all get the same answer."""
+    """Each rank passes its own micro-batches."""
 
     def __init__(
-        self, placement: ParallelModel, losses: Callable[[nn.Module, Batch], Losses], config: Config
+        self, model: WrappedModel, parameters: TrainedParameters, precision: Precision
     ) -> None:
-        self._placement, self._losses = placement, losses
-        self._ranks, self._device = placement.ranks, placement.device
-        self._seed, self._precision = config.seed, config.trainer.precision
-        self._parameters = list(placement.model.parameters())
-        self._is_sharded = any(map(shards.is_sharded, self._parameters))
+        self._model, self._parameters, self._precision = model, parameters, precision
+        self._ranks, self._device = model.ranks, model.device
 
-    def __call__(
-        self, micro_batches: list[Batch], step: int, loss_scale: float, buffers: BufferSnapshot
-    ) -> Gradients:
-        for parameter in self._parameters:
-            parameter.grad = None
-        weights = self._ranks.gather(total_weight(micro_batches) if micro_batches else None)
-        if None in weights:  # nothing was readable
-            return Gradients([], LossTally(), 1.0, 0.0, {}, buffers_spoiled=False)
-        # Zeroed samples show only after forward, so `unscale` takes them out of the denominator.
-        weight, scale = sum(weights) or 1.0, loss_scale * self._ranks.size  # ranks are averaged
-        self._placement.guards.begin_step(scale)
-        losses = [
-            self._pass(batch, step, number, scale / weight, number + 1 == len(micro_batches))
-            for number, batch in enumerate(micro_batches)
-        ]
-        tensors = [shards.local(p.grad) for p in self._parameters if p.grad is not None]
-        reports = self._ranks.gather(self._report(micro_batches, losses, tensors, buffers))
+    def prepare(self, step: Step, loss_scale: float) -> None:
+        """Before each pass, whoever runs it."""
+        self._parameters.clear_gradients()
+        flags = self._model.flags
+        flags.begin_step(loss_scale * self._ranks.size)  # the ranks' gradients are averaged
+        step.loss_scale, step.losses, step.zeroed_before = loss_scale, [], flags.zeroed_samples
 
-        samples = LossTally.merged(report["samples"] for report in reports)
-        unscale = weight / (samples.weight or weight) / loss_scale
-        norms = [report["norm"] for report in reports]
-        clamped: dict[str, tuple[int, int]] = {}
-        for name, values, infinite in (row for report in reports for row in report["clamped"]):
-            before = clamped.get(name, (0, 0))
-            clamped[name] = before[0] + int(values), before[1] + int(infinite)
+    def run(self, step: Step) -> None:
+        """Forward and backward for each micro-batch."""
+        for number in range(len(step.micro_batches)):
+            step.start_micro_batch(number, self._device)
+            with (
+                fast_matmuls(self._device, self._precision),
+                self._model.accumulating(is_last=number + 1 == len(step.micro_batches)),
+            ):
+                step.losses.append(self._forward_and_backward(step, number))
+
+    def again(self, step: Step, loss_scale: float) -> Gradients:
+        step.buffers.restore()
+        self.prepare(step, loss_scale)
+        self.run(step)
+        return self.measure(step)
+
+    def measure(self, step: Step) -> Gradients:
+        if not step.micro_batches:
+            return Gradients([], LossTally())
+        tensors = self._parameters.local_gradients()
+        parts = self._ranks.gather(self._measure_here(step, tensors))
+        samples = LossTally.merged(part["samples"] for part in parts)
+        # Zeroed samples show only after forward, so they leave the denominator here.
+        kept = (samples.weight + samples.zeroed_weight) / samples.weight if samples.weight else 1
+        unscale, norms = kept / step.loss_scale, [part["norm"] for part in parts]
+        is_alike = not self._model.is_sharded and all(map(math.isfinite, norms))
         return Gradients(
             tensors,
             samples,
             unscale,
-            norm=(math.hypot(*norms) if self._is_sharded else norms[0]) * unscale,
-            clamped=clamped,
-            buffers_spoiled=any(report["spoiled"] for report in reports),
+            norm=(norms[0] if is_alike else math.hypot(*norms)) * unscale,
+            clamped=tuple(tuple(row) for part in parts for row in part["clamped"]),
+            buffers_spoiled=any(part["spoiled"] for part in parts),
         )
 
-    def _pass(
-        self, batch: Batch, step: int, number: int, factor: float, is_last: bool
-    ) -> tuple[list[str], Tensor]:
-        """The names of the recipe's metrics, and `sample_columns`."""
-        found = []
+    def describe_fault(self, gradients: Gradients, step: Step) -> str | None:
+        """What is not finite. Ask before any replay, which clears what `inf_check` has seen."""
+        if gradients.is_finite:
+            return None
+        if culprits := gradients.samples.non_finite:
+            fault = f"the loss is not finite for {abridge(culprits, 3)}"
+        elif gradients.buffers_spoiled:
+            fault = "a buffer, such as a running statistic, is not finite"
+        else:
+            fault = "the gradient's norm is not finite"
+        is_here = not culprits or not all(loss.values.isfinite().all() for loss in step.losses)
+        found = self._model.flags.first_producer(not culprits) if is_here else None
+        producer = next(filter(None, self._ranks.gather(found)), None)
+        return f"{fault}; inf_check: {producer}" if producer else fault
+
+    def _forward_and_backward(self, step: Step, number: int) -> BatchLoss:
+        batch, factor = step.micro_batches[number], step.loss_scale * step.factor(number)
+        kept: list[BatchLoss] = []
 
         def scaled_loss() -> Tensor:
             with autocast(self._device, self._precision):
-                losses = self._losses(self._placement.model, batch)
-            found.append((list(losses.metrics), sample_columns(batch, losses)))
-            return kept_sum(losses) * (0 if isinstance(batch, Filler) else factor)
+                loss, batch_loss = step.loss.forward(self._model.model, batch)
+            kept.append(batch_loss)
+            return loss if factor == 1 else loss * factor
 
-        seed_torch(dropout_seed(self._seed, step, number, self._ranks.rank), self._device)
-        with (
-            fast_matmuls(self._device, self._precision),
-            self._placement.accumulating(is_last),
-            naming_lone_sample(batch, "train"),
-        ):
-            self._placement.forward(scaled_loss).backward()
-        return found[0]
+        # A second pass needs the graph that made the batch, if one did.
+        has_graph = any(tensor.grad_fn for tensor in tensors_in(batch))
+        self._model.forward(scaled_loss).backward(retain_graph=has_graph)
+        return kept[0]
 
-    def _report(
-        self,
-        micro_batches: list[Batch],
-        losses: list[tuple[list[str], Tensor]],
-        tensors: list[Tensor],
-        buffers: BufferSnapshot,
-    ) -> dict[str, Any]:
-        clamped = self._placement.guards.clamp_counts()
-        host = self._to_host(
-            {number: columns for number, (_, columns) in enumerate(losses)}
-            | {("clamped", name): counts for name, counts in clamped.items()}
-            | {"norm": torch.stack(torch._foreach_norm(tensors)).norm()}
-            | {"spoiled": buffers.count_spoiled()}
+    def _measure_here(self, step: Step, tensors: list[Tensor]) -> dict[str, Any]:
+        flags = self._model.flags
+        clamped = flags.clamp_counts()
+        norm, buffer_norm, *rest = self._to_host(
+            [
+                self._norm(tensors),
+                self._norm(step.buffers.floating_now()),
+                *(loss.values for loss in step.losses),
+                *clamped.values(),
+            ]
         )
-        samples = LossTally()
-        for number, batch in enumerate(micro_batches):
-            if not isinstance(batch, Filler):
-                samples.add(batch, losses[number][0], host[number])
-        counts = ([name, *host["clamped", name].tolist()] for name in clamped)
+        losses, counts = rest[: len(step.losses)], rest[len(step.losses) :]
+        rows = ([name, *map(int, pair)] for name, pair in zip(clamped, counts, strict=True))
+        zeroed_rows = flags.zeroed_samples - step.zeroed_before
         return {
-            "samples": vars(samples),
-            "norm": float(host["norm"]),
-            "clamped": [row for row in counts if row[1]],
-            "spoiled": bool(host["spoiled"]),
+            "samples": vars(step.loss.tally(step, losses, zeroed_rows)),
+            "norm": float(norm),
+            "clamped": [row for row in rows if row[1]],
+            # A mask may have held infinities all along, which takes a closer look to tell.
+            "spoiled": not math.isfinite(buffer_norm) and bool(step.buffers.count_spoiled()),
         }
 
-    def _to_host(self, tensors: Mapping[Any, Tensor]) -> dict[Any, np.ndarray]:
+    def _norm(self, tensors: list[Tensor]) -> Tensor:
+        if not tensors:
+            return torch.zeros((), device=self._device)
+        norms = torch._foreach_norm(tensors)
+        if self._model.spans_devices:
+            norms = tuple(norm.to(self._device) for norm in norms)
+        return torch.linalg.vector_norm(torch.stack(norms))
+
+    def _to_host(self, tensors: list[Tensor]) -> list[np.ndarray]:
         """In one transfer, so that the step waits for the device once."""
-        flat = [t.to(self._device, non_blocking=True).view(-1) for t in tensors.values()]
-        values, found, start = torch.cat(flat).cpu().numpy(), {}, 0
-        for key, tensor in tensors.items():
-            found[key] = values[start : start + tensor.numel()].reshape(tensor.shape)
+        flat = torch.cat([t.to(self._device).reshape(-1) for t in tensors])
+        values, found, start = flat.cpu().double().numpy(), [], 0
+        for tensor in tensors:
+            found.append(values[start : start + tensor.numel()].reshape(tensor.shape))
             start += tensor.numel()
         return found

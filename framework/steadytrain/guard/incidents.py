@@ -1,118 +1,111 @@
-"""The doctor's part in a run: record and diagnose bad steps, heal them, and watch the headroom."""
+"""Diagnose bad steps, store each kind once, and apply proven cures."""
 
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from steadytrain.batching.dataset import Batch
-from steadytrain.distributed.parallel_model import ParallelModel
+from torch import nn
+
+from steadytrain.distributed.wrapped_model import WrappedModel
 from steadytrain.doctor.budget import Budget
-from steadytrain.doctor.cures import stabilize
+from steadytrain.doctor.config import DoctorConfig
 from steadytrain.doctor.diagnosis import Diagnosis
-from steadytrain.doctor.headroom import HeadroomWatch
-from steadytrain.doctor.replay import Replayer
+from steadytrain.doctor.replay import NeedsOtherRanks, Replayer
 from steadytrain.doctor.report import Report
-from steadytrain.guard.incident_folder import Incidents
-from steadytrain.recipe import Recipe
-from steadytrain.stability.precision import inference
-from steadytrain.training.bad_step import BadStep
-from steadytrain.training.recipe_guards import guarded_losses
+from steadytrain.guard.incident_folder import Incident, IncidentFolder
+from steadytrain.guard.step import Step
+from steadytrain.stability.flags import Stability
+from steadytrain.stability.precision import Precision
 
 log = logging.getLogger(__name__)
 
 _FILES_LISTED = 1000
+_MOST_NOTICES = 10
 
 
-class Clinic:
-    """Every rank calls it. Only the main rank diagnoses and writes."""
+class IncidentHandler:
+    """Every rank calls it. The first rank that fails alone diagnoses, and the main rank logs."""
 
-    def __init__(self, recipe: Recipe[Any], placement: ParallelModel, run_dir: Path) -> None:
-        self._recipe, self._placement, self._ranks = recipe, placement, placement.ranks
-        self._model, self._config = placement.plain, recipe.config.doctor
-        self._incidents = Incidents(run_dir)
-        self._watch = HeadroomWatch(self._model)
-        self._said: set[str] = set()
+    def __init__(
+        self,
+        model: WrappedModel,
+        precision: Precision,
+        stability: Stability,
+        config: DoctorConfig,
+        folder: Path | None,
+    ) -> None:
+        self._model, self._ranks, self._precision = model, model.ranks, precision
+        self._stability, self._config = stability, config
+        self._folder = IncidentFolder(folder)
         self._attempts: Counter[str] = Counter()  # in this process, by signature
+        self._to_log: list[str] = []
+        self._notices: set[str] = set()
         self.healed: list[dict[str, Any]] = []
         """The step and the cure of each healing."""
 
-    def attend(self, step: int, micro_batches: list[Batch], loss_scale: float) -> list[str]:
-        """After a bad step. The proven cure, if there is one."""
-        config = self._recipe.config
-        if not (self._config.enabled or config.stability.heal):
-            return []
-        mine = BadStep.of(config.seed, step, micro_batches, loss_scale, self._ranks.rank)
-        with self._placement.gathered():
-            bad_step = self._failing_part(mine)
-            cure = self._ranks.is_main and self._never_fatal(lambda: self._cure_for(bad_step))
-        return self._ranks.share(cure or [])
+    def diagnose(self, step: Step) -> Report | None:
+        """For a step that is not finite. None if the doctor is off, or could not replay it."""
+        if not (self._config.enabled or self._stability.heal):
+            return None
+        step.buffers.restore()
+        report = None
+        with self._model.gathered() as model:
+            source = self._failing_rank(step, model)
+            if self._ranks.rank == source:
+                with self._never_fatal():
+                    report = self._report(step, model)
+        values, lines = self._ranks.share([report and report.to_dict(), self._to_log], source)
+        self._to_log = []
+        for line in lines if self._ranks.is_main else ():
+            log.warning("%s", line)
+        return Report.from_dict(values) if values else None
 
     def heal(self, step: int, cure: list[str]) -> None:
-        self._apply(cure)
+        self._model.apply_cure(cure)
         self.healed.append({"step": step, "cure": cure})
-        log.warning("Step %d: healed with %s, and taken again", step, " ".join(cure))
-        self._placement.guards.log_reach()
+        if self._ranks.is_main:
+            log.warning("Step %d: healed with %s, and taken again", step, " ".join(cure))
+        self._model.flags.log_reach()
 
-    def watch(self, step: int, batch: Batch, is_last: bool) -> dict[str, float]:
-        """Called at each step that is logged; measures at about every `watch_every` steps."""
-        trainer, every = self._recipe.config.trainer, self._config.watch_every
-        if every is None or not (is_last or step % every < trainer.log_every):
-            return {}
-
-        def forward() -> None:
-            with inference(self._placement.device, trainer.precision):
-                guarded_losses(self._recipe, self._model, batch)
-
-        with self._placement.gathered():
-            return self._never_fatal(lambda: self._watch.measure(forward, step)) or {}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"healed": self.healed}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.healed = state["healed"]
-        for healing in self.healed:
-            self._apply(healing["cure"])
+    def restore_cures(self, healed: list[dict[str, Any]]) -> None:
+        self.healed = healed
+        for healing in healed:
+            self._model.apply_cure(healing["cure"])
             log.info("Keeping the cure of step %d: %s", healing["step"], " ".join(healing["cure"]))
 
-    def _apply(self, cure: list[str]) -> None:
-        for model in (self._placement.model, self._model):
-            stabilize(model, cure, self._recipe.config.stability)
-        self._placement.flags_changed()
+    def _failing_rank(self, step: Step, model: nn.Module) -> int:
+        """Replaying all ranks' micro-batches would take too long."""
+        fails = False
+        if self._ranks.size > 1 and self._model.can_replay:
+            with self._never_fatal():
+                case = step.loss.case(step, model, self._precision)
+                fails = not Replayer(case, Budget(1))().is_finite
+        return next((rank for rank, found in enumerate(self._ranks.gather(fails)) if found), 0)
 
-    def _failing_part(self, mine: BadStep) -> BadStep:
-        """That of the first rank that fails alone. Replaying all ranks' would take too long."""
-        if self._ranks.size == 1:
-            return mine
-        replay = Replayer(mine.case(self._recipe, self._model), Budget(1))
-        fails = self._ranks.gather(bool(self._never_fatal(lambda: not replay().is_finite)))
-        source = fails.index(True) if any(fails) else 0
-        state = self._ranks.share(mine.state_dict(), source)
-        return BadStep.from_state(state, self._placement.device)
-
-    def _cure_for(self, bad_step: BadStep) -> list[str]:
-        heals = self._recipe.config.stability.heal
-        case = bad_step.case(self._recipe, self._model)
-        if self._ranks.size > 1:  # the others are waiting
-            case.deadline = time.monotonic() + 60 * self._recipe.config.trainer.timeout_minutes / 2
+    def _report(self, step: Step, model: nn.Module) -> Report | None:
+        if not self._model.can_replay:
+            raise NeedsOtherRanks("the model is sharded")
+        case = step.loss.case(step, model, self._precision)
+        case.deadline = time.monotonic() + self._model.diagnosis_seconds
         diagnosis = Diagnosis(case, self._config.max_replays, known_to_fail=True)
         signature = diagnosis.signature()
-        if known := self._incidents.find(signature):
-            if self._is_due_again(known[1]):
-                return self._diagnose_into(*known, diagnosis, bad_step)
-            return self._repeat(*known, diagnosis, bad_step.step)
-        if len(self._incidents.folders()) >= self._config.max_incidents:
-            self._say_once(
+        if known := self._folder.find(signature):
+            if self._is_due_again(known.values):
+                return self._diagnose_into(known, diagnosis, step, model)
+            return self._repeat(known, diagnosis, step.number)
+        if self._folder.count() >= self._config.max_incidents:
+            self._notify(
                 "doctor.max_incidents is reached, so new kinds of bad step are not stored."
             )
-            return diagnosis.report().cure if heals else []
-
+            return diagnosis.report() if self._stability.heal else None
         self._attempts[signature] += 1
-        folder = self._incidents.create(bad_step.step)
-        return self._diagnose_into(folder, {"signature": signature}, diagnosis, bad_step)
+        incident = self._folder.create(step.number, signature)
+        return self._diagnose_into(incident, diagnosis, step, model)
 
     def _is_due_again(self, stored: dict[str, Any]) -> bool:
         """A diagnosis that was cut short is repeated, ever more seldom, since it may be again."""
@@ -122,49 +115,54 @@ class Clinic:
         return self._attempts[stored["signature"]].bit_count() == 1
 
     def _diagnose_into(
-        self, folder: Path, stored: dict[str, Any], diagnosis: Diagnosis, bad_step: BadStep
-    ) -> list[str]:
-        self._store_step(folder, bad_step)
+        self, incident: Incident, diagnosis: Diagnosis, step: Step, model: nn.Module
+    ) -> Report:
+        if incident.path:
+            self._store_step(incident.path, step, model)
         report = Report("unknown", explanation="the diagnosis did not finish.")
         try:
             report = diagnosis.report()
         finally:
-            values = stored | report.to_dict() | {"step": bad_step.step}
-            self._incidents.count(folder, values, bad_step.step)
-        log.warning(
-            "Step %d went bad. The doctor's report, in %s:\n%s", bad_step.step, folder, report
-        )
-        return report.cure
+            incident.values.update(report.to_dict(), step=step.number)
+            self._folder.note_step(incident, step.number)
+        place = f", in {incident.path}" if incident.path else ""
+        self._to_log.append(f"Step {step.number} went bad. The doctor's report{place}:\n{report}")
+        return report
 
-    def _repeat(
-        self, folder: Path, stored: dict[str, Any], diagnosis: Diagnosis, step: int
-    ) -> list[str]:
-        """Count a known fault. Look again to name more bad files, or before offering a cure."""
-        cure, heals = stored["cure"], self._recipe.config.stability.heal
-        if stored["cause"] == "bad_input" or (cure and (heals or not diagnosis.confirms(cure))):
-            report = diagnosis.report()
-            cure, later = report.cure, stored.setdefault("later_files", [])
+    def _repeat(self, incident: Incident, diagnosis: Diagnosis, step: int) -> Report:
+        """Count a known fault. Look again to name this step's samples, or to prove its cure."""
+        stored = incident.values
+        report = Report.from_dict(stored)
+        is_of_samples = report.cause == "bad_input" or report.samples
+        needs_proof = report.cure and (self._stability.heal or not diagnosis.confirms(report.cure))
+        if is_of_samples or needs_proof:
+            report, later = diagnosis.report(), stored.setdefault("later_files", [])
             new = [file for file in report.files if file not in (*stored["files"], *later)]
             later += new[: max(_FILES_LISTED - len(later), 0)]
-        self._incidents.count(folder, stored, step)
-        return cure
-
-    def _store_step(self, folder: Path, bad_step: BadStep) -> None:
-        size = self._incidents.size_in_bytes() + bad_step.size_in_bytes(self._model)
-        replaced = sum(file.stat().st_size for file in folder.iterdir())
-        if size - replaced <= self._config.max_disk_mb * 1e6:
-            bad_step.save(folder, self._recipe, self._model)
         else:
-            self._say_once("doctor.max_disk_mb is reached, so incidents keep only their report.")
+            report = replace(report, replays=diagnosis.replays)
+        self._folder.note_step(incident, step)
+        return report
 
-    def _never_fatal(self, work: Callable[[], Any]) -> Any:
+    def _store_step(self, path: Path, step: Step, model: nn.Module) -> None:
+        size = self._folder.size_in_bytes() + step.loss.size_in_bytes(step, model)
+        replaced = sum(file.stat().st_size for file in path.iterdir())
+        if size - replaced <= self._config.max_disk_mb * 1e6:
+            step.loss.save(step, model, path)
+        else:
+            self._notify("doctor.max_disk_mb is reached, so incidents keep only their report.")
+
+    @contextmanager
+    def _never_fatal(self) -> Iterator[None]:
         try:
-            return work()
+            yield
+        except NeedsOtherRanks as error:
+            self._notify(f"Bad steps are skipped but not diagnosed, because {error}.")
         except Exception as error:
-            self._say_once(f"The doctor failed, and the run goes on without it: {error!r}")
-            return None
+            self._notify(f"The doctor failed, and training continues without it: {error!r}")
 
-    def _say_once(self, message: str) -> None:
-        if message not in self._said and len(self._said) < 10:
-            self._said.add(message)
-            log.warning("%s", message)
+    def _notify(self, message: str) -> None:
+        """Once."""
+        if message not in self._notices and len(self._notices) < _MOST_NOTICES:
+            self._notices.add(message)
+            self._to_log.append(message)

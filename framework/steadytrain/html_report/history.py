@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from steadytrain.errors import InputError
-from steadytrain.guard.incident_folder import REPORT_FILE, Incidents
+from steadytrain.guard.incident_folder import REPORT_FILE, IncidentFolder
 from steadytrain.storage import read_json
 from steadytrain.store.run_folder import RunFolder
 
@@ -51,7 +51,9 @@ class History:
         return [key for key in found if key.startswith(prefix)]
 
     def incidents(self) -> list[dict[str, Any]]:
-        return [read_json(path / REPORT_FILE) for path in Incidents(self.folder.path).folders()]
+        return [
+            read_json(path / REPORT_FILE) for path in IncidentFolder(self.folder.incidents).paths()
+        ]
 
 
 def run_folders(paths: Sequence[Path]) -> list[Path]:

@@ -19,13 +19,13 @@ from steadytrain.errors import InputError
 from steadytrain.paths import local_path
 from steadytrain.recipe import Sampler, Speaker, Speech, Transcriber, Word, load_recipe
 from steadytrain.stability.backends import tf32
+from steadytrain.stability.guards import RunGuards
 from steadytrain.stability.nested import map_tensors, tensors_in
+from steadytrain.stability.precision import evaluating
 from steadytrain.stability.weight_dtypes import widen_as_stored
 from steadytrain.storage import Weights
 from steadytrain.store.onnx_model import OnnxModel
 from steadytrain.store.run_folder import RunFolder, opened_folder, weights_file
-from steadytrain.training.evaluation import evaluating
-from steadytrain.training.recipe_guards import RecipeGuards
 
 Audio = Path | str | Tensor | np.ndarray
 MOST_PER_CLASS = 1_000_000
@@ -142,7 +142,7 @@ class TrainedModel:
             model.load_state_dict(weights.tensors)
         except RuntimeError as error:
             raise InputError(f"{self.path} does not fit the model that it names: {error}") from None
-        RecipeGuards(model, self.config.stability)
+        RunGuards(model, self.config.stability)
         return model
 
     def _cannot(self, verb: str) -> InputError:

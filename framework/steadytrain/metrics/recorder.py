@@ -1,73 +1,109 @@
-"""What a run shows and writes as it goes. On all ranks but the main one, it does nothing."""
+"""What a run shows and writes as it goes. Every rank keeps the means; the main one writes."""
 
 import os
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol
 
+from steadytrain.guard.verdict import StepKind, Verdict
 from steadytrain.metrics.console import ProgressDisplay
 from steadytrain.metrics.files import MetricsWriter, append_record
-from steadytrain.schema import TrainerConfig
-from steadytrain.store.run_folder import RunFolder
-from steadytrain.training.progress import Progress
+
+
+class RecordPaths(Protocol):
+    metrics: Path
+    events: Path
+    tensorboard: Path
+
+
+class Mirror(Protocol):
+    def write(self, step: int, metrics: Mapping[str, float], preview: Path | None) -> None: ...
 
 
 class Recorder:
-    def __init__(
-        self, folder: RunFolder, limits: TrainerConfig, progress: Progress, is_main: bool
-    ) -> None:
-        self._folder, self._limits, self._progress = folder, limits, progress
-        self._is_main = is_main
+    def __init__(self, paths: RecordPaths, max_steps: int | None, is_main: bool) -> None:
+        self._paths, self._max_steps, self._is_main = paths, max_steps, is_main
+        self._mirrors: list[Mirror] = []
+        self._window: dict[str, list[float]] = defaultdict(list)
         self._events_bytes = 0
 
-    def __enter__(self) -> Self:
-        """Takes back what was written after the checkpoint, as those steps will be taken again."""
-        if self._is_main:
-            events, share = self._folder.events, self._progress.share_of_first_limit(self._limits)
-            events.touch()
-            os.truncate(events, min(self._events_bytes, events.stat().st_size))
-            self._open_metrics()
-            self._display = ProgressDisplay(self._limits.max_steps, share)
-        return self
+    def add_mirror(self, mirror: Mirror) -> None:
+        self._mirrors.append(mirror)
 
-    def __exit__(self, *exception: object) -> None:
-        if self._is_main:
+    @contextmanager
+    def recording(self, recorded_step: int, share_done: float) -> Iterator[None]:
+        """Takes back what was written after the checkpoint, as those steps will be taken again."""
+        if not self._is_main:
+            yield
+            return
+        events = self._paths.events
+        events.touch()
+        os.truncate(events, min(self._events_bytes, events.stat().st_size))
+        self._open_metrics(recorded_step)
+        self._display = ProgressDisplay(self._max_steps, share_done)
+        try:
+            yield
+        finally:
             self._display.close()
             self._metrics.close()
 
-    def advance(self, loss: float | None) -> None:
-        if self._is_main:
-            share = self._progress.share_of_first_limit(self._limits)
-            self._display.advance(self._progress.step, share, loss)
+    def note_step(self, verdict: Verdict, metrics: Mapping[str, float]) -> None:
+        """events.jsonl, unlike the log, leaves nothing out."""
+        for name, value in metrics.items():
+            self._window[name].append(value)
+        if verdict.healed:
+            self.event(verdict.step, "healed", cure=verdict.healed)
+        if verdict.zeroed:
+            self.event(verdict.step, "zeroed", samples=verdict.zeroed)
+        if verdict.skipped:
+            kind = "spike" if verdict.kind is StepKind.SPIKE else "skipped"
+            self.event(verdict.step, kind, reason=verdict.reason, samples=verdict.suspects)
+        elif verdict.kind is StepKind.DIVERGED and verdict.updated:
+            self.event(verdict.step, "diverged", reason=verdict.reason)
 
-    def metrics(self, metrics: Mapping[str, float], preview: Path | None) -> None:
+    def note_rollback(self, step: int, target: int, reason: str, recorded_step: int) -> None:
+        """The metrics of the steps between are taken back. Their events stay."""
+        self._window.clear()
+        self.event(step, "rollback", to=target, reason=reason)
         if self._is_main:
-            self._metrics.write(self._progress.step, metrics, preview)
-            self._display.report(self._progress.step, metrics)
+            self._metrics.close()
+            self._open_metrics(recorded_step)
 
     def event(self, step: int, kind: str, **details: Any) -> None:
         if self._is_main:
-            append_record(self._folder.events, {"step": step, "kind": kind, **details})
-            self._events_bytes = self._folder.events.stat().st_size
+            append_record(self._paths.events, {"step": step, "kind": kind, **details})
+            self._events_bytes = self._paths.events.stat().st_size
 
-    def rewind(self) -> None:
-        """After a rollback. The events stay."""
+    def show_progress(self, step: int, share_done: float, loss: float | None) -> None:
         if self._is_main:
-            self._metrics.close()
-            self._open_metrics()
+            self._display.advance(step, share_done, loss)
+
+    def take_means(self) -> dict[str, float]:
+        """Over the updates since the last call."""
+        means = {name: sum(values) / len(values) for name, values in self._window.items()}
+        self._window.clear()
+        return means
+
+    def write_metrics(self, step: int, metrics: Mapping[str, float], preview: Path | None) -> None:
+        if self._is_main:
+            for writer in (*self._mirrors, self._metrics):
+                writer.write(step, metrics, preview)
+            self._display.report(step, metrics)
 
     def sync(self) -> None:
         """Before a checkpoint, which must not be ahead of the records after a power cut."""
-        for path in (self._folder.metrics, self._folder.events) if self._is_main else ():
+        for path in (self._paths.metrics, self._paths.events) if self._is_main else ():
             with path.open("ab") as file:
                 os.fsync(file.fileno())
 
-    def state_dict(self) -> dict[str, int]:
-        return {"events_bytes": self._events_bytes}
+    def state_dict(self) -> dict[str, Any]:
+        return {"events_bytes": self._events_bytes, "window": self._window}
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self._events_bytes = state["events_bytes"]
+        self._window.update(state["window"])
 
-    def _open_metrics(self) -> None:
-        folder, written = self._folder, self._progress.step - bool(self._progress.unreported)
-        self._metrics = MetricsWriter(folder.metrics, folder.tensorboard, written)
+    def _open_metrics(self, recorded_step: int) -> None:
+        self._metrics = MetricsWriter(self._paths.metrics, self._paths.tensorboard, recorded_step)

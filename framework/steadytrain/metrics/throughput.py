@@ -16,15 +16,18 @@ class Throughput:
         yield
         self._seconds[activity] += time.perf_counter() - started
 
+    def add(self, samples: int) -> None:
+        self._samples += samples
+
     def take_metrics(self) -> dict[str, float]:
         """Since the last call."""
         total = sum(self._seconds.values())
         metrics = {
-            "time/samples_per_second": self.samples / total,
+            "time/samples_per_second": self._samples / total,
             "time/data_wait_share": self._seconds["waiting"] / total,
         }
         self._start_afresh()
         return metrics
 
     def _start_afresh(self) -> None:
-        self.samples, self._seconds = 0, {"waiting": 0.0, "stepping": 0.0}
+        self._samples, self._seconds = 0, {"waiting": 0.0, "stepping": 0.0}

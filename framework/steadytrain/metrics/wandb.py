@@ -1,22 +1,35 @@
 """Mirror a run's metrics to Weights & Biases."""
 
 import uuid
-from typing import Any, Self
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
 
+from steadytrain.config.section import Section
 from steadytrain.errors import InputError, import_extra
 from steadytrain.metrics.files import finite
-from steadytrain.schema import Config
-from steadytrain.store.run_folder import RunFolder
-from steadytrain.training.hooks import Hook
+from steadytrain.storage import read_json
 
 
-class WandbMirror(Hook):
-    def __init__(self, config: Config, folder: RunFolder) -> None:
+class WandbConfig(Section):
+    project: str | None = None
+    """Naming one turns Weights & Biases on."""
+    entity: str | None = None
+    """The team or user. Null: that of your login."""
+    name: str | None = None
+    """Null: the name of the run folder."""
+    mode: Literal["online", "offline"] | None = None
+    """Null: as WANDB_MODE says, and otherwise online."""
+
+
+class WandbMirror:
+    def __init__(self, settings: WandbConfig, config: dict[str, Any], summary: Path) -> None:
+        """`summary` is where the run's summary.json will be."""
         self._wandb = import_extra("wandb", "wandb", "wandb.project")
-        self._config, self._folder = config, folder
+        self._settings, self._config, self._summary = settings, config, summary
 
     def __enter__(self) -> Self:
-        settings, home = self._config.wandb, self._folder.path
+        settings, home = self._settings, self._summary.parent
         id_file = home / "wandb" / "id"  # so that a resumed run goes on as the same one
         if not id_file.is_file():
             id_file.parent.mkdir(exist_ok=True)
@@ -27,11 +40,11 @@ class WandbMirror(Hook):
                 id=id_file.read_text(),
                 resume="allow",
                 dir=home,
-                config=self._config.to_values(),
+                config=self._config,
                 settings=self._wandb.Settings(console="off", quiet=True),
             )
         except self._wandb.Error as error:
-            advice = "Mend the wandb.* keys"
+            advice = "Fix the wandb.* keys"
             if settings.mode != "offline":
                 advice += ", run 'wandb login', or set wandb.mode=offline"
             reason = str(error).rstrip(".")
@@ -41,14 +54,13 @@ class WandbMirror(Hook):
         return self
 
     def __exit__(self, error_type: type | None, *details: object) -> None:
-        summary = self._folder.stored_summary() or {}
+        summary = read_json(self._summary) if self._summary.is_file() else {}
         self._run.summary.update(summary.get("metrics", {}) | {"status": summary.get("status")})
         self._run.finish(exit_code=int(error_type is not None))
 
-    def on_metrics(self, trainer: Any, metrics: dict[str, float]) -> None:
-        values = {"step": trainer.step, **finite(metrics)}
-        preview = trainer.evaluate.preview
+    def write(self, step: int, metrics: Mapping[str, float], preview: Path | None) -> None:
+        values: dict[str, Any] = {"step": step, **finite(metrics)}
         kinds = {".png": self._wandb.Image, ".wav": self._wandb.Audio}
-        if preview and preview.suffix in kinds and "valid/loss" in metrics:
+        if preview and preview.suffix in kinds:
             values["preview"] = kinds[preview.suffix](str(preview))
         self._run.log(values)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from steadytrain.nn.linear import Linear
 from steadytrain.nn.norms import RMSNorm
 from steadytrain.stability.flags import Stability
 
@@ -12,10 +13,10 @@ class SelfAttention(nn.Module):
     def __init__(self, width: int, heads: int, stability: Stability, qk_norm: bool = False) -> None:
         super().__init__()
         self.heads = heads
-        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.qkv = Linear(width, 3 * width, bias=False)
         self.query_norm = RMSNorm(width // heads, stability) if qk_norm else None
         self.key_norm = RMSNorm(width // heads, stability) if qk_norm else None
-        self.out = nn.Linear(width, width)
+        self.out = Linear(width, width)
 
     def forward(
         self, x: Tensor, mask: Tensor | None = None, angles: Tensor | None = None
@@ -43,9 +44,9 @@ class FeedForward(nn.Module):
         super().__init__()
         if swiglu:
             hidden = max(round(hidden / 12), 1) * 8  # tensor cores want multiples of 8
-        self.hidden = nn.Linear(width, hidden, bias=False)
-        self.gate = nn.Linear(width, hidden, bias=False) if swiglu else None
-        self.out = nn.Linear(hidden, width)
+        self.hidden = Linear(width, hidden, bias=False)
+        self.gate = Linear(width, hidden, bias=False) if swiglu else None
+        self.out = Linear(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
         hidden = functional.silu(self.hidden(x))

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from steadytrain.nn.attention import FeedForward, SelfAttention
+from steadytrain.nn.linear import Linear
 from steadytrain.nn.modulation import Modulation, modulate
 from steadytrain.nn.norms import LayerNorm
 from steadytrain.nn.residual import ResidualAdd
@@ -48,7 +49,7 @@ class DiTOutput(nn.Module):
         super().__init__()
         self.modulation = Modulation(width, 2, stability)
         self.norm = LayerNorm(width, stability, affine=False)
-        self.project = nn.Linear(width, outputs)
+        self.project = Linear(width, outputs)
         nn.init.zeros_(self.project.weight)
         nn.init.zeros_(self.project.bias)
 

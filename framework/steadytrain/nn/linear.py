@@ -1,5 +1,6 @@
 """A linear layer that trains as a 1 x 1 convolution, which is the faster on some CPUs."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,19 +13,43 @@ from steadytrain.stability.precision import compute_dtype
 _FEWEST_ROWS = 2000  # fewer do not repay oneDNN's reordering of the weights
 
 
-class ConvolvingLinear(nn.Linear):
-    """Convolves only when it trains on many fp32 rows."""
+class Linear(nn.Linear):
+    """That of our own blocks. If it `convolves`, then only when it trains on many fp32 rows."""
+
+    convolves = False
 
     def forward(self, x: Tensor) -> Tensor:
+        if not self.convolves:
+            return functional.linear(x, self.weight, self.bias)
         has_many_rows = x.numel() >= _FEWEST_ROWS * self.in_features
         is_fp32 = compute_dtype(x) == self.weight.dtype == torch.float32
         if not (self.training and has_many_rows and is_fp32):
             return super().forward(x)
         if torch.compiler.is_compiling():
             return _opaque_convolve(x, self.weight, self.bias)
-        if is_in_torch_dispatch_mode(False):  # the doctor should name the product as written
+        if is_in_torch_dispatch_mode(False):  # the doctor should name the matmul as written
             return super().forward(x)
         return _convolve(x, self.weight, self.bias)
+
+
+def convolve_where_faster(model: nn.Module) -> None:
+    """For data of one shape, since oneDNN builds a kernel for each."""
+    if _convolves_faster():
+        for module in model.modules():
+            if isinstance(module, Linear) and module.weight.is_cpu:
+                module.convolves = True
+
+
+def _convolves_faster() -> bool:
+    """On AMD's CPUs with AVX-512, oneDNN's convolutions outrun MKL's matmuls."""
+    backends = torch.backends
+    if not (backends.mkl.is_available() and backends.cpu.get_cpu_capability() == "AVX512"):
+        return False
+    try:
+        with Path("/proc/cpuinfo").open("rb") as listing:
+            return b"AuthenticAMD" in listing.read(200)
+    except OSError:
+        return False
 
 
 def _as_picture(rows: Tensor) -> Tensor:

@@ -16,8 +16,6 @@ from steadytrain.optim.shared_state import SharedState
 from steadytrain.stability import shards
 from steadytrain.stability.selection import blocks_and_output
 
-_LARGEST_SAFE_WEIGHT = 1e30
-
 
 class OptimizerConfig(Component):
     lr: float = Field(1e-3, ge=0)
@@ -77,21 +75,12 @@ class Optimizers:
     def __init__(self, config: OptimizerConfig, model: nn.Module) -> None:
         self._all = config.build(model)
         self._names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
-        self._peak_lrs = [group["lr"] for group in self._groups]
+        self._peak_lrs = [group["lr"] for group in self.param_groups]
         self.shared_state = SharedState(self._all)
 
-    def scale_rates(self, factor: float) -> None:
-        for group, peak in zip(self._groups, self._peak_lrs, strict=True):
+    def scale_learning_rates(self, factor: float) -> None:
+        for group, peak in zip(self.param_groups, self._peak_lrs, strict=True):
             group["lr"] = peak * factor
-
-    def could_overflow(self) -> bool:
-        """Whether the next update might overflow fp32. Usual learning rates read no tensor."""
-        rate = max(group["lr"] * max(1, group.get("weight_decay", 0)) for group in self._groups)
-        if rate <= 1:
-            return False
-        trained = (p for p in self._names if p.requires_grad and p.numel())
-        largest = max(float(shards.whole(p.detach()).abs().max()) for p in trained)
-        return not (largest + 1) * rate < _LARGEST_SAFE_WEIGHT
 
     def step(self) -> None:
         for optimizer in self._all:
@@ -117,6 +106,6 @@ class Optimizers:
             optimizer.load_state_dict(now | {"state": state})
 
     @property
-    def _groups(self) -> list[dict[str, Any]]:
+    def param_groups(self) -> list[dict[str, Any]]:
         """Not cached, because loading a state replaces them."""
         return [group for optimizer in self._all for group in optimizer.param_groups]

@@ -14,8 +14,9 @@ from torch.backends import cuda, cudnn
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
     """torch allows it in convolutions by default. A caller who allowed it in matmuls keeps that."""
+    layers = [cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
     with ExitStack() as stack:
-        stack.enter_context(_switched(cudnn, [cudnn.conv, cudnn.rnn], allowed))
+        stack.enter_context(_switched(cudnn, layers, allowed))
         if allowed:
             stack.enter_context(_switched(cuda.matmul, [cuda.matmul], True))
         yield

@@ -4,6 +4,9 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from steadytrain.stability.precision import widen
 
 
 class BufferSnapshot:
@@ -11,9 +14,16 @@ class BufferSnapshot:
         self._saved = {
             f"{prefix}.{name}".lstrip("."): (module, name, buffer, buffer.detach().clone())
             for prefix, module in named_modules
+            if module._buffers
             for name, buffer in module._buffers.items()
-            if buffer is not None
+            if buffer is not None and not is_lazy(buffer)
         }
+
+    def floating_now(self) -> list[Tensor]:
+        """If their norm is finite, none is spoiled."""
+        now = (module._buffers.get(name) for module, name, _, _ in self._saved.values())
+        floating = (t for t in now if t is not None and t.is_floating_point())
+        return [widen(t.detach().to_dense()) for t in floating]
 
     def count_spoiled(self) -> Tensor:
         """How many more non-finite values the buffers hold now. A mask may have had some before."""
@@ -39,5 +49,9 @@ class BufferSnapshot:
 
 def _count_non_finite(tensors: list[Tensor | None] | list[Tensor]) -> Tensor:
     """Times zero, only these are not zero. That takes one pass where `isfinite` takes four."""
-    flat = [t.detach().flatten() for t in tensors if t is not None and t.is_floating_point()]
+    flat = [
+        widen(t.detach().to_dense()).flatten()
+        for t in tensors
+        if t is not None and t.is_floating_point()
+    ]
     return (torch.cat(flat) * 0).count_nonzero() if flat else torch.zeros(())

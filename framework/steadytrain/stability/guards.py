@@ -25,7 +25,7 @@ from steadytrain.stability.zero_infinity import ModelCtcWatch
 log = logging.getLogger(__name__)
 
 _ATTRIBUTE = "_steadytrain_guards"
-_APPLIED_FLAGS = {
+APPLIED_FLAGS = {
     *DTYPE_FLAGS,
     *("zero_infinity", "fp32_modules", "grad_clamp", "grad_clamp_modules", "inf_check"),
 }
@@ -79,7 +79,7 @@ class Guards:
         self.loss_scale = loss_scale
         self._apply_changes()
         if self._lines != self._logged and not self._is_replay:
-            self._log_reach()
+            self._note_new_reach()
         if self._clamp:
             self._clamp.loss_scale = loss_scale
             self._clamp.counts.clear()
@@ -134,7 +134,7 @@ class Guards:
             setattr(*self._overwritten.pop())
 
     def _apply_changes(self) -> None:
-        flags = self.stability.model_dump(include=_APPLIED_FLAGS)
+        flags = self.stability.model_dump(include=APPLIED_FLAGS)
         if flags == self._attached_flags:
             return
         counted = self.zeroed_samples
@@ -222,7 +222,11 @@ class Guards:
         self.reached[flag] = [name for module, name in self._names.items() if module in found]
         self._lines[flag] = describe_reach(flag, self.reached[flag], undecided)
 
-    def _log_reach(self) -> None:
+    def _note_new_reach(self) -> None:
+        self.log_reach()
+
+    def log_reach(self) -> None:
+        """Internal. What is new since the last call."""
         for flag, line in self._lines.items():
             if line != self._logged.get(flag):
                 is_in_vain = not self.reached[flag] and self._was_asked_for(flag)
@@ -231,3 +235,18 @@ class Guards:
 
     def _was_asked_for(self, flag: str) -> bool:
         return flag in self.stability.model_fields_set
+
+
+class RunGuards(Guards):
+    """The flags as a recipe gets them. Frozen weights of any dtype run at the run's precision."""
+
+    _fp32_without_autocast = True
+
+    def _attach_ctc(self) -> None:
+        """The recipe's loss does this job, and knows the samples."""
+
+    def _note_new_reach(self) -> None:
+        """The run logs it. It has copies of the model, and ranks, that would each say the same."""
+
+    def _was_asked_for(self, flag: str) -> bool:
+        return False  # they are on by default, and few models have work for them all

@@ -6,8 +6,8 @@ again with the module.
 
 from collections.abc import Callable
 from functools import lru_cache, partial
-from types import FunctionType, MethodType
-from typing import Any, NamedTuple
+from types import CodeType, FunctionType, MethodType
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -63,6 +63,12 @@ def _forward_for(kind: type[nn.Module]) -> Forward:
     function = FunctionType(PatchedForward.forward.__code__.replace(), globals())
     vars(function)["__wrapped__"] = kind.forward
     return function
+
+
+def forward_code(module: nn.Module) -> list[CodeType]:
+    """Where the compiler keeps what it has made of this module, patched or not."""
+    forwards = type(module).forward, _forward_for(cast(Any, type(module)))
+    return [forward.__code__ for forward in forwards if hasattr(forward, "__code__")]
 
 
 class Patch(NamedTuple):

@@ -5,8 +5,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from steadytrain.stability.backends import without_cudnn_attention
 
 Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -52,6 +54,18 @@ def is_emulated(device: torch.device, precision: Precision) -> bool:
 def inference(device: torch.device, precision: Precision) -> Iterator[None]:
     with torch.no_grad(), fast_matmuls(device, precision), autocast(device, precision):
         yield
+
+
+@contextmanager
+def evaluating(model: nn.Module, device: torch.device, precision: Precision) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}  # a frozen part stays frozen
+    model.eval()
+    try:
+        with inference(device, precision), without_cudnn_attention():
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
 
 
 def no_autocast(like: Tensor) -> AbstractContextManager[Any]:

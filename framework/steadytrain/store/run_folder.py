@@ -62,6 +62,7 @@ class RunFolder:
         self.weights = path / WEIGHTS_FILE
         self.tensorboard = path / "tensorboard"
         self.previews = path / "previews"
+        self.incidents = path / "incidents"
         self.results = path / "results"
         self.launches = path / "launches.json"
         self.report = path / "report.html"
@@ -80,7 +81,7 @@ class RunFolder:
         """All that the run stores, except its report."""
         files = [self.config, self.summary, self.metrics, self.events, self.log, self.launches]
         folders = [self.results, self.previews, self.tensorboard]
-        return [*files, self.weights, *folders, self.path / "checkpoints", self.path / "incidents"]
+        return [*files, self.weights, *folders, self.path / "checkpoints", self.incidents]
 
     def check_fits(self, config: Config, also_fixed: Iterable[str] = ()) -> None:
         """Rejects a launch that would overwrite other files, or resume with a different config."""

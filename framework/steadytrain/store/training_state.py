@@ -13,6 +13,7 @@ from steadytrain.stability.nested import map_tensors
 from steadytrain.stability.weight_dtypes import widen_as_stored
 from steadytrain.storage import Weights
 from steadytrain.store.checkpoints import Checkpoints
+from steadytrain.store.migrations import migrated
 
 Part = TypeVar("Part")
 
@@ -21,10 +22,10 @@ class TrainingState:
     """The parts that have a `state_dict`. Checkpoints hold them whole, whatever the ranks."""
 
     def __init__(self, checkpoints: Checkpoints, ranks: Ranks) -> None:
-        self._checkpoints, self._ranks = checkpoints, ranks
+        self._checkpoints, self.ranks = checkpoints, ranks
         self._parts: dict[str, Any] = {}
         self.saved_step = ranks.share(checkpoints.newest_intact() if ranks.is_main else None)
-        self._resumed = checkpoints.load(self.saved_step) if self.saved_step else {}
+        self._resumed = migrated(checkpoints.load(self.saved_step)) if self.saved_step else {}
         self.assets: dict[str, Any] = self._resumed.get("assets", {})
         if ranks.is_main:
             checkpoints.set_aside_after(self.saved_step or 0)
@@ -43,23 +44,24 @@ class TrainingState:
         if step == self.saved_step and not is_damaged:
             return
         state = map_tensors(self._collected, self.state_dict())
-        if self._ranks.is_main:
+        if self.ranks.is_main:
             self._checkpoints.save(step, weights, state | {"assets": weights.assets}, is_damaged)
         if not is_damaged:
             self.saved_step = step
 
-    def rewind(self, step: int, kept: Iterable[str]) -> bool:
-        """Go back to a checkpoint, and remove the later ones. False if it is damaged or gone."""
-        if not self._ranks.share(self._ranks.is_main and self._checkpoints.is_intact(step)):
-            return False
-        stored = self._checkpoints.load(step)
+    def is_intact(self, step: int) -> bool:
+        return bool(self.ranks.share(self.ranks.is_main and self._checkpoints.is_intact(step)))
+
+    def rewind(self, step: int, kept: Iterable[str]) -> dict[str, Any]:
+        """Go back to a checkpoint, and remove the later ones. Returns the state that it holds."""
+        stored = migrated(self._checkpoints.load(step))
         self.saved_step = step
         for name in self._parts:
             if name in stored and name not in kept:
                 self._load(name, stored[name])
-        if self._ranks.is_main:
+        if self.ranks.is_main:
             self._checkpoints.remove_after(step)
-        return True
+        return stored
 
     def _load(self, name: str, state: dict[str, Any]) -> None:
         part = self._parts[name]
@@ -75,4 +77,4 @@ class TrainingState:
     def _collected(self, tensor: Tensor) -> Tensor:
         """One at a time, so that no device has to hold the whole state."""
         whole = shards.whole(tensor.detach())
-        return whole.cpu() if self._ranks.is_main else torch.empty(0)
+        return whole.cpu() if self.ranks.is_main else torch.empty(0)

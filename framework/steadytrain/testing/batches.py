@@ -7,10 +7,8 @@ from torch import Tensor
 
 from steadytrain.batching.dataset import Batch
 from steadytrain.errors import InputError
-from steadytrain.guard.gradients import kept_sum
-from steadytrain.guard.tally import sample_columns
+from steadytrain.recipe_loss import batch_loss, guarded_losses, kept_sum
 from steadytrain.testing.subject import Breach, Subject, first_difference
-from steadytrain.training.recipe_guards import guarded_losses
 
 _OWN_GENERATOR = "Draw all that is random about a sample from its own generator in `rngs`."
 
@@ -30,7 +28,7 @@ def check_rows(subject: Subject) -> None:
     batch = subject.batch()
     losses = guarded_losses(subject.recipe, subject.model(), batch)
     try:
-        sample_columns(batch, losses)
+        batch_loss(batch, losses)
     except InputError as error:
         raise Breach(str(error)) from None
     if not losses.values.requires_grad:
@@ -95,7 +93,7 @@ def _check_row_alone(cut: Batch, alone: Batch) -> None:
 
 def _gradients(subject: Subject) -> dict[str, Tensor]:
     model = subject.model()
-    subject.stepper(model)([subject.batch()], 1)
+    subject.stepper(model).step([subject.batch()], 1)
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
+from steadytrain.jobs import RecipeGiven, load_job
 from steadytrain.testing import batches, flags, learning, resuming
 from steadytrain.testing.subject import Breach, Subject
-from steadytrain.training.jobs import RecipeGiven, load_job
 
 
 def check_recipe(

@@ -10,10 +10,10 @@ from torch import nn
 from steadytrain.nn import Modulation, ResidualAdd, TimestepEmbedding
 from steadytrain.recipe import Recipe
 from steadytrain.stability.flags import Stability
+from steadytrain.stability.guards import RunGuards
 from steadytrain.stability.nested import tensors_in
 from steadytrain.stability.precision import inference
 from steadytrain.testing.subject import CPU, Breach, Subject, first_difference
-from steadytrain.training.recipe_guards import RecipeGuards
 
 _OUTPUT_FOLLOWS_FLAG = (ResidualAdd, Modulation, TimestepEmbedding)
 _MATMULS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -28,7 +28,7 @@ def check_flags(subject: Subject) -> None:
     expected = _checked_dtypes(subject, off, plain)
     for flag, value in off.config.stability:  # as the doctor flips them
         setattr(on.config.stability, flag, value)
-    RecipeGuards(model, on.config.stability)
+    RunGuards(model, on.config.stability)
     for name, dtype in _checked_dtypes(subject, on, model).items():
         if dtype != expected.get(name):
             raise Breach(f"'{name}' misses a change of the flags. Read them in `forward`.")

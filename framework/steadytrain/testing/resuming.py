@@ -10,8 +10,7 @@ from steadytrain.inference.trained_model import load
 from steadytrain.signals import StopSignals
 from steadytrain.store.run_folder import RunFolder
 from steadytrain.testing.subject import Breach, Subject, first_difference
-from steadytrain.training.loop import train_to_end
-from steadytrain.training.run import Run
+from steadytrain.training.trainer import TrainingLoop
 
 _SAMPLES_SCORED = 4
 
@@ -42,10 +41,10 @@ def _launch(subject: Subject, name: str, stops: bool = False) -> dict[str, Tenso
     """If it `stops`, that is after one step."""
     folder, signals = RunFolder(subject.scratch / name), StopSignals()
     folder.path.mkdir(exist_ok=True)
-    run = Run(subject.fresh_recipe(), folder, ALONE)
+    run = TrainingLoop(subject.fresh_recipe(), folder, ALONE)
     for kind, split in run.splits.items():
         if kind != "train":
             run.splits[kind] = replace(split, indices=split.indices[:_SAMPLES_SCORED])
     signals.received = "request" if stops else None
-    train_to_end(run, signals)
+    run.run(signals)
     return run.model.state_dict()

@@ -12,11 +12,12 @@ from steadytrain.batching.splits import load_splits
 from steadytrain.config.compose import amend
 from steadytrain.distributed.parallel_model import ParallelModel
 from steadytrain.recipe import Recipe, load_recipe
+from steadytrain.recipe_loss import guarded_losses
 from steadytrain.seeding import order_rng, sample_rng
+from steadytrain.stability.guards import RunGuards
 from steadytrain.stability.precision import widen
 from steadytrain.stability.weight_dtypes import widen_trainable
-from steadytrain.training.recipe_guards import RecipeGuards, guarded_losses
-from steadytrain.training.step import Stepper
+from steadytrain.training.step import RecipeStepper
 
 CPU = torch.device("cpu")
 _SAMPLES = 6
@@ -27,7 +28,7 @@ _SETTINGS = [
 
 
 class Breach(Exception):
-    """What the recipe does wrong, and the mend."""
+    """What the recipe does wrong, and the fix."""
 
 
 class Subject:
@@ -67,11 +68,14 @@ class Subject:
         with torch.no_grad():
             for parameter in model.parameters() if is_stirred else ():
                 parameter.copy_(widen(parameter) + 0.05 * torch.randn(parameter.shape))
-        RecipeGuards(model, (recipe or self.recipe).config.stability)
+        RunGuards(model, (recipe or self.recipe).config.stability)
         return model
 
-    def stepper(self, model: nn.Module) -> Stepper:
-        return Stepper(self.recipe, ParallelModel(model, self.recipe.config, CPU))
+    def stepper(self, model: nn.Module) -> RecipeStepper:
+        config = self.recipe.config
+        return RecipeStepper(
+            self.recipe, ParallelModel(model, config.trainer, config.stability, CPU)
+        )
 
     def losses(self, model: nn.Module, batch: Batch, seed: int = 0) -> Tensor:
         torch.manual_seed(seed)

@@ -1,46 +1,34 @@
 """Score a model on a split."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from steadytrain.batching.dataset import SplitName
+from steadytrain.batching.dataset import Batch, SplitName
 from steadytrain.batching.loading import Loader
 from steadytrain.batching.order import Split
+from steadytrain.batching.unreadable import too_many_unreadable
 from steadytrain.distributed.parallel_model import ParallelModel
 from steadytrain.distributed.ranks import ALONE, Ranks
+from steadytrain.doctor.headroom import HeadroomWatch
 from steadytrain.errors import abridge, suggest
-from steadytrain.guard.counters import too_many_unreadable
-from steadytrain.guard.tally import LossTally, sample_columns
+from steadytrain.failures import name_lone_sample
+from steadytrain.guard.tally import LossTally
 from steadytrain.recipe import Recipe, Scores
+from steadytrain.recipe_loss import add_samples, batch_loss, guarded_losses
 from steadytrain.signals import interruptible, stop_if_signalled
-from steadytrain.stability.backends import without_cudnn_attention
-from steadytrain.stability.precision import Precision, inference
+from steadytrain.stability.precision import evaluating, inference
 from steadytrain.storage import write_records
 from steadytrain.store.run_folder import RunFolder
-from steadytrain.training.out_of_memory import naming_lone_sample
-from steadytrain.training.recipe_guards import guarded_losses
 
 log = logging.getLogger(__name__)
-
-
-@contextmanager
-def evaluating(model: nn.Module, device: torch.device, precision: Precision) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}  # a frozen part stays frozen
-    model.eval()
-    try:
-        with inference(device, precision), without_cudnn_attention():
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
 
 
 def evaluate(
@@ -53,15 +41,19 @@ def evaluate(
 ) -> Scores:
     """Call it inside `evaluating`. The metrics' names start with the split's."""
     tally, batches, problems = LossTally(), [], []
-    with ranks.together(), closing(loader.for_evaluation(split)) as loads:
+    with ranks.together(), closing(loader.for_evaluation(split)) as rank_batches:
         stop_if_signalled()
-        for load in loads:
-            problems += load.unreadable
+        for rank_batch in rank_batches:
+            problems += rank_batch.unreadable
             batches.append(list[dict[str, Any]]())
-            for batch in load.micro_batches:
-                with naming_lone_sample(batch, name):
+            for batch in rank_batch.micro_batches:
+                try:
                     losses = guarded_losses(recipe, model, batch)
-                tally.add(batch, list(losses.metrics), sample_columns(batch, losses).cpu().numpy())
+                except Exception as error:
+                    name_lone_sample(error, batch, name)
+                    raise
+                values, metric_names = batch_loss(batch, losses)
+                add_samples(tally, batch, metric_names, values.cpu().numpy())
                 batches[-1] += losses.records
             stop_if_signalled()
     parts = ranks.gather([vars(tally), batches, problems])
@@ -101,38 +93,70 @@ def _scores(recipe: Recipe[Any], parts: list[Any], split: Split, name: SplitName
     )
 
 
-@dataclass
 class Evaluator:
     """Scores a run's model as inference will use it, and remembers the latest results."""
 
-    recipe: Recipe[Any]
-    placement: ParallelModel
-    weights: Mapping[str, Tensor]
-    """Those that inference uses in place of the model's own: an EMA, or an average."""
-    loader: Loader
-    splits: dict[SplitName, Split]
-    folder: RunFolder
-    scores: dict[SplitName, Scores] = field(default_factory=dict)
-    preview: Path | None = None
+    def __init__(
+        self,
+        recipe: Recipe[Any],
+        model: ParallelModel,
+        weights: Mapping[str, Tensor],
+        loader: Loader,
+        splits: dict[SplitName, Split],
+        folder: RunFolder,
+    ) -> None:
+        """`weights` are those that inference uses in place of the model's own, such as an EMA."""
+        self._recipe, self._model, self._weights = recipe, model, weights
+        self._loader, self.splits, self._folder = loader, splits, folder
+        self._ranks, self._precision = model.ranks, recipe.config.trainer.precision
+        self._watch = HeadroomWatch(model.plain)
+        self.scores: dict[SplitName, Scores] = {}
+        self.preview: Path | None = None
 
-    def __call__(self, name: SplitName, step: int) -> dict[str, float]:
-        recipe, placement, split = self.recipe, self.placement, self.splits[name]
+    def score(self, name: SplitName, step: int) -> dict[str, float]:
         with (
-            placement.gathered(self.weights) as model,
-            evaluating(model, placement.device, recipe.config.trainer.precision),
+            self._model.gathered(self._weights) as model,
+            evaluating(model, self._model.device, self._precision),
         ):
-            self.scores[name] = evaluate(recipe, model, self.loader, split, name, placement.ranks)
-            with placement.ranks.together():
-                if placement.ranks.is_main:
+            split, ranks = self.splits[name], self._ranks
+            self.scores[name] = evaluate(self._recipe, model, self._loader, split, name, ranks)
+            with ranks.together():
+                if ranks.is_main:
                     self._store(name, model, step)
         return self.scores[name].metrics
 
+    def latest(self, name: SplitName, step: int) -> dict[str, float]:
+        """Scored now, unless these weights have been."""
+        return self.scores[name].metrics if name in self.scores else self.score(name, step)
+
+    def forget_scores(self) -> None:
+        self.scores.clear()
+
+    def use_weights(self, weights: Mapping[str, Tensor]) -> None:
+        self._weights = {name: tensor.to(self._model.device) for name, tensor in weights.items()}
+        self.forget_scores()
+
+    def inference_weights(self) -> dict[str, Tensor]:
+        with self._model.gathered(self._weights, shares_buffers=False) as model:
+            return model.state_dict()
+
+    def headroom(self, batch: Batch, step: int, is_last: bool) -> dict[str, float]:
+        """Called at each step that is logged; measures at about every `watch_every` steps."""
+        config = self._recipe.config
+        every = config.doctor.watch_every
+        if every is None or not (is_last or step % every < config.trainer.log_every):
+            return {}
+        with self._model.gathered() as model, inference(self._model.device, self._precision):
+            return self._watch.measure(partial(guarded_losses, self._recipe, model, batch), step)
+
     def _store(self, name: SplitName, model: nn.Module, step: int) -> None:
         if records := self.scores[name].records:
-            write_records(records, self.folder.results / f"{name}.jsonl")
+            write_records(records, self._folder.results / f"{name}.jsonl")
         if name == "valid":
-            self.folder.previews.mkdir(exist_ok=True)
+            self._folder.previews.mkdir(exist_ok=True)
             with interruptible():
-                self.preview = self.recipe.preview(model, self.folder.previews / f"step-{step:08d}")
-            if not any(self.folder.previews.iterdir()):
-                self.folder.previews.rmdir()
+                self.preview = self._recipe.preview(
+                    model, self._folder.previews / f"step-{step:08d}"
+                )
+            if not any(self._folder.previews.iterdir()):
+                self._folder.previews.rmdir()

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -68,14 +68,22 @@ class Hooks:
     def __init__(self, configs: Mapping[str, Mapping[str, Any] | None]) -> None:
         enabled = {name: config for name, config in configs.items() if config is not None}
         self._all = {name: _build(f"hooks.{name}", dict(c)) for name, c in enabled.items()}
-        self._added: list[Hook] = []
 
-    def add(self, hook: Hook) -> None:
-        """One of the trainer's own, with no state. It runs after the user's."""
-        self._added.append(hook)
+    def on_start(self, trainer: Trainer) -> None:
+        for hook in self._all.values():
+            hook.on_start(trainer)
 
-    def __iter__(self) -> Iterator[Hook]:
-        return iter([*self._all.values(), *self._added])
+    def on_step(self, trainer: Trainer, result: StepResult) -> None:
+        for hook in self._all.values():
+            hook.on_step(trainer, result)
+
+    def on_metrics(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        for hook in self._all.values():
+            hook.on_metrics(trainer, metrics)
+
+    def on_end(self, trainer: Trainer) -> None:
+        for hook in self._all.values():
+            hook.on_end(trainer)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: hook.state_dict() for name, hook in self._all.items()}

@@ -3,51 +3,95 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from steadytrain.config.changes import changes
+from steadytrain.distributed.device import using_device
+from steadytrain.distributed.process_group import joined
 from steadytrain.distributed.ranks import ALONE, Ranks
+from steadytrain.environment import environment_kept
 from steadytrain.errors import InputError
+from steadytrain.failures import explained
+from steadytrain.html_report.history import read_records
 from steadytrain.html_report.page import write_report
-from steadytrain.metrics.logs import RunLog
+from steadytrain.jobs import RecipeGiven, assign_folders, load_job
+from steadytrain.metrics.logs import RunLog, console_log
+from steadytrain.metrics.streams import outliving_the_console
 from steadytrain.metrics.wandb import WandbMirror
 from steadytrain.recipe import Recipe
 from steadytrain.schema import Config
 from steadytrain.signals import StopSignals
-from steadytrain.stability.backends import tf32, without_cudnn_attention
+from steadytrain.stability.backends import without_cudnn_attention
 from steadytrain.store.lock import locked
 from steadytrain.store.run_folder import RunFolder, is_report
-from steadytrain.training.ending import explained
-from steadytrain.training.loop import train_to_end
 from steadytrain.training.progress import Progress
-from steadytrain.training.run import Run
+from steadytrain.training.trainer import TrainingLoop
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class RunResult:
+    """What `train` returns."""
+
+    dir: Path
+    summary: dict[str, Any]
+    """As in summary.json."""
+    history: list[dict[str, Any]] = field(repr=False)
+    """The rows of metrics.jsonl."""
+
+
+def train(
+    *overrides: str, recipe: RecipeGiven = None, config_dir: Path | str | None = None
+) -> RunResult:
+    """Train or resume as `steadytrain train` does. Its errors are raised.
+
+    `recipe` is a name, or a class that then needs no YAML file. Beside "recipe=NAME", a class takes
+    that recipe's settings. A signal saves the run, and raises KeyboardInterrupt.
+    """
+    prints = not logging.getLogger().handlers
+    with outliving_the_console(), console_log(prints), environment_kept():
+        job = load_job(overrides, config_dir, recipe)
+        recorded = [f"recipe={recipe}", *overrides] if isinstance(recipe, str) else overrides
+        with joined(job.config.trainer) as ranks:
+            assign_folders([job], [overrides], False, ranks)
+            folder = RunFolder(job.config.run.dir)
+            summary = launch(job, folder, ranks, recorded)
+    if summary["status"] == "interrupted":  # so that a loop over runs stops too
+        raise KeyboardInterrupt(f"The run is saved. To go on, give run.dir={folder.path}")
+    return RunResult(folder.path, summary, read_records(folder.metrics))
+
+
 def launch(
-    recipe: Recipe[Any], folder: RunFolder, ranks: Ranks = ALONE, overrides: Sequence[str] = ()
+    recipe: Recipe[Any],
+    folder: RunFolder,
+    ranks: Ranks = ALONE,
+    overrides: Sequence[str] = (),
+    owns_process: bool = False,
 ) -> dict[str, Any]:
     """Returns what summary.json holds. `overrides` are only recorded."""
     config = recipe.config
     if finished := ranks.share(_finished(config, folder) if ranks.is_main else None):
         return finished
-    with RunLog() as run_log, tf32(config.trainer.tf32), ExitStack() as held:
+    with RunLog() as run_log, using_device(config.trainer), ExitStack() as held:
         try:
             if ranks.is_main:
                 held.enter_context(locked(folder.path))
                 _note_changes(config, folder)
-            run = Run(recipe, folder, ranks)
-            if run.splits["train"].dataset.sizes is not None:
+            loop = TrainingLoop(recipe, folder, ranks, owns_process)
+            if loop.has_varying_shapes:
                 held.enter_context(without_cudnn_attention())
             with StopSignals() as signals:
                 if ranks.is_main:
                     if config.wandb.project:
-                        run.hooks.add(held.enter_context(WandbMirror(config, folder)))
-                    folder.open(config, overrides, run.warm_starts)
+                        mirror = WandbMirror(config.wandb, config.to_values(), folder.summary)
+                        loop.recorder.add_mirror(held.enter_context(mirror))
+                    folder.open(config, overrides, loop.warm_starts)
                     run_log.write_to(folder.log)
                     held.callback(_report_if_ended, folder)
-                return train_to_end(run, signals)
+                return loop.run(signals)
         except Exception as error:
             explanation = explained(error, config)
             run_log.record(explanation or error)
@@ -76,7 +120,7 @@ def _finished(config: Config, folder: RunFolder) -> dict[str, Any] | None:
     if not done.is_over(config.trainer):
         if not has_checkpoint:
             raise InputError(
-                f"{folder.path} has no checkpoint to go on from. Use another run.dir, perhaps with "
+                f"{folder.path} has no checkpoint to resume from. Use another run.dir, perhaps with "
                 f"run.init_from={folder.path}"
             )
         return None

@@ -1,10 +1,12 @@
 """How far a run has come, and its best validations."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from steadytrain.batching.loading import Position
+from steadytrain.batching.loading import Position, RankBatch
 from steadytrain.optim.schedule import ScheduleConfig
 from steadytrain.recipe import Recipe
 from steadytrain.schema import TrainerConfig
@@ -33,6 +35,22 @@ class Progress:
     def best_step(self) -> int | None:
         return next(iter(self.best_steps), None)
 
+    @property
+    def recorded_step(self) -> int:
+        """The last one whose metrics may be in the records."""
+        return self.step - bool(self.unreported)
+
+    @contextmanager
+    def advancing(self, batch: RankBatch) -> Iterator[None]:
+        """Around a step. One that raises has not been taken."""
+        before = self.step, self.position, self.epochs
+        self.step, self.position, self.epochs = self.step + 1, batch.following, batch.epochs
+        try:
+            yield
+        except BaseException:
+            self.step, self.position, self.epochs = before
+            raise
+
     def is_over(self, limits: TrainerConfig) -> bool:
         return self.share_of_first_limit(limits) >= 1
 
@@ -42,7 +60,7 @@ class Progress:
     def share_of_schedule(self, limits: TrainerConfig) -> float:
         return _shares(limits, self.step, self.epochs, self.minutes)[0]
 
-    def next_rate(
+    def next_lr_factor(
         self, limits: TrainerConfig, schedule: ScheduleConfig, epochs_after: float
     ) -> float:
         """As a share of the peak. Taken at the middle of the coming step, so that none is zero."""

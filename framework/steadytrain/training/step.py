@@ -1,28 +1,32 @@
-"""One training step. A bad one never reaches weights, optimizer state, EMA or buffers."""
+"""A recipe's step, handed to the guard."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from steadytrain.batching.dataset import Batch
+from steadytrain.batching.loading import Filler
 from steadytrain.distributed.parallel_model import ParallelModel
-from steadytrain.errors import abridge
-from steadytrain.guard.gradients import GradientPass, Gradients
-from steadytrain.guard.loss_scale import LossScale
-from steadytrain.guard.spikes import SpikeDetector
+from steadytrain.failures import name_lone_sample
+from steadytrain.guard.step import Step
+from steadytrain.guard.step_guard import StepGuard
+from steadytrain.guard.verdict import StepKind, Verdict
 from steadytrain.optim.ema import Ema
 from steadytrain.optim.optimizers import Optimizers
 from steadytrain.recipe import Recipe
+from steadytrain.recipe_loss import RecipeLoss, total_weight
+from steadytrain.schema import Config
+from steadytrain.seeding import dropout_seed
 from steadytrain.stability import shards
-from steadytrain.stability.buffers import BufferSnapshot
-from steadytrain.training.recipe_guards import guarded_losses
 
 
 @dataclass
 class StepResult:
+    """What a hook is told of a step."""
+
     metrics: dict[str, float] = field(default_factory=dict)
     """`loss`, `grad_norm` before clipping, and the recipe's own. Empty if there was no update."""
     fault: str | None = None
@@ -45,126 +49,99 @@ class StepResult:
     def updated(self) -> bool:
         return bool(self.metrics)
 
-
-class Stepper:
-    def __init__(self, recipe: Recipe[Any], placement: ParallelModel) -> None:
-        config, model, self._placement = recipe.config, placement.model, placement
-        self._modules, self._stability = list(model.named_modules()), config.stability
-        self._pass = GradientPass(placement, partial(guarded_losses, recipe), config)
-        self.optimizers = Optimizers(config.optim, model)
-        self.ema = Ema(config.ema, model)
-        self.loss_scale = LossScale(config.trainer.loss_scale, config.trainer.precision == "fp16")
-        self.spikes = SpikeDetector(config.stability)
-        self.is_updating = False
-        """Still true after an exception that left the update half done."""
-
-    def parts(self) -> dict[str, Any]:
-        """Those with state, by their names in a checkpoint."""
-        return {
-            "optimizer": self.optimizers,
-            "optimizer_shared": self.optimizers.shared_state,
-            "ema": self.ema,
-            "loss_scale": self.loss_scale,
-            "spikes": self.spikes,
-        }
-
-    def __call__(self, micro_batches: list[Batch], step: int) -> StepResult:
-        buffers, loss_scale = BufferSnapshot(self._modules), self.loss_scale.state_dict()
-        try:
-            return self._step(micro_batches, step, buffers)
-        except BaseException:  # so that the step before can be saved
-            buffers.restore()
-            self.loss_scale.load_state_dict(loss_scale)
-            raise
-
-    def _step(self, micro_batches: list[Batch], step: int, buffers: BufferSnapshot) -> StepResult:
-        def retry(loss_scale: float) -> Gradients:
-            buffers.restore()
-            return self._pass(micro_batches, step, loss_scale, buffers)
-
-        gradients = self._pass(micro_batches, step, self.loss_scale.value, buffers)
-        gradients, overflows = self._settle_loss_scale(gradients, retry)
-        result = StepResult(
-            fault=self._fault(gradients, micro_batches),
-            suspects=gradients.samples.non_finite,
-            was_finite=gradients.is_finite,
-            zeroed=gradients.samples.zeroed,
-            clamped=gradients.clamped,
-            samples=gradients.samples.counted,
-            overflows=overflows,
+    @classmethod
+    def of(cls, verdict: Verdict) -> "StepResult":
+        metrics = {"loss": verdict.loss, **verdict.metrics, "grad_norm": verdict.grad_norm}
+        has_fault = not (verdict.updated or verdict.kind in (StepKind.SPIKE, StepKind.EMPTY))
+        return cls(
+            metrics if verdict.updated else {},
+            fault=verdict.reason if has_fault else None,
+            was_finite=verdict.kind is not StepKind.NON_FINITE,
+            spike=verdict.reason if verdict.kind is StepKind.SPIKE else None,
+            suspects=verdict.suspects,
+            zeroed=verdict.zeroed,
+            clamped=verdict.clamped,
+            clipped=verdict.clipped,
+            samples=verdict.samples,
+            overflows=verdict.overflows,
         )
-        if result.fault or not gradients.samples.weight:
-            buffers.restore()
-            return result
-        metrics = {**gradients.samples.means(), "grad_norm": gradients.norm}
-        if spike := self.spikes.check(metrics["loss"], gradients.norm):
-            buffers.restore()
-            result.spike, result.suspects = spike, [gradients.samples.worst[1]]
-            return result
 
-        factor, limit = gradients.unscale, self._stability.clip_norm
-        if limit is not None and gradients.norm > limit:
-            factor, result.clipped = factor * limit / gradients.norm, True
-        if factor != 1:
-            torch._foreach_mul_(gradients.tensors, torch.tensor(factor))
-        self.is_updating = True
+
+class WeightUpdate:
+    """The optimizers and the EMA, which the guard steps as one optimizer."""
+
+    def __init__(self, config: Config, model: nn.Module) -> None:
+        self.optimizers, self.ema = Optimizers(config.optim, model), Ema(config.ema, model)
+        self.is_half_done = False
+        """True after an exception during the update."""
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self.optimizers.param_groups
+
+    def step(self) -> None:
+        self.is_half_done = True
         self.optimizers.step()
         self.ema.update()
-        self.loss_scale.count_good_step()
-        self.is_updating = False
-        result.metrics = metrics
-        return result
+        self.is_half_done = False
 
-    def rehearse(self, micro_batches: list[Batch]) -> None:
+
+class RecipeStepper:
+    """It weighs and seeds the micro-batches. The guard does the rest."""
+
+    def __init__(
+        self, recipe: Recipe[Any], model: ParallelModel, incidents: Path | None = None
+    ) -> None:
+        config, self._loss = recipe.config, RecipeLoss(recipe)
+        self._seed, self._module, self._ranks = config.seed, model.module, model.ranks
+        self.update = WeightUpdate(config, model.module)
+        self.guard = StepGuard(
+            model,
+            self.update,
+            config.trainer.precision,
+            config.stability,
+            incidents,
+            loss_scale=config.trainer.loss_scale.model_dump(),
+            doctor=config.doctor.model_dump(),
+        )
+
+    def step(self, micro_batches: list[Batch], number: int, lr_factor: float = 1.0) -> Verdict:
+        self.update.optimizers.scale_learning_rates(lr_factor)
+        step = self._begin(micro_batches, number)
+        try:
+            return self.guard.take(step)
+        except Exception as error:
+            _name_unfinished_sample(error, step)
+            raise
+
+    def dry_run(self, micro_batches: list[Batch]) -> None:
         """Use the memory that a step on these would use, and change nothing."""
-        buffers = BufferSnapshot(self._modules)
-        trained = [p for p in self._placement.model.parameters() if p.requires_grad]
+        trained = [p for p in self._module.parameters() if p.requires_grad]
         # The optimizer makes its state, two tensors a parameter at most, at its first update.
-        copies = 0 if self.optimizers.state_dict() else 2
+        copies = 0 if self.update.optimizers.state_dict() else 2
         _reserved = [torch.empty_like(shards.local(parameter)) for parameter in trained * copies]
-        self._pass(micro_batches, 0, self.loss_scale.value, buffers)
-        buffers.restore()
+        step = self._begin(micro_batches, 0)
+        try:
+            self.guard.dry_run(step)
+        except Exception as error:
+            _name_unfinished_sample(error, step)
+            raise
 
-    def _settle_loss_scale(
-        self, gradients: Gradients, retry: Callable[[float], Gradients]
-    ) -> tuple[Gradients, int]:
-        """Lower the scale only for trouble that a pass at the floor does not have: overflow.
+    def _begin(self, micro_batches: list[Batch], number: int) -> Step:
+        ranks = self._ranks
+        weights = ranks.gather(total_weight(micro_batches) if micro_batches else None)
+        if None in weights:  # nothing was readable
+            micro_batches, weights = [], []
+        factor = ranks.size / (sum(weights) or 1.0)  # the ranks' gradients are averaged
+        factors = [0.0 if isinstance(batch, Filler) else factor for batch in micro_batches]
+        step = self.guard.begin(self._loss, micro_batches, factors)
+        step.number = number
+        step.random_starts += [
+            dropout_seed(self._seed, number, index, ranks.rank) for index in range(len(factors))
+        ]
+        return step
 
-        A clamp turns overflow into finite values, so its infinities are held to the same test.
-        """
-        scale = self.loss_scale
-        is_clean = gradients.is_finite and not gradients.clamped_infinities
-        if is_clean or not gradients.forward_is_finite or scale.value == scale.floor:
-            return gradients, 0
-        at_floor = retry(scale.floor)
-        if not at_floor.is_finite:
-            return at_floor, 0
 
-        def overflowed(attempt: Gradients) -> bool:
-            return not attempt.is_finite or attempt.clamped_infinities > at_floor.clamped_infinities
-
-        if not overflowed(gradients):
-            return retry(scale.value), 0
-        halvings = 0
-        while overflowed(gradients) and scale.value > scale.floor:
-            scale.lower()
-            gradients, halvings = retry(scale.value), halvings + 1
-        return gradients, halvings
-
-    def _fault(self, gradients: Gradients, micro_batches: list[Batch]) -> str | None:
-        culprits = gradients.samples.non_finite
-        if culprits:
-            fault = f"the loss is not finite for {abridge(culprits, 3)}"
-        elif gradients.buffers_spoiled:
-            fault = "a buffer, such as a running statistic, is not finite"
-        elif not gradients.is_finite:
-            fault = "the gradient's norm is not finite"
-        elif self.optimizers.could_overflow():
-            return "the update could overflow the weights; lower optim.lr"
-        else:
-            return None
-        mine = {sample for batch in micro_batches for sample in batch.ids}
-        can_tell = not culprits or not mine.isdisjoint(culprits)
-        found = self._placement.guards.first_producer(not culprits) if can_tell else None
-        producer = next(filter(None, self._placement.ranks.gather(found)), None)
-        return f"{fault}; inf_check: {producer}" if producer else fault
+def _name_unfinished_sample(error: Exception, step: Step) -> None:
+    for batch in step.micro_batches[len(step.losses) :][:1]:
+        name_lone_sample(error, batch, "train")

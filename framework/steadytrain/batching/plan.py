@@ -2,20 +2,28 @@
 
 import logging
 from collections.abc import Mapping
+from typing import Protocol
 
 from steadytrain.batching.dataset import SplitName
 from steadytrain.batching.order import Split
-from steadytrain.schema import Config
 
 log = logging.getLogger(__name__)
 
 
-def log_plan(splits: Mapping[SplitName, Split], config: Config, steps_in_epoch: int) -> None:
+class Limits(Protocol):
+    max_steps: int | None
+    max_epochs: float | None
+    max_minutes: float | None
+
+
+def log_plan(
+    splits: Mapping[SplitName, Split], limits: Limits, warmup_steps: int | None, steps_in_epoch: int
+) -> None:
     log.info("Samples: %s", ", ".join(f"{len(s.indices):,} {name}" for name, s in splits.items()))
     hours = {name: split.dataset.total_hours(split.indices) for name, split in splits.items()}
     if audio := [f"{_figure(h)} hours {name}" for name, h in hours.items() if h is not None]:
         log.info("Audio: %s", ", ".join(audio))
-    limits, epoch = config.trainer, f"An epoch is about {steps_in_epoch:,} steps"
+    epoch = f"An epoch is about {steps_in_epoch:,} steps"
     steps = limits.max_steps or round((limits.max_epochs or 0) * steps_in_epoch)
     if not (limits.max_steps or limits.max_epochs):
         log.info("%s, and the run lasts %g minutes.", epoch, limits.max_minutes)
@@ -26,7 +34,7 @@ def log_plan(splits: Mapping[SplitName, Split], config: Config, steps_in_epoch: 
         log.warning("%s Most of the data is never seen; set trainer.max_epochs to use it.", plan)
     else:
         log.info("%s", plan)
-    if (config.schedule.warmup_steps or 0) > steps:
+    if (warmup_steps or 0) > steps:
         log.warning("The run ends within schedule.warmup_steps, so it never reaches optim.lr.")
 
 

@@ -1,0 +1,28 @@
+"""Keep a CPU run's heap fast and small. None of it can be undone, so only the command does it."""
+
+import ctypes
+import os
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MOST_BYTES_KEPT_FREE = 2**30
+_LARGEST_BLOCK_ON_THE_HEAP = 2**25  # glibc's limit. It stops rising to it once either is set
+
+
+def keep_freed_memory() -> None:
+    """Spares each step its page faults."""
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_TRIM_THRESHOLD, _MOST_BYTES_KEPT_FREE)
+    libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_BLOCK_ON_THE_HEAP)
+
+
+def limit_kernel_caches() -> None:
+    """For data of many shapes, before the first convolution.
+
+    oneDNN builds a kernel for each shape. The turnover of its 1,024 cached ones fragments the heap,
+    which then grows for thousands of steps.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "16")

@@ -1,0 +1,93 @@
+"""A model as the guard sees it, whatever it is wrapped in."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from steadytrain.distributed.ranks import ALONE, Ranks
+from steadytrain.doctor.cures import apply_flags, stabilize
+from steadytrain.stability import shards
+from steadytrain.stability.flags import Stability
+from steadytrain.stability.guards import Guards
+from steadytrain.stability.patching import forward_code
+
+_DIAGNOSIS_SECONDS = 300.0  # half of NCCL's default timeout
+
+
+class WrappedModel:
+    """A user's model, which may be under DDP, `torch.compile` or FSDP2.
+
+    `ParallelModel` is the trainer's, which does its own wrapping.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        """What the loss is given."""
+        self._wrappers: list[nn.Module] = []
+        while isinstance(model, DistributedDataParallel) or "_orig_mod" in model._modules:
+            self._wrappers.append(model)
+            (model,) = model.children()
+        self.module = model
+        """Inside any wrapper."""
+        devices = list(dict.fromkeys(p.device for p in model.parameters() if not p.is_meta))
+        self.device, self.spans_devices = [*devices, torch.device("cpu")][0], len(devices) > 1
+        self.is_sharded = any(map(shards.is_sharded, model.parameters()))
+        self.can_replay = not self.is_sharded
+        """Whether one rank can run the model alone, inside `gathered`."""
+        self._ddp = next(
+            (w for w in self._wrappers if isinstance(w, DistributedDataParallel)), None
+        )
+        self.ranks = ALONE
+        if self._ddp or self.is_sharded:
+            self.ranks = Ranks.of(self._ddp.process_group if self._ddp else None, self.device)
+        self.diagnosis_seconds = _DIAGNOSIS_SECONDS if self.ranks.size > 1 else math.inf
+        """How long the other ranks may be kept waiting."""
+
+    @property
+    def flags(self) -> Guards:
+        """Other code may have replaced those that `apply_flags` made."""
+        return Guards.of(self.module) or self._flags
+
+    def apply_flags(self, stability: Stability | None) -> Stability:
+        self._flags = apply_flags(self.module, stability)
+        return self._flags.stability
+
+    def apply_cure(self, cure: list[str]) -> None:
+        stabilize(self.module, cure, self._flags.stability)
+        self._discard_compiled_code()
+
+    def forward(self, loss: Callable[[], Tensor]) -> Tensor:
+        """Call `loss`, which may use the model in any way."""
+        return loss()
+
+    def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
+        """DDP exchanges gradients once a step. FSDP does so each time, to keep them sharded."""
+        return self._ddp.no_sync() if self._ddp and not is_last else nullcontext()
+
+    @contextmanager
+    def gathered(self) -> Iterator[nn.Module]:
+        """The module for one rank to run alone and eagerly. Its wrappers only pass calls on."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            for attributes in map(vars, self._wrappers):
+                if "forward" in attributes:
+                    stack.callback(attributes.update, forward=attributes["forward"])
+                else:
+                    stack.callback(attributes.pop, "forward")
+                attributes["forward"] = self.module.__call__
+            yield self.module
+
+    def _is_compiled(self) -> bool:
+        modules = self.model.modules()
+        return any("_orig_mod" in m._modules or m._compiled_call_impl for m in modules)
+
+    def _discard_compiled_code(self) -> None:
+        """It does not notice new hooks. `torch.compiler.reset` would discard the host's too."""
+        for module in self.module.modules() if self._is_compiled() else ():
+            for code in forward_code(module):
+                torch._dynamo.reset_code(code)

@@ -1,0 +1,99 @@
+"""The parameters that a guard's optimizers update."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from steadytrain.errors import InputError, abridge
+from steadytrain.stability import shards
+
+log = logging.getLogger(__name__)
+
+_LARGEST_SAFE_WEIGHT = 1e30
+
+
+class Optimizer(Protocol):
+    """What the guard uses of one."""
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]: ...
+
+    def step(self) -> Any: ...
+
+
+class TrainedParameters:
+    """Also those outside the model, such as a loss's temperature, and groups added later."""
+
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        self._model, self._optimizers = model, optimizers
+        self._all: list[Tensor] = []
+        self._listed = 0
+        self._follow_optimizers()
+
+    def clear_gradients(self) -> None:
+        self._follow_optimizers()
+        for parameter in self._all:
+            parameter.grad = None
+
+    def local_gradients(self) -> list[Tensor]:
+        """Dense tensors that share the gradients' memory."""
+        found = []
+        for parameter in self._all:
+            if (gradient := parameter.grad) is None:
+                continue
+            if gradient.is_sparse:
+                parameter.grad = gradient.coalesce()
+                gradient = parameter.grad.values()
+            found.append(gradient if type(gradient) is Tensor else shards.local(gradient))
+        return found
+
+    def update_is_safe(self) -> bool:
+        """Whether the next update stays in fp32's range. At usual rates this reads no tensor."""
+        rate = max(
+            float(group.get("lr") or 0) * max(1, group.get("weight_decay") or 0)
+            for group in self._groups()
+        )
+        if rate <= 1:
+            return True
+        trained = (p for p in self._all if p.requires_grad and p.numel())
+        largest = max(float(shards.whole(p.detach()).abs().max()) for p in trained)
+        return (largest + 1) * rate < _LARGEST_SAFE_WEIGHT
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    def _follow_optimizers(self) -> None:
+        groups = self._groups()
+        if (listed := sum(len(group["params"]) for group in groups)) == self._listed:
+            return
+        names: dict[Tensor, str] = {p: name for name, p in self._model.named_parameters()}
+        given = dict.fromkeys(p for group in groups for p in group["params"])
+        # In the model's order, so that the rounding of the norm does not depend on the groups.
+        self._all = [*(p for p in names if p in given), *(p for p in given if p not in names)]
+        if names.keys().isdisjoint(given):
+            raise InputError(
+                "The optimizer holds none of the model's parameters. Build it from "
+                "model.parameters(), after anything that replaces them."
+            )
+        self._check_dtypes(names)
+        self._listed = listed
+
+    def _check_dtypes(self, names: dict[Tensor, str]) -> None:
+        def stored_in(dtype: torch.dtype) -> str:
+            found = (p for p in self._all if p.requires_grad and p.dtype == dtype)
+            return abridge((names.get(p, "a parameter outside the model") for p in found), 3)
+
+        fix = "Keep trainable weights in fp32 (p.data = p.data.float()); frozen ones may stay."
+        if in_fp16 := stored_in(torch.float16):
+            raise InputError(
+                f"These trainable weights are in fp16, where Adam's epsilon is zero and an update "
+                f"from finite gradients can be NaN: {in_fp16}. {fix}"
+            )
+        if in_bf16 := stored_in(torch.bfloat16):
+            log.warning(
+                "These trainable weights are in bf16, where small updates round away: %s. %s",
+                *(in_bf16, fix),
+            )

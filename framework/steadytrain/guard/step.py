@@ -1,0 +1,77 @@
+"""A step, with all that is needed to take it again, and what the guard asks of its loss."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from steadytrain.doctor.case import Case
+from steadytrain.guard.tally import LossTally
+from steadytrain.seeding import RandomStart, RandomState, start_from
+from steadytrain.stability.buffers import BufferSnapshot
+from steadytrain.stability.precision import Precision
+
+
+class BatchLoss(NamedTuple):
+    """What is kept of a micro-batch's forward pass."""
+
+    values: Tensor
+    """Detached, and on the device until the whole step's are read."""
+    metric_names: tuple[str, ...] = ()
+
+
+@dataclass
+class Step:
+    number: int
+    loss: "StepLoss"
+    micro_batches: list[Any]
+    buffers: BufferSnapshot
+    """As they were before the step."""
+    factors: list[float] | None = None
+    """What each micro-batch's loss is multiplied by. None: their mean is taken."""
+    random_starts: list[RandomStart] = field(default_factory=list)
+    """For each micro-batch, its seed or the random state that its first forward pass met."""
+    loss_scale: float = 1.0
+    """That of the latest pass."""
+    losses: list[BatchLoss] = field(default_factory=list)
+    """Of the micro-batches that the latest pass has finished."""
+    zeroed_before: int = 0
+    """What `Guards.zeroed_samples` was before the latest pass."""
+
+    def factor(self, number: int) -> float:
+        return 1 / len(self.micro_batches) if self.factors is None else self.factors[number]
+
+    def start_micro_batch(self, number: int, device: torch.device) -> None:
+        """Just before its forward pass, so that each pass draws the same random numbers."""
+        if number < len(self.random_starts):
+            start_from(self.random_starts[number], device)
+        else:
+            self.random_starts.append(RandomState.now(device))
+
+
+class StepLoss(ABC):
+    """A plain loop has a `ScalarLoss`. The trainer has a `RecipeLoss`, which knows the samples."""
+
+    @abstractmethod
+    def forward(self, model: nn.Module, batch: Any) -> tuple[Tensor, BatchLoss]:
+        """The number to differentiate, and what to keep."""
+
+    @abstractmethod
+    def tally(self, step: Step, values: list[np.ndarray], zeroed_rows: int) -> LossTally:
+        """From each `BatchLoss.values`, and the count of CTC rows that the flags have zeroed."""
+
+    @abstractmethod
+    def case(self, step: Step, model: nn.Module, precision: Precision) -> Case:
+        """The step for the doctor to replay on `model`, which has no wrapper."""
+
+    @abstractmethod
+    def size_in_bytes(self, step: Step, model: nn.Module) -> int:
+        """Of what `save` would write."""
+
+    @abstractmethod
+    def save(self, step: Step, model: nn.Module, folder: Path) -> None:
+        """Into an incident's folder."""

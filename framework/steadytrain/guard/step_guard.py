@@ -1,0 +1,242 @@
+"""The guard: forward, backward, verdict and update."""
+
+import copy
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from steadytrain.config.validation import validate
+from steadytrain.distributed.wrapped_model import WrappedModel
+from steadytrain.doctor.config import DoctorConfig
+from steadytrain.errors import InputError
+from steadytrain.guard import arguments
+from steadytrain.guard.counters import StepCounters
+from steadytrain.guard.gradients import GradientPass, Gradients
+from steadytrain.guard.incidents import IncidentHandler
+from steadytrain.guard.loss_scale import LossScale, LossScaleConfig
+from steadytrain.guard.parameters import Optimizer, TrainedParameters
+from steadytrain.guard.policy import Policy
+from steadytrain.guard.scalar_loss import BatchCopier, LossFunction, ScalarLoss
+from steadytrain.guard.step import Step, StepLoss
+from steadytrain.guard.verdict import Action, StepKind, Verdict
+from steadytrain.paths import local_path
+from steadytrain.stability.buffers import BufferSnapshot
+from steadytrain.stability.flags import Stability
+from steadytrain.stability.precision import Precision
+
+FORMAT_VERSION = 1
+
+
+class StepGuard:
+    """Takes training steps, so that a bad one never reaches weights, buffers or optimizer state.
+
+    `model` may be under DDP or compiled, and `optimizer` may be a list. The guard runs autocast at
+    `precision`, scales an fp16 loss, applies the flags of `stability` to the model, and clips as
+    they say. Each kind of bad step is diagnosed, and stored under `incidents` if that is given.
+    `loss_scale` and `doctor` take the config keys of `trainer.loss_scale` and `doctor`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | WrappedModel,
+        optimizer: Optimizer | Sequence[Optimizer],
+        precision: Precision = "fp32",
+        stability: Stability | None = None,
+        incidents: Path | str | None = None,
+        *,
+        loss_scale: Mapping[str, Any] | None = None,
+        doctor: Mapping[str, Any] | None = None,
+    ) -> None:
+        arguments.check(model, precision, stability)
+        scaling = validate(LossScaleConfig, loss_scale or {}, "loss_scale")
+        budgets = validate(DoctorConfig, doctor or {}, "doctor")
+        folder = None if incidents is None else local_path(incidents).absolute()
+        self._optimizers = arguments.optimizers(optimizer)
+        self._model = model if isinstance(model, WrappedModel) else WrappedModel(model)
+        self._parameters = TrainedParameters(self._model.module, self._optimizers)
+        self.stability = self._model.apply_flags(stability)
+        self.policy = Policy(self.stability)
+        self.counters = StepCounters(self.stability, logs=self._model.ranks.is_main)
+        self._incidents = IncidentHandler(self._model, precision, self.stability, budgets, folder)
+        self._loss_scale = LossScale(scaling, enabled=precision == "fp16")
+        self._pass = GradientPass(self._model, self._parameters, precision)
+        self._modules, self._copier = list(self._model.module.named_modules()), BatchCopier()
+        self._steps = 0
+
+    def step(self, loss_fn: LossFunction, batch: Any) -> Verdict:
+        """Take one step on `loss_fn(model, batch)`, which returns the batch's mean loss.
+
+        It may be called more than once. Raises `TrainingError` when `stability` says to stop.
+        """
+        return self.accumulate(loss_fn, [batch])
+
+    def accumulate(
+        self,
+        loss_fn: LossFunction,
+        micro_batches: Iterable[Any],
+        weights: Iterable[float] | None = None,
+    ) -> Verdict:
+        """Take one step on the mean loss of several micro-batches: gradient accumulation.
+
+        `weights`, such as each one's count of samples or tokens, make it a weighted mean.
+        """
+        batches = arguments.micro_batches(micro_batches)
+        factors = None if weights is None else arguments.shares(weights, len(batches))
+        verdict = self.take(self.begin(self.scalar_loss(loss_fn), batches, factors))
+        if verdict.action is Action.STOP:
+            advice = f" Stability(heal=True) would apply the cure: {shlex.join(verdict.cure)}"
+            raise verdict.error(advice if verdict.cure else "")
+        return verdict
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """The totals of skipped steps, spikes, clipped steps and so on."""
+        return dict(self.counters.counts)
+
+    @property
+    def loss_scale(self) -> float:
+        return self._loss_scale.value
+
+    @property
+    def cures(self) -> list[dict[str, Any]]:
+        """The `step` and the `cure` of each healing."""
+        return list(self._incidents.healed)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain JSON values: the loss scale, recent losses, counts, and the cures applied."""
+        state = {
+            "format_version": FORMAT_VERSION,
+            "steps": self._steps,
+            "loss_scale": self._loss_scale.state_dict(),
+            "policy": self.policy.state_dict(),
+            "counts": self.counters.counts,
+            "healed": self._incidents.healed,
+        }
+        return copy.deepcopy(state)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """This applies the stored cures to the model again."""
+        if (version := state.get("format_version")) != FORMAT_VERSION:
+            raise InputError(
+                f"This state has format version {version}, and StepGuard reads version "
+                f"{FORMAT_VERSION}. Give it what guard.state_dict() returned, or upgrade."
+            )
+        state = copy.deepcopy(state)
+        self._steps = state["steps"]
+        self._loss_scale.load_state_dict(state["loss_scale"])
+        self.policy.load_state_dict(state["policy"])
+        self.counters.counts |= state["counts"]
+        self._incidents.restore_cures(state["healed"])
+
+    # The rest is for the trainer, and for loops that run backward and the update themselves.
+
+    def scalar_loss(self, loss_fn: LossFunction) -> ScalarLoss:
+        return ScalarLoss(loss_fn, self._model, self.stability, self._copier)
+
+    def begin(
+        self,
+        loss: StepLoss,
+        micro_batches: list[Any],
+        factors: list[float] | None = None,
+        loss_scale: float | None = None,
+    ) -> Step:
+        """Before the first forward pass. A loop that has its own scaler gives its `loss_scale`."""
+        if loss_scale is not None:
+            self._loss_scale.value = loss_scale
+        step = Step(self._steps + 1, loss, micro_batches, BufferSnapshot(self._modules), factors)
+        self._pass.prepare(step, self._loss_scale.value)
+        return step
+
+    def take(self, step: Step) -> Verdict:
+        """The whole step. If it raises before the update, the step has not been taken."""
+        loss_scale = self._loss_scale.state_dict()
+        try:
+            self._pass.run(step)
+            verdict = self.check(step)
+        except BaseException:
+            step.buffers.restore()
+            self._loss_scale.load_state_dict(loss_scale)
+            raise
+        if verdict.updated:
+            for optimizer in self._optimizers:
+                optimizer.step()
+        return verdict
+
+    def check(self, step: Step) -> Verdict:
+        """After backward. If the verdict is to update, the gradients are unscaled and clipped."""
+        gradients, overflows = self._without_overflow(step, self._pass.measure(step))
+        fault, report, healed = self._pass.describe_fault(gradients, step), None, []
+        if fault:
+            report = self._incidents.diagnose(step)
+        if report and self.policy.heals(report.cure):
+            healed = report.cure
+            self._incidents.heal(step.number, healed)
+            gradients = self._pass.again(step, self._loss_scale.value)
+            gradients, overflows = self._without_overflow(step, gradients)
+            fault = self._pass.describe_fault(gradients, step)
+        verdict = self.policy.decide(
+            step.number,
+            gradients.loss,
+            gradients.norm,
+            fault=fault,
+            update_is_safe=self._parameters.update_is_safe(),
+            has_cure=bool(report and report.cure and not healed),
+        )
+        if verdict.updated:
+            verdict.clipped = gradients.unscale_and_clip(self.stability.clip_norm)
+            self._loss_scale.count_good_step()
+        else:
+            step.buffers.restore()
+        verdict.report, verdict.healed, verdict.overflows = report, healed, overflows
+        _name_samples(verdict, gradients)
+        self.counters.count(verdict)
+        self._steps = step.number
+        return verdict
+
+    def dry_run(self, step: Step) -> None:
+        """Forward and backward, for the memory that they use. Only the gradients change."""
+        self._pass.run(step)
+        step.buffers.restore()
+
+    def note_rollback(self, earlier: Mapping[str, Any]) -> None:
+        """`earlier` is the checkpoint's `state_dict`. Counts and cures are not undone."""
+        self._steps = earlier["steps"]
+        self._loss_scale.load_state_dict(earlier["loss_scale"])
+        self.policy.note_rollback(earlier["policy"])
+
+    def _without_overflow(self, step: Step, gradients: Gradients) -> tuple[Gradients, int]:
+        """Halve the loss scale until the gradients fit fp16, and count the halvings.
+
+        Only trouble that a pass at the lowest scale does not have is overflow. A clamp turns
+        overflow into finite values, so the infinities that it met are held to the same test.
+        """
+        scale = self._loss_scale
+        is_clean = gradients.is_finite and not gradients.clamped_infinities
+        if is_clean or not gradients.forward_is_finite or scale.value <= scale.floor:
+            return gradients, 0
+        at_floor = self._pass.again(step, scale.floor)
+        if not at_floor.is_finite:
+            step.loss_scale = scale.value  # the doctor starts from the step as it first ran
+            return at_floor, 0
+
+        def overflowed(attempt: Gradients) -> bool:
+            return not attempt.is_finite or attempt.clamped_infinities > at_floor.clamped_infinities
+
+        if not overflowed(gradients):
+            return self._pass.again(step, scale.value), 0
+        halvings = 0
+        while overflowed(gradients) and scale.value > scale.floor:
+            scale.lower()
+            gradients, halvings = self._pass.again(step, scale.value), halvings + 1
+        return gradients, halvings
+
+
+def _name_samples(verdict: Verdict, gradients: Gradients) -> None:
+    samples = gradients.samples
+    verdict.samples, verdict.zeroed = samples.counted, samples.zeroed
+    verdict.suspects = [samples.worst[1]] if verdict.kind is StepKind.SPIKE else samples.non_finite
+    verdict.metrics = {name: value for name, value in samples.means().items() if name != "loss"}
+    verdict.clamped = gradients.clamped_by_module()

@@ -1,0 +1,94 @@
+"""What the guard found in a step, and what it did about it."""
+
+import math
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from steadytrain.doctor.report import Report
+from steadytrain.errors import TrainingError
+
+
+class StepKind(StrEnum):
+    """What the step was like."""
+
+    HEALTHY = "healthy"
+    NON_FINITE = "non_finite"
+    """The loss, a gradient or a buffer is NaN or infinite."""
+    UNSAFE_UPDATE = "unsafe_update"
+    """At this learning rate, the update could overflow the weights."""
+    SPIKE = "spike"
+    """The loss or the gradient norm is finite, and far above its recent range."""
+    DIVERGED = "diverged"
+    """The median of the recent losses has risen far above its best."""
+    EMPTY = "empty"
+    """No sample counted towards the loss."""
+
+
+class Action(StrEnum):
+    """What follows from the step. Only `UPDATE` changes weights, buffers or optimizer state."""
+
+    UPDATE = "update"
+    SKIP = "skip"
+    ROLL_BACK = "roll_back"
+    """Go back to a checkpoint. Only steadytrain's own trainer is told to."""
+    STOP = "stop"
+
+
+@dataclass
+class Verdict:
+    """It is the same on every rank."""
+
+    step: int
+    """Counted from 1, skipped steps included."""
+    kind: StepKind
+    action: Action
+    loss: float = math.nan
+    """The mean over micro-batches and ranks. NaN if any loss was not finite."""
+    grad_norm: float = math.nan
+    """Unscaled, and before clipping."""
+    reason: str = ""
+    """What was wrong, unless the step was healthy."""
+    report: Report | None = None
+    """The doctor's diagnosis of a step that was not finite, also if it was then healed."""
+    healed: list[str] = field(default_factory=list)
+    """The cure that was applied before the step was taken again."""
+    clipped: bool = False
+    overflows: int = 0
+    """How often the loss scale was halved and the step taken again."""
+    clamped: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """By module: the gradient values that were clamped, and the infinite ones among them."""
+    samples: int = 0
+    """How many samples counted. With a scalar loss, each micro-batch is one."""
+    suspects: list[str] = field(default_factory=list)
+    """The samples whose loss was not finite or, in a spike, the one with the largest."""
+    zeroed: list[str] = field(default_factory=list)
+    """The samples that `zero_infinity` removed from the loss."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The means of a recipe's own metrics."""
+    rollback_to: int | None = None
+    limit: str = ""
+    """With `Action.STOP`, the setting that calls for it."""
+
+    @property
+    def updated(self) -> bool:
+        return self.action is Action.UPDATE
+
+    @property
+    def skipped(self) -> bool:
+        """A step at which divergence ends in a rollback or a stop is not itself at fault."""
+        return not self.updated and self.kind is not StepKind.DIVERGED
+
+    @property
+    def cure(self) -> list[str]:
+        """Proven, and not yet applied."""
+        return self.report.cure if self.report and not self.healed else []
+
+    def error(self, advice: str = "") -> TrainingError:
+        """For `Action.STOP`."""
+        if self.kind is StepKind.DIVERGED:
+            advice = " Lower optim.lr, and raise that limit to roll back once more."
+        error = TrainingError(
+            f"Stopped at step {self.step} ({self.limit}), because {self.reason}.{advice}"
+        )
+        error.cure = self.cure
+        return error

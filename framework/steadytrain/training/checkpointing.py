@@ -1,0 +1,146 @@
+"""When a run saves, what it keeps, and how it returns to a checkpoint."""
+
+import logging
+from typing import Any
+
+from steadytrain.config.changes import changes
+from steadytrain.distributed.ranks import is_on_all_ranks
+from steadytrain.recipe import Recipe
+from steadytrain.stability import shards
+from steadytrain.storage import Weights, split_state
+from steadytrain.store.run_folder import RunFolder
+from steadytrain.store.training_state import TrainingState
+from steadytrain.training.evaluation import Evaluator
+from steadytrain.training.hooks import Hooks
+from steadytrain.training.progress import Progress
+from steadytrain.training.step import RecipeStepper
+
+log = logging.getLogger(__name__)
+
+_PICK_HELD_OUT = ("data.train", "data.root", "data.valid_share", "data.split_seed", "data.hold_out")
+# What has happened is not undone with the weights. The guard restores part of its own state.
+_SURVIVES_ROLLBACK = ("guard", "recorder", "unreadable")
+
+
+class Checkpointer:
+    """Every rank calls it, and the main one writes."""
+
+    def __init__(
+        self,
+        recipe: Recipe[Any],
+        folder: RunFolder,
+        state: TrainingState,
+        progress: Progress,
+        stepper: RecipeStepper,
+        evaluator: Evaluator,
+        hooks: Hooks,
+    ) -> None:
+        self._recipe, self._config = recipe, recipe.config
+        self._folder, self._checkpoints = folder, folder.checkpoints
+        self._state, self._ranks, self._progress = state, state.ranks, progress
+        self._evaluator, self._hooks = evaluator, hooks
+        self._update, self._policy = stepper.update, stepper.guard.policy
+        state.track("optimizer", self._update.optimizers)
+        state.track("optimizer_shared", self._update.optimizers.shared_state)
+        state.track("ema", self._update.ema)
+        self._guard = state.track("guard", stepper.guard)
+        self._policy.allow_rollbacks(state)
+        split_state(state.state_dict())  # what cannot be stored should fail now
+        self.averaged_steps: list[int] = []
+
+    def plan_checkpoint(self) -> bool:
+        """Whether this step is due for one. Only those can become the target of a rollback."""
+        step = self._progress.step
+        is_due = (
+            step % self._config.checkpoint.every_steps == 0 or step in self._progress.best_steps
+        )
+        if is_due:
+            self._policy.note_checkpoint(step)
+        return is_due
+
+    def save(self, prune: bool) -> None:
+        progress = self._progress
+        self._state.save(progress.step, self._weights())
+        if not self._ranks.is_main:
+            return
+        self._checkpoints.link(progress.best_step)
+        if prune:
+            good_step = self._policy.good_step
+            protected = [*progress.best_steps, good_step]
+            protected += self._checkpoints.best_steps_at(good_step)
+            self._checkpoints.prune(self._config.checkpoint.keep, protected)
+        if self._guard.cures:  # no sooner, or a resumed run would have a cure too early
+            self._folder.write_config(self._config)
+
+    def save_after(self, error: BaseException) -> None:
+        """The last good step, if it can be had."""
+        step, saved_step = self._progress.step, self._state.saved_step or 0
+        if step == saved_step and not self._update.is_half_done:
+            return
+        trained = [p.detach() for group in self._update.param_groups for p in group["params"]]
+        if any(map(shards.is_sharded, trained)):
+            if not is_on_all_ranks(error):
+                log.warning("Step %d cannot be saved, because other ranks hold parts of it.", step)
+                return
+        elif not self._ranks.is_main:
+            return
+        self._hooks.drop_unstorable()
+        if self._update.is_half_done or not all(shards.whole(p).isfinite().all() for p in trained):
+            self._state.save(step, self._weights(), is_damaged=True)
+            log.warning(
+                "The weights are half updated or not finite, so they are saved as "
+                "checkpoints/damaged-step-%08d. Resuming goes on after step %d.",
+                *(step, saved_step),
+            )
+        else:
+            self.save(prune=False)
+            log.info("Saved step %d.", step)
+
+    def save_final_weights(self) -> None:
+        weights = self._weights()
+        if self._ranks.is_main:
+            weights.save(self._folder.path)
+            self._checkpoints.link(self._progress.best_step)
+
+    def roll_back(self, step: int) -> None:
+        """The data and the clock go on from where they are."""
+        progress = self._progress
+        spent = progress.position, progress.epochs, progress.minutes
+        self._guard.note_rollback(self._state.rewind(step, _SURVIVES_ROLLBACK)["guard"])
+        progress.position, progress.epochs, progress.minutes = spent
+        self.review_best()
+
+    def review_best(self) -> None:
+        """After a resume or a rollback. Scores compete only if they measure the same thing."""
+        progress, fingerprint = self._progress, self._evaluator.splits["valid"].fingerprint
+        if self._ranks.is_main:
+            progress.best = [e for e in progress.best if self._checkpoints.path(e[1]).is_dir()]
+            if progress.best and (reason := self._why_scores_differ(fingerprint)):
+                log.warning("Earlier scores no longer compete for best, because %s.", reason)
+                progress.best = []
+            progress.best_data = fingerprint
+        progress.best = self._ranks.share(progress.best)
+
+    def average_best(self) -> None:
+        """If the config asks for it, the final weights become the mean of the best checkpoints."""
+        count = self._config.checkpoint.average_best or 0
+        best = sorted(self._progress.best_steps[:count]) if self._ranks.is_main else []
+        if steps := self._ranks.share([s for s in best if self._checkpoints.is_intact(s)]):
+            log.info("Averaging the checkpoints of steps %s", ", ".join(map(str, steps)))
+            if len(steps) < count:
+                log.warning("Those are fewer than %d. Lower trainer.validate_every.", count)
+            self._evaluator.use_weights(self._checkpoints.average(steps))
+            self.averaged_steps = steps
+
+    def _why_scores_differ(self, fingerprint: str) -> str:
+        config, progress = self._config, self._progress
+        keys, reason = list(config.changes_scores), ""
+        if not (progress.best_data and fingerprint):
+            keys += ["data.valid", *(() if config.data.valid else _PICK_HELD_OUT)]
+        elif progress.best_data != fingerprint:
+            reason = "the validation data has changed"
+        return changes(self._checkpoints.config(progress.step), config, keys) or reason
+
+    def _weights(self) -> Weights:
+        tensors = self._evaluator.inference_weights()
+        return Weights(tensors, self._config.to_values(), self._recipe.assets)

@@ -1,0 +1,306 @@
+"""The training loop. Every rank runs it, and all take the same branches."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from steadytrain.batching.loading import Loader, RankBatch
+from steadytrain.batching.plan import log_plan
+from steadytrain.batching.splits import load_splits
+from steadytrain.batching.unreadable import UnreadableSamples
+from steadytrain.distributed.cpu_tuning import limit_kernel_caches
+from steadytrain.distributed.device import pick_device
+from steadytrain.distributed.parallel_model import ParallelModel
+from steadytrain.distributed.ranks import Ranks
+from steadytrain.errors import SteadytrainError, TrainingError, describe
+from steadytrain.failures import explained, free_memory_of
+from steadytrain.guard.verdict import Action, Verdict
+from steadytrain.metrics.files import finite
+from steadytrain.metrics.recorder import Recorder
+from steadytrain.metrics.throughput import Throughput
+from steadytrain.nn.linear import convolve_where_faster
+from steadytrain.recipe import Recipe
+from steadytrain.seeding import order_rng, seed_torch
+from steadytrain.signals import Stopped, StopSignals
+from steadytrain.stability.weight_dtypes import describe_weights, widen_trainable
+from steadytrain.storage import plain_assets
+from steadytrain.store.run_folder import RunFolder
+from steadytrain.store.training_state import TrainingState
+from steadytrain.store.warm_start import warm_start
+from steadytrain.training.checkpointing import Checkpointer
+from steadytrain.training.evaluation import Evaluator
+from steadytrain.training.hooks import Hooks
+from steadytrain.training.progress import Progress
+from steadytrain.training.step import RecipeStepper, StepResult
+
+log = logging.getLogger(__name__)
+
+
+class TrainingLoop:
+    """Building it reads the data and the newest checkpoint, and checks all that can be checked."""
+
+    def __init__(
+        self, recipe: Recipe[Any], folder: RunFolder, ranks: Ranks, owns_process: bool = False
+    ) -> None:
+        """Only one that `owns_process` may tune it in ways that cannot be undone."""
+        self.config = config = recipe.config
+        self.recipe, self._folder, self._ranks = recipe, folder, ranks
+        self._limits, self._device = config.trainer, pick_device(config.trainer)
+        self._state = state = TrainingState(folder.checkpoints, ranks)
+        self._progress = state.track("progress", Progress())
+        self._hooks = state.track("hooks", Hooks(config.hooks))
+        recipe.assets = state.assets or recipe.assets
+        self.splits = load_splits(recipe, ["train", "valid", "test"])
+        self.has_varying_shapes = self.splits["train"].dataset.sizes is not None
+        if owns_process and self.has_varying_shapes:
+            limit_kernel_caches()
+        self.model = self._build_model()
+        self.warm_starts = [] if self.step else warm_start(recipe, self.model)
+        for dataset in {id(s.dataset): s.dataset for s in self.splits.values()}.values():
+            dataset.prepare(self._device)
+        self._hooks.on_start(self)
+        if widened := widen_trainable(self.model):  # after the hooks, which may freeze or thaw
+            log.info("Widened %s trainable parameters to fp32", f"{widened:,}")
+
+        parallel = ParallelModel(self.model, self._limits, config.stability, self._device, ranks)
+        self._stepper = stepper = RecipeStepper(recipe, parallel, folder.incidents)
+        self._counters = stepper.guard.counters
+        self.recorder = state.track(
+            "recorder", Recorder(folder, self._limits.max_steps, ranks.is_main)
+        )
+        unreadable = UnreadableSamples(self.splits["train"], config.data.max_unreadable)
+        self._unreadable = state.track("unreadable", unreadable)
+        accumulate, workers = self._limits.accumulate, config.data.workers
+        self._loader = Loader(
+            config.seed, accumulate, workers, self._device, ranks.rank, ranks.size
+        )
+        average = stepper.update.ema.average
+        self._evaluator = Evaluator(recipe, parallel, average, self._loader, self.splits, folder)
+        self._checkpointer = Checkpointer(
+            recipe, folder, state, self._progress, stepper, self._evaluator, self._hooks
+        )
+        self._throughput = Throughput()
+        recipe.assets |= plain_assets(recipe.assets)
+        self._checkpointer.review_best()
+        self._announce(parallel)
+
+    @property
+    def step(self) -> int:
+        return self._progress.step
+
+    @property
+    def run_dir(self) -> Path:
+        return self._folder.path
+
+    @property
+    def rank(self) -> int:
+        return self._ranks.rank
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return dict(self._counters.counts)
+
+    def run(self, signals: StopSignals) -> dict[str, Any]:
+        """Returns what summary.json holds."""
+        progress = self._progress
+        try:
+            self._dry_run()
+            batches = self._loader.for_training(self.splits["train"], progress.position)
+            recording = self.recorder.recording(progress.recorded_step, self._share_done())
+            with recording, closing(batches):
+                self._train(batches, signals)
+            return self._finish()
+        except Stopped as signal:
+            if self.step:
+                self._save(prune=True)
+            opening = "Saved" if self.step else "At"
+            log.info("%s step %d, and stopped on %s.", opening, self.step, signal)
+            return self._write_summary("interrupted")
+        except (Exception, SystemExit) as error:
+            self._fail(error)
+            raise
+
+    def _train(self, batches: Iterator[RankBatch], signals: StopSignals) -> None:
+        progress, limits, ranks = self._progress, self._limits, self._ranks
+        started = time.monotonic() - 60 * progress.minutes
+        if progress.unreported:  # the last launch ended in this step's validation
+            self._report_and_save()
+        while not progress.is_over(limits):
+            with self._throughput.timing("waiting"), ranks.together():
+                batch = next(batches)
+            lr_factor = progress.next_lr_factor(limits, self.config.schedule, batch.epochs)
+            self._evaluator.forget_scores()
+            with self._throughput.timing("stepping"), progress.advancing(batch):
+                verdict = self._stepper.step(batch.micro_batches, self.step, lr_factor)
+            self._throughput.add(verdict.samples)
+
+            mine = [(time.monotonic() - started) / 60, signals.received, batch.unreadable]
+            clocks, received, unreadable = zip(*ranks.gather(mine), strict=True)
+            progress.minutes, signal = clocks[0], next(filter(None, received), None)
+            result = StepResult.of(verdict)
+            self.recorder.note_step(verdict, result.metrics)
+            with ranks.together():
+                self._hooks.on_step(self, result)
+                self.recorder.show_progress(
+                    self.step, self._share_done(), result.metrics.get("loss")
+                )
+
+            if verdict.action is Action.ROLL_BACK:
+                self._roll_back(verdict)
+                continue
+            stops = verdict.action is Action.STOP
+            failure = verdict.error() if stops else self._note_unreadable(unreadable)
+            progress.unreported = self._row(batch, verdict, lr_factor)
+            self._report_and_save(failure)
+            if failure:
+                raise failure
+            if signal and not progress.is_over(limits):
+                raise Stopped(signal)
+
+    def _row(self, batch: RankBatch, verdict: Verdict, lr_factor: float) -> dict[str, Any] | None:
+        """The training metrics and whether to validate, if this step is one to report."""
+        limits, progress, stops = self._limits, self._progress, verdict.action is Action.STOP
+        # A stop that is not the schedule's end writes no record, so that resuming leaves no trace.
+        is_last = progress.share_of_schedule(limits) >= 1
+        validates = not stops and (is_last or self.step % limits.validate_every == 0)
+        if not (stops or validates or self.step % limits.log_every == 0):
+            return None
+        training = self.recorder.take_means() | self.counts
+        training |= {"lr": lr_factor * self.config.optim.lr, "epoch": progress.position.epoch}
+        if limits.precision == "fp16":
+            training["loss_scale"] = self._stepper.guard.loss_scale
+        metrics = {f"train/{name}": value for name, value in training.items()}
+        metrics |= {"time/minutes": progress.minutes, **self._throughput.take_metrics()}
+        if verdict.updated:
+            metrics |= self._evaluator.headroom(batch.micro_batches[0], self.step, is_last)
+        return {"metrics": metrics, "validates": validates}
+
+    def _report_and_save(self, failure: SteadytrainError | None = None) -> None:
+        """Whichever of these is due."""
+        progress = self._progress
+        if row := progress.unreported:
+            metrics, preview = dict(row["metrics"]), None
+            if row["validates"]:
+                metrics |= self._evaluator.score("valid", self.step)
+                progress.note_validation(metrics, self.recipe)
+                preview = self._evaluator.preview
+            with self._ranks.together():
+                self._hooks.on_metrics(self, metrics)
+                self.recorder.write_metrics(self.step, metrics, preview)
+            progress.unreported = None
+        if self._checkpointer.plan_checkpoint() or failure or progress.is_over(self._limits):
+            self._save(prune=not failure)
+
+    def _roll_back(self, verdict: Verdict) -> None:
+        assert verdict.rollback_to is not None
+        reason = verdict.reason
+        if verdict.skipped:
+            reason = f"{self.config.stability.max_bad_steps} steps in a row were bad"
+        self._checkpointer.roll_back(verdict.rollback_to)
+        self._counters.count_rollback(verdict.step, self.step, reason)
+        self.recorder.note_rollback(verdict.step, self.step, reason, self._progress.recorded_step)
+        self._report_and_save()
+
+    def _note_unreadable(self, by_rank: tuple[list[str], ...]) -> SteadytrainError | None:
+        """The reason to stop, if too many samples have turned out unreadable."""
+        for problem in self._unreadable.add(by_rank):
+            self.recorder.event(self.step, "unreadable", reason=problem)
+            self._counters.count_unreadable(self.step, problem)
+        return self._unreadable.take_error()
+
+    def _finish(self) -> dict[str, Any]:
+        if self.counts["skipped_steps"] >= self.step and not self.counts["rollbacks"]:
+            raise _no_model(
+                f"All {self.step} steps were skipped, so nothing was learnt. "
+                f"{self._folder.events} gives the reason for each."
+            )
+        self._checkpointer.average_best()
+        metrics = self._evaluator.latest("valid", self.step)
+        if "valid/loss" not in metrics and "valid/non_finite_samples" in metrics:
+            raise _no_model(
+                "No validation loss is finite. If 'steadytrain check' finds the data sound, the "
+                "run diverged: start a new one with a lower optim.lr."
+            )
+        if "test" in self.splits:
+            self._evaluator.score("test", self.step)
+        self._checkpointer.save_final_weights()
+        self._hooks.on_end(self)
+        return self._write_summary("finished")
+
+    def _fail(self, error: BaseException) -> None:
+        """It raises nothing more, so that the user sees `error`."""
+        free_memory_of(error, self.model)
+        try:
+            self.recorder.sync()
+            self._checkpointer.save_after(error)
+        except Exception as failure:
+            log.warning("Step %d could not be saved: %s", self.step, describe(failure))
+        try:
+            self._write_summary("failed", describe(explained(error, self.config) or error))
+        except OSError as failure:
+            log.warning("%s could not be written: %s", self._folder.summary, failure.strerror)
+
+    def _save(self, prune: bool) -> None:
+        self.recorder.sync()
+        self._checkpointer.save(prune)
+
+    def _write_summary(self, status: str, error: str | None = None) -> dict[str, Any]:
+        self._counters.log_totals(self.step)
+        progress, preview = self._progress, self._evaluator.preview
+        scores = list(self._evaluator.scores.values()) if status == "finished" else []
+        summary = {
+            "status": status,
+            "step": self.step,
+            "minutes": progress.minutes,
+            "epochs": progress.epochs,
+            "metrics": finite({key: value for s in scores for key, value in s.metrics.items()}),
+            **self.counts,
+            "healed": self._stepper.guard.cures,
+            "best_step": progress.best_step,
+            "averaged_steps": self._checkpointer.averaged_steps,
+            "examples": scores[-1].examples if scores else [],
+            "preview": preview and preview.relative_to(self.run_dir).as_posix(),
+        } | ({"error": error} if error else {})
+        if self._ranks.is_main:
+            self._folder.write_summary(summary)
+        return summary
+
+    def _build_model(self) -> nn.Module:
+        seed_torch(self.config.seed, self._device)
+        model = self._state.track("model", self.recipe.build_model().to(self._device))
+        if not self.has_varying_shapes:
+            convolve_where_faster(model)
+        return model
+
+    def _dry_run(self) -> None:
+        """On the largest batches, so that memory runs out now, if ever."""
+        with self._ranks.together():
+            largest = list(
+                self._loader.largest(self.splits["train"], self._progress.position.epoch)
+            )
+        while largest:
+            self._stepper.dry_run(largest.pop(0).micro_batches)
+
+    def _share_done(self) -> float:
+        return self._progress.share_of_first_limit(self._limits)
+
+    def _announce(self, parallel: ParallelModel) -> None:
+        config, limits, (epoch, batch) = self.config, self._limits, self._progress.position
+        steps_in_epoch = len(self.splits["train"].batches(order_rng(config.seed, epoch)))
+        self._progress.epochs = epoch + min(batch / steps_in_epoch, 1)
+        log_plan(self.splits, limits, config.schedule.warmup_steps, steps_in_epoch)
+        log.info("Model: %s, %s on %s", describe_weights(self.model), limits.precision, parallel)
+        parallel.flags.log_reach()
+        opening = f"Resuming after step {self.step} in" if self.step else "Run:"
+        log.info("%s %s", opening, self.run_dir)
+
+
+def _no_model(reason: str) -> TrainingError:
+    error = TrainingError(reason)
+    error.can_go_on = False
+    return error
