@@ -41,7 +41,8 @@ class Scores:
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
     """95% confidence intervals, for some of the metrics."""
     records: list[dict[str, Any]] = field(default_factory=list)
-    """JSON values to store for each sample. The report shows a `reference` and `hypothesis`."""
+    """JSON values to store for each sample. The report lists the worst of those that have a
+    `reference`, a `hypothesis`, and counts of `errors` and `words`."""
 
 
 @dataclass
@@ -92,6 +93,9 @@ class Recipe(ABC, Generic[ConfigT]):
     monitor: ClassVar[str] = "loss"
     """The validation metric that picks the best checkpoint."""
     higher_is_better: ClassVar[bool] = False
+    charts: ClassVar[Mapping[str, str | None]] = {}
+    """For the report: a chart's title by metric, such as "train/accuracy". Validation metrics are
+    charted without this, and None hides one."""
 
     def __init__(self, config: ConfigT, assets: Mapping[str, Any] | None = None) -> None:
         self.config = config
@@ -168,8 +172,13 @@ class Speaker(Protocol):
     def speak(self, model: nn.Module, text: str) -> Speech: ...
 
 
+def recipe_class(values: Mapping[str, Any]) -> type[Recipe[Any]]:
+    """Imports the recipe that plain config values name."""
+    choice = validate(RecipeChoice, values.get("recipe") or {}, "recipe")
+    return import_class(choice.target, Recipe)  # type: ignore[type-abstract]
+
+
 def load_recipe(values: Mapping[str, Any], assets: Mapping[str, Any] | None = None) -> Recipe[Any]:
     """The recipe that plain config values name, with the values checked against its schema."""
-    choice = validate(RecipeChoice, values.get("recipe") or {}, "recipe")
-    recipe_type = import_class(choice.target, Recipe)  # type: ignore[type-abstract]
+    recipe_type = recipe_class(values)
     return recipe_type(validate(recipe_type.config_type, values), assets)

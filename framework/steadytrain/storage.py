@@ -63,7 +63,7 @@ class Weights:
         if METADATA_KEY not in metadata:
             raise InputError(
                 f"steadytrain did not write {path}. Give a run or an export. To start from a "
-                "Hugging Face checkpoint, train with model=wav2vec2 model.pretrained=FOLDER."
+                "Hugging Face checkpoint, use the recipe's own key for it: see docs/pretrained.md."
             )
         with _reading(path):
             header = _versioned(json.loads(metadata[METADATA_KEY]), path)

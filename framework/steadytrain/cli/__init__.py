@@ -14,12 +14,14 @@ from steadytrain.cli import (
     diagnose,
     evaluate,
     export,
+    model_options,
     new,
     report,
     sample,
     train,
     transcribe,
 )
+from steadytrain.config.groups import SHIPPED_CONF, group_options
 from steadytrain.errors import (
     InputError,
     MachineError,
@@ -46,10 +48,8 @@ _COMMANDS = {
 }
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 _BAD_PATH = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EACCES)
-_TO_SAVE_MEMORY = {
-    "sample": "For smaller batches, add trainer.accumulate=8.",
-    "transcribe": "Give a shorter --window.",
-}
+_TAKE_RECIPE_OPTIONS = ("sample", "transcribe")
+_TO_SAVE_MEMORY = {"sample": "For smaller batches, add trainer.accumulate=8."}
 # If the main process has met the error too, it speaks, and torchrun ends the others before this.
 _DEFERENCE_SECONDS = 5
 
@@ -92,11 +92,17 @@ def _dispatch(arguments: list[str]) -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     command.add_arguments(parser)
+    args = argparse.Namespace()
     try:
-        return command.run(parser.parse_intermixed_args(rest))
+        if name in _TAKE_RECIPE_OPTIONS:
+            args = model_options.parse(parser, name, rest)
+        else:
+            args = parser.parse_intermixed_args(rest)
+        return command.run(args)
     except Exception as error:
         if is_out_of_memory(error):
             advice = _TO_SAVE_MEMORY.get(name, "Free some, or use a machine with more.")
+            advice = getattr(args, "memory_advice", None) or advice
             raise MachineError(
                 f"Out of memory. {advice} The error was: {describe(error)}"
             ) from None
@@ -107,6 +113,8 @@ def _dispatch(arguments: list[str]) -> int:
 
 def _overview() -> str:
     commands = "\n".join(f"  {name:<12}{module.__doc__}" for name, module in _COMMANDS.items())
+    recipes = group_options(SHIPPED_CONF)["recipe"]
+    starts = "\n".join(f"  steadytrain train recipe={name}" for name in recipes)
     return f"""usage: steadytrain COMMAND ...
 
 Train speech and diffusion models, with each cure for NaN a config flag.
@@ -115,9 +123,8 @@ commands:
 {commands}
 
 Start with one of these; each brings its own data:
-  steadytrain train recipe=asr_ctc
-  steadytrain train recipe=dit
-  steadytrain train recipe=speech_dit
+{starts}
 
-'steadytrain COMMAND --help' tells more.
+'steadytrain COMMAND --help' lists a command's options.
+'steadytrain sample RUN --help' also lists those of the run's recipe; so does transcribe.
 Exit status: 0 done, 2 bad config or data, 3 training could not go on."""

@@ -21,9 +21,7 @@ Records = list[dict[str, Any]]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.epilog = (
-        "example:\n  steadytrain eval runs/mine data.test=other.jsonl decoding.lm=a.arpa"
-    )
+    parser.epilog = "example:\n  steadytrain eval runs/mine data.test=other.jsonl"
     parser.add_argument(
         "run", type=path_argument, metavar="RUN", help="a run, checkpoint or export"
     )

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from steadytrain.cli.model_options import load_with_options
 from steadytrain.cli.options import add_force, as_overrides, path_argument
 from steadytrain.errors import InputError
 from steadytrain.metrics.logs import printable
@@ -25,19 +26,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _PER_CLASS, _LONGEST_STEM = 8, 50
-_KEYS = {
-    "guidance": "sampling.guidance",
-    "guidance_below": "sampling.guidance_below",
-    "steps": "sampling.steps",
-    "sampler": "sampling.sampler",
-    "seed": "seed",
-    "device": "trainer.device",
-    "vae": "vae.pretrained",
-}
+_KEYS = {"seed": "seed", "device": "trainer.device"}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.epilog = "Options that you leave out take the run's values."
     parser.add_argument(
         "run", type=path_argument, metavar="RUN", help="a run, checkpoint or export"
     )
@@ -55,18 +47,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--text", action="append", help="for a speech model to say; may be repeated"
     )
-    parser.add_argument("--guidance", type=float, metavar="G", help="1 is unguided")
-    parser.add_argument("--guidance-below", type=float, metavar="T", help="1000 guides all steps")
-    parser.add_argument("--steps", type=int, metavar="N", help="steps of the sampler")
-    parser.add_argument("--sampler", help="multistep, ode or ddim")
     parser.add_argument("--seed", type=int, metavar="N", help="picks the noise")
     parser.add_argument("--device", help="auto, cpu, cuda or cuda:N")
-    parser.add_argument("--vae", metavar="DIR", help="where a latent model's VAE has moved to")
     add_force(parser)
 
 
 def run(args: Namespace) -> int:
-    from steadytrain.inference.trained_model import MOST_PER_CLASS, load
+    from steadytrain.inference.trained_model import MOST_PER_CLASS
 
     if args.per_class is not None and not 1 <= args.per_class <= MOST_PER_CLASS:
         raise InputError(
@@ -75,7 +62,7 @@ def run(args: Namespace) -> int:
         )
     if args.per_class and args.text:
         raise InputError("--per-class is for images. For another voice, give another --seed.")
-    trained = load(args.run, *args.overrides, *as_overrides(args, _KEYS))
+    trained = load_with_options(args, "sample", [*args.overrides, *as_overrides(args, _KEYS)])
     try:
         if args.text:
             _write_speech(trained, args.text, args.out)

@@ -3,11 +3,11 @@
 import json
 import logging
 import os
-import re
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from steadytrain.cli.model_options import OVERRIDE, load_with_options
 from steadytrain.cli.options import as_overrides, path_argument
 from steadytrain.errors import InputError, abridge
 from steadytrain.metrics.logs import printable
@@ -17,16 +17,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-
-_OVERRIDE = re.compile(r"[a-z]+(\.\w+)+=")
-_KEYS = {
-    "beam": "decoding.beam",
-    "lm": "decoding.lm",
-    "lm_weight": "decoding.lm_weight",
-    "word_bonus": "decoding.word_bonus",
-    "window": "decoding.window_seconds",
-    "device": "trainer.device",
-}
+_KEYS = {"device": "trainer.device"}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -36,24 +27,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("audio", nargs="+", metavar="AUDIO", help="files of any length, or folders")
     parser.add_argument("--json", action="store_true", help='print JSON lines: {"path", "text"}')
     parser.add_argument("--timestamps", action="store_true", help="give each word's start and end")
-    parser.add_argument("--beam", type=int, metavar="N", help="search with this many hypotheses")
-    parser.add_argument("--lm", metavar="ARPA", help="search with this language model of words")
-    parser.add_argument("--lm-weight", type=float, metavar="W", help="of the language model")
-    parser.add_argument("--word-bonus", type=float, metavar="B", help="added for each word")
-    parser.add_argument("--window", type=float, metavar="S", help="seconds heard at once")
     parser.add_argument("--device", help="auto, cpu, cuda or cuda:N")
 
 
 def run(args: Namespace) -> int:
     import torch
 
-    from steadytrain.inference.trained_model import load
-
-    overrides = [a for a in args.audio if _OVERRIDE.match(a) and not os.path.lexists(a)]
-    trained = load(args.run, *overrides, *as_overrides(args, _KEYS))
-    weighs = args.lm_weight is not None or args.word_bonus is not None
-    if weighs and not getattr(getattr(trained.config, "decoding", None), "lm", None):
-        raise InputError("--lm-weight and --word-bonus need a language model. Add --lm ARPA.")
+    overrides = [a for a in args.audio if OVERRIDE.match(a) and not os.path.lexists(a)]
+    trained = load_with_options(args, "transcribe", [*overrides, *as_overrides(args, _KEYS)])
     paths = [path for a in args.audio if a not in overrides for path in _audio_files(a)]
     if not paths:
         raise InputError("Give the audio files or folders to transcribe.")

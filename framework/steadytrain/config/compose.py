@@ -13,7 +13,10 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from steadytrain.config import overrides as grammar
 from steadytrain.config.files import ConfigFiles
+from steadytrain.config.keys import recipe_keys
+from steadytrain.config.trust import refuse_bundled_code
 from steadytrain.errors import InputError, suggest
+from steadytrain.paths import local_path
 from steadytrain.text_files import whole_text
 
 log = logging.getLogger(__name__)
@@ -30,35 +33,48 @@ def compose(
     chosen = [o for o in overrides if o.key_or_group in ("recipe", "experiment")]
     files = ConfigFiles(config_dir, [f"{o.key_or_group}/{o.value()}.yaml" for o in chosen])
     picks: list[str] = []
-    settings: list[Override] = []
-    for override in overrides:
+    settings: list[tuple[str, Override]] = []
+    for text, override in zip(texts, overrides, strict=True):
         if _is_pick(override, files):
-            picks.append(_pick(override, files))
+            picks.append(_pick(text, files))
         else:
-            settings.append(override)
+            settings.append((text, override))
     if not (recipe_class or any(pick.startswith(("recipe=", "experiment@")) for pick in picks)):
-        raise InputError(_no_recipe(settings, files.groups))
+        raise InputError(_no_recipe([override for _, override in settings], files.groups))
     values = files.merge(picks)
     if recipe_class:
         values.setdefault("recipe", {"name": recipe_class.rpartition(".")[2]})
         values["recipe"]["_target_"] = recipe_class
-    return _resolve(grammar.apply(values, settings))
+    draft = grammar.apply(values, [override for _, override in settings])
+    return _resolve(grammar.apply(values, _checked(settings, draft)))
 
 
 def amend(
-    stored: Mapping[str, Any], texts: Sequence[str], config_dir: Path | None = None
+    stored: Mapping[str, Any],
+    texts: Sequence[str],
+    config_dir: Path | None = None,
+    opened: Path | None = None,
 ) -> dict[str, Any]:
-    """A run's stored config with overrides set on it. Only the overrides are interpolated."""
+    """A run's stored config with overrides set on it. Only the overrides are interpolated.
+
+    This imports the recipe, unless its code came in the folder that `stored` was read from. That
+    folder is `opened` or, by default, the `run.dir` among the overrides.
+    """
     values, settings = grammar.escaped(stored), []
     files = functools.cache(lambda: ConfigFiles(config_dir))  # most loads need none
-    for override in map(grammar.parse, texts):
+    for text in texts:
+        override = grammar.parse(text)
         if "." in override.key_or_group or not _is_pick(override, files()):
-            settings.append(override)
+            settings.append((text, override))
         elif override.key_or_group == "stability":
-            values["stability"] = files().merge([_pick(override, files())])["stability"]
+            values["stability"] = files().merge([_pick(text, files())])["stability"]
         else:
-            raise InputError(f"A stored run cannot take {override.input_line}. Set single keys.")
-    return _resolve(grammar.apply(values, settings))
+            raise InputError(f"A stored run cannot take {text}. Set single keys.")
+    overrides = [override for _, override in settings]
+    draft = grammar.apply(stored, overrides)
+    if folder := opened or _run_dir(overrides):
+        refuse_bundled_code({**stored, "hooks": {}}, draft, folder)  # no hook is imported here
+    return _resolve(grammar.apply(values, _checked(settings, draft)))
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -74,7 +90,19 @@ def _is_pick(override: Override, files: ConfigFiles) -> bool:
     return override.key_or_group in files.groups and not isinstance(override.value(), dict)
 
 
-def _pick(override: Override, files: ConfigFiles) -> str:
+def _checked(settings: Sequence[tuple[str, Override]], draft: Mapping[str, Any]) -> list[Override]:
+    """The settings, parsed again now that `draft` names the schema, and so the path keys."""
+    paths = {name for name, key in recipe_keys(draft).items() if key.is_path}
+    return [grammar.parse_checked(text, first.key_or_group in paths) for text, first in settings]
+
+
+def _run_dir(overrides: Sequence[Override]) -> Path | None:
+    given = {override.key_or_group: override.value() for override in overrides}.get("run.dir")
+    return local_path(grammar.unescaped(str(given))) if given else None
+
+
+def _pick(text: str, files: ConfigFiles) -> str:
+    override = grammar.parse_checked(text)
     group, value = override.key_or_group, override.value()
     if override.is_delete():
         return str(override.input_line)

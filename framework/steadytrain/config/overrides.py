@@ -21,45 +21,38 @@ _DISPLACES = {
     "data.train": ["data.valid", "data.test", "data.root"],
     "data.root": ["data.train", "data.valid", "data.test"],
 }
-_PATH_KEYS = {"run.dir", "data.train", "data.valid", "data.test", "data.root"}
-_PATH_KEYS |= {"data.old_prefix", "data.new_prefix", "run.init_from"}
-_PATH_KEYS |= {"model.pretrained", "vae.pretrained", "decoding.lm"}
+# Every recipe has these. Its other path keys are found by their types.
+_SHARED_PATH_KEYS = {"run.dir", "data.train", "data.valid", "data.test", "data.root"}
+_SHARED_PATH_KEYS |= {"data.old_prefix", "data.new_prefix", "run.init_from"}
 
 
-def parse(text: str, sweeping: bool = False) -> Override:
+def parse(text: str) -> Override:
+    """Before the schema is known: a value that Hydra's grammar refuses may be a path."""
+    try:
+        return parse_checked(text)
+    except InputError:
+        if not text.partition("=")[2]:
+            raise
+        return parse_checked(text, is_path=True)
+
+
+def parse_checked(text: str, is_path: bool = False) -> Override:
     key, equals, value = text.partition("=")
     if not equals and not text.startswith("~"):
         raise InputError(f"'{text}' is not an override. Write KEY=VALUE, such as optim.lr=1e-3.")
-    if key.lstrip("+") in _PATH_KEYS and not value:
-        raise InputError(f"{key} is empty. Give a path, or null.")
-    if key.lstrip("+") in _PATH_KEYS and value != "null" and value[0] not in "'\"":
-        text = f"{key}={_as_typed(value, sweeping)}"
-    try:
-        override = _parsed(text, key, value)
-    except Exception as error:  # the parser lets through whatever its functions raise
-        reason = str(error).splitlines()[0] if isinstance(error, HydraException) else "bad syntax"
-        raise InputError(
-            f"Cannot read the override {text} ({reason}). Quote a value that has special "
-            f"characters, as \"{key}='...'\"."
-        ) from None
-    if override.is_sweep_override() and not sweeping:
+    if (is_path or key.lstrip("+") in _SHARED_PATH_KEYS) and not text.startswith("~"):
+        if not value:
+            raise InputError(f"{key} is empty. Give a path, or null.")
+        if value != "null" and value[0] not in "'\"":
+            text = f"{key}={_as_typed(value)}"
+    if (override := _parsed_or_explained(text)).is_sweep_override():
         raise InputError(f"{text} lists several values. Add --multirun, or write a list as [a,b].")
     return override
 
 
 def expand_sweep(texts: Sequence[str]) -> list[list[str]]:
     """The overrides of each job of a sweep."""
-    choices = []
-    for text in texts:
-        override = parse(text, sweeping=True)
-        if not override.is_sweep_override():
-            choices.append([text])
-        elif override.is_choice_sweep() or override.is_range_sweep():
-            key = override.get_key_element()
-            choices.append([f"{key}={value}" for value in override.sweep_string_iterator()])
-        else:
-            raise InputError(f"Cannot sweep over {text}. List the values, or use range().")
-    return [list(job) for job in itertools.product(*choices)]
+    return [list(job) for job in itertools.product(*map(_choices, texts))]
 
 
 def apply(values: Mapping[str, Any], overrides: Sequence[Override]) -> dict[str, Any]:
@@ -67,13 +60,13 @@ def apply(values: Mapping[str, Any], overrides: Sequence[Override]) -> dict[str,
     result = copy.deepcopy(dict(values))
     for override in overrides:
         for displaced in _DISPLACES.get(override.key_or_group, []):
-            holder, name = _holder(result, displaced), displaced.rpartition(".")[2]
+            holder, name = section_of(result, displaced), displaced.rpartition(".")[2]
             follows = f"${{{override.key_or_group}}}" in str(holder.get(name))
             if override.value() is not None and not follows:
                 holder[name] = None
     for override in overrides:
         key, value = override.key_or_group, override.value()
-        holder, name = _holder(result, key), key.rpartition(".")[2]
+        holder, name = section_of(result, key), key.rpartition(".")[2]
         if override.is_delete():
             if name not in holder:
                 raise InputError(f"Cannot remove '{key}': no config file sets it.")
@@ -83,6 +76,17 @@ def apply(values: Mapping[str, Any], overrides: Sequence[Override]) -> dict[str,
         else:
             holder[name] = value
     return result
+
+
+def section_of(values: dict[str, Any], key: str) -> dict[str, Any]:
+    """The section that holds a dotted key, made if it is not there."""
+    for part in key.split(".")[:-1]:
+        if values.get(part) is None:
+            values[part] = {}
+        values = values[part]
+        if not isinstance(values, dict):
+            raise InputError(f"Cannot set '{key}': '{part}' is a value. Set it whole.")
+    return values
 
 
 def escaped(value: Any) -> Any:
@@ -98,17 +102,49 @@ def unescaped(text: str) -> str:
     return re.sub(r"(\\*)\1\\\$\{", r"\1${", text)
 
 
-def _as_typed(path: str, sweeping: bool) -> str:
+def _choices(text: str) -> list[str]:
+    """Plain choices stay as typed, because only each job's schema knows which are paths."""
+    key, _, value = text.partition("=")
+    if os.path.lexists(value):
+        return [text]
+    if len(items := value.split(",")) > 1 and all(map(_is_whole_value, items)):
+        return [f"{key}={item.strip()}" for item in items]
+    try:
+        override = _parsed_or_explained(text)
+    except InputError:  # it is a path, or composing the job will report it
+        return [text]
+    if not override.is_sweep_override():
+        return [text]
+    if not (override.is_choice_sweep() or override.is_range_sweep()):
+        raise InputError(f"Cannot sweep over {text}. List the values, or use range().")
+    return [f"{override.get_key_element()}={item}" for item in override.sweep_string_iterator()]
+
+
+def _is_whole_value(item: str) -> bool:
+    """False if the comma beside it is escaped, quoted or inside brackets."""
+    is_balanced = all(item.count(left) == item.count(right) for left, right in ("()", "[]", "{}"))
+    return is_balanced and not item.lstrip().startswith(("'", '"')) and not item.endswith("\\")
+
+
+def _as_typed(path: str) -> str:
     """A path is text, even if it holds brackets or commas or looks like a number."""
-    is_list = path.startswith("[") and path.endswith("]")
-    if os.path.lexists(path) or not (is_list or (sweeping and "," in path)):
+    if os.path.lexists(path) or not (path.startswith("[") and path.endswith("]")):
         return _quoted_path(path)
-    if "'" in path or '"' in path or "],[" in path:
+    if "'" in path or '"' in path or "],[" in path or path == "[]":
         return path
-    items = ",".join(
-        _quoted_path(item.strip()) for item in path[is_list : len(path) - is_list].split(",")
-    )
-    return f"[{items}]" if is_list else items
+    return f"[{','.join(_quoted_path(item.strip()) for item in path[1:-1].split(','))}]"
+
+
+def _parsed_or_explained(text: str) -> Override:
+    key, _, value = text.partition("=")
+    try:
+        return _parsed(text, key, value)
+    except Exception as error:  # the parser lets through whatever its functions raise
+        reason = str(error).splitlines()[0] if isinstance(error, HydraException) else "bad syntax"
+        raise InputError(
+            f"Cannot read the override {text} ({reason}). Quote a value that has special "
+            f"characters, as \"{key}='...'\"."
+        ) from None
 
 
 def _parsed(text: str, key: str, value: str) -> Override:
@@ -129,14 +165,3 @@ def _quoted_path(path: str) -> str:
 
 def _quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
-
-
-def _holder(values: dict[str, Any], key: str) -> dict[str, Any]:
-    """The section that holds a dotted key, made if it is not there."""
-    for part in key.split(".")[:-1]:
-        if values.get(part) is None:
-            values[part] = {}
-        values = values[part]
-        if not isinstance(values, dict):
-            raise InputError(f"Cannot set '{key}': '{part}' is a value. Set it whole.")
-    return values

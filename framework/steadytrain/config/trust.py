@@ -3,7 +3,7 @@
 import hashlib
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,22 +18,25 @@ _MODEL_FILES = ("model.safetensors", "model.onnx", "launches.json")
 
 def refuse_bundled_code(stored: Mapping[str, Any], wanted: Mapping[str, Any], folder: Path) -> None:
     """`wanted` is `stored` with the user's overrides, and those may name any code."""
-    if (wanted.get("run") or {}).get("trust_code") is True:
+    if isinstance(run := wanted.get("run"), Mapping) and run.get("trust_code") is True:
         return
     for key, name in sorted(set(_code_names(stored)) & set(_code_names(wanted))):
         module = name.rpartition(".")[0]
         files = [] if module in sys.modules else module_files(module)
-        inside = [f for f in files if is_within(f, folder) or is_within(f.parent, folder)]
-        if inside and not _is_users_own(inside, folder):
-            place = f"{inside[-1]}, which is inside {folder}"
-        elif not inside and _may_have_come_with(files, folder):
-            place = f"{files[-1]}, whose package {files[0]} also holds this model"
-        else:
-            continue
-        raise InputError(
-            f"The stored {key}={name} would run {place}. If you trust that code, add "
-            "run.trust_code=true."
-        )
+        if place := _bundled_place(files, folder):
+            raise InputError(
+                f"The stored {key}={name} would run {place}. If you trust that code, add "
+                "run.trust_code=true."
+            )
+
+
+def is_known_code(name: str, folders: Sequence[Path]) -> bool:
+    """Whether this dotted path is installed or the user's own, and came in none of the folders."""
+    if (module := name.rpartition(".")[0]) in sys.modules:
+        return True
+    if not (files := module_files(module)) or not _is_installed_or_recorded(files):
+        return False
+    return not any(_bundled_place(files, folder) for folder in folders)
 
 
 def remember_own_code(values: Mapping[str, Any]) -> None:
@@ -44,6 +47,16 @@ def remember_own_code(values: Mapping[str, Any]) -> None:
             with suppress(OSError):  # the opt-in is left
                 (record := _record(files[-1])).parent.mkdir(parents=True, exist_ok=True)
                 record.touch()
+
+
+def _bundled_place(files: list[Path], folder: Path) -> str | None:
+    """Where the code is, in words, if it may have come with the folder."""
+    inside = [f for f in files if is_within(f, folder) or is_within(f.parent, folder)]
+    if inside and not _is_users_own(inside, folder):
+        return f"{inside[-1]}, which is inside {folder}"
+    if not inside and _may_have_come_with(files, folder):
+        return f"{files[-1]}, whose package {files[0]} also holds this model"
+    return None
 
 
 def _is_users_own(files: list[Path], folder: Path) -> bool:

@@ -2,24 +2,29 @@
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
 from steadytrain.config.section import Section
 from steadytrain.diffusion.objectives import TIMESTEPS, Objective
+from steadytrain.fields import Option
 
 
 class SamplingConfig(Section):
-    sampler: Literal["ode", "ddim", "multistep"] = "ode"
-    """`ddim` is Euler's method on a flow. `multistep` is of second order at the same cost, and
-    `ode`, Heun's method, with two model calls a step."""
-    steps: int = Field(16, ge=1, le=TIMESTEPS)
-    """Of the sampler."""
-    guidance: NonNegativeFloat = 1.0
+    sampler: Annotated[Literal["ode", "ddim", "multistep"], Option("sample", metavar="NAME")] = (
+        "ode"
+    )
+    """`ddim` is Euler's method on a flow. `multistep` is second-order at the same cost. `ode` is
+    Heun's method, with two model calls a step."""
+    steps: Annotated[int, Option("sample", metavar="N")] = Field(16, ge=1, le=TIMESTEPS)
+    """The number of sampler steps."""
+    guidance: Annotated[NonNegativeFloat, Option("sample", metavar="G")] = 1.0
     """Classifier-free guidance. 1 is unguided."""
-    guidance_below: float = Field(TIMESTEPS, ge=0, le=TIMESTEPS)
+    guidance_below: Annotated[float, Option("sample", metavar="T")] = Field(
+        TIMESTEPS, ge=0, le=TIMESTEPS
+    )
     """Guide only at timesteps up to this. Guiding nearly pure noise costs variety."""
 
 

@@ -13,6 +13,7 @@ from steadytrain.doctor.report import Origin
 from steadytrain.html_report import samples
 from steadytrain.html_report.charts import Chart, Line, colour
 from steadytrain.html_report.history import History, read_histories
+from steadytrain.html_report.recipe_charts import recipe_charts
 from steadytrain.metrics.logs import printable
 from steadytrain.storage import write_text
 
@@ -23,7 +24,6 @@ _TITLES = {
     "train/loss_scale": "Loss scale",
     "time/samples_per_second": "Throughput, samples a second",
 }
-_NOT_CHARTED = ("valid/loss", "valid/cer", "valid/blank_share")
 _LINEAR = ("train/lr", "time/samples_per_second")
 _COUNTS = ("skipped_steps", "spikes", "rollbacks", "zeroed_samples", "unreadable_samples")
 _MOST_EVENTS = 200
@@ -94,10 +94,7 @@ def _charts(runs: list[History]) -> Iterator[Chart]:
     else:
         yield across_runs("train/loss", "Training loss")
         yield across_runs("valid/loss", "Validation loss")
-    for key in dict.fromkeys(key for run in runs for key in run.keys("valid/")):
-        if key not in _NOT_CHARTED and not key.endswith("_samples"):
-            name = key.removeprefix("valid/")
-            yield across_runs(key, f"Validation {'WER' if name == 'wer' else name}")
+    yield from (across_runs(key, title) for key, title in _metric_titles(runs).items())
     yield from (across_runs(key, title, key not in _LINEAR) for key, title in _TITLES.items())
     if len(runs) == 1:
         blocks = {key: key.partition("/")[2] for key in runs[0].keys("headroom/")}
@@ -105,6 +102,19 @@ def _charts(runs: list[History]) -> Iterator[Chart]:
     else:
         lines = [Line("", colour(n), _least_headroom(run)) for n, run in enumerate(runs)]
         yield chart("Least fp16 headroom", lines)
+
+
+def _metric_titles(runs: list[History]) -> dict[str, str]:
+    """By metric: each validation metric that no recipe hides, and those that a recipe adds."""
+    titles: dict[str, str | None] = {
+        key: f"Validation {key.removeprefix('valid/')}"
+        for run in runs
+        for key in run.keys("valid/")
+        if key != "valid/loss" and not key.endswith("_samples")
+    }
+    for run in runs:
+        titles |= recipe_charts(run)
+    return {key: title for key, title in titles.items() if title}
 
 
 def _least_headroom(run: History) -> list[tuple[int, float]]:

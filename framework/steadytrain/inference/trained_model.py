@@ -1,6 +1,6 @@
 """A stored model, ready for use."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,13 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from steadytrain.config.changes import refuse_changes
-from steadytrain.config.compose import amend
-from steadytrain.config.trust import refuse_bundled_code
+from steadytrain.config.overrides import section_of
 from steadytrain.config.validation import validate
 from steadytrain.data.audio.recording import Recording
 from steadytrain.distributed.device import pick_device
 from steadytrain.errors import InputError
+from steadytrain.inference.recipe_options import RecipeOptions
+from steadytrain.inference.stored_model import StoredModel
 from steadytrain.paths import local_path
 from steadytrain.recipe import Sampler, Speaker, Speech, Transcriber, Word, load_recipe
 from steadytrain.stability.backends import tf32
@@ -24,8 +25,7 @@ from steadytrain.stability.nested import map_tensors, tensors_in
 from steadytrain.stability.precision import evaluating
 from steadytrain.stability.weight_dtypes import widen_as_stored
 from steadytrain.storage import Weights
-from steadytrain.store.onnx_model import OnnxModel
-from steadytrain.store.run_folder import RunFolder, opened_folder, weights_file
+from steadytrain.store.run_folder import RunFolder
 
 Audio = Path | str | Tensor | np.ndarray
 MOST_PER_CLASS = 1_000_000
@@ -39,21 +39,16 @@ def load(run: Path | str, *overrides: str) -> "TrainedModel":
 class TrainedModel:
     """What `load` returns. It reads no training data, and works in the stored precision."""
 
-    def __init__(self, run: Path, overrides: Sequence[str] = ()) -> None:
-        self.path = path = weights_file(run).absolute()
-        graph = OnnxModel(path) if path.suffix == ".onnx" else None
-        weights = Weights.described_by(graph.metadata, path, {}) if graph else Weights.load(path)
-        weights.config["data"].pop("allow_commands", None)  # the weights may be a stranger's
-        values = amend(weights.config, [f"trainer.device={'cpu' if graph else 'auto'}", *overrides])
-        self.folder = opened_folder(run)
-        refuse_bundled_code(weights.config | {"hooks": {}}, values, self.folder)  # no hook runs
-        self.recipe = load_recipe(values, weights.assets)
-        self.recipe.home = path.parent
+    def __init__(self, run: Path | StoredModel, overrides: Sequence[str] = ()) -> None:
+        stored = run if isinstance(run, StoredModel) else StoredModel(run)
+        self.path, self.folder, weights = stored.path, stored.folder, stored.weights
+        self.recipe = load_recipe(stored.config_values(overrides), weights.assets)
+        self.recipe.home = self.path.parent
         self.config = config = self.recipe.config
         advice = "These keys are stored with the weights, so leave them out."
         refuse_changes(weights.config, config, config.fixed_by_weights, advice)
         self.device = pick_device(config.trainer)
-        self.model: nn.Module = (graph or self._built(weights)).eval()
+        self.model: nn.Module = (stored.graph or self._built(weights)).eval()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own forward pass, without gradients. Results go where the inputs are."""
@@ -80,7 +75,7 @@ class TrainedModel:
             yield
 
     def transcribe(self, audio: Audio, sample_rate: int | None = None) -> str:
-        """A file of any length, or the samples of one channel with their rate."""
+        """A file of any length, or the samples of one channel with their sample rate."""
         return " ".join(word.text for word in self.words(audio, sample_rate))
 
     def words(self, audio: Audio, sample_rate: int | None = None) -> list[Word]:
@@ -91,11 +86,11 @@ class TrainedModel:
             return list(self.recipe.transcribe(self.model, Recording(audio, sample_rate)))
 
     def sample(
-        self, per_class: int = 1, classes: Sequence[str] = (), **sampling: Any
+        self, per_class: int = 1, classes: Sequence[str] = (), **options: Any
     ) -> dict[str, list[Image]]:
-        """Images of these classes, or of all. `sampling` takes the keys of `sampling.*`."""
+        """Images of these classes, or of all. `options` are the recipe's options of `sample`."""
         found: dict[str, list[Image]] = {}
-        with self._sampling(sampling):
+        with self._with_options(options):
             for name, picture in self.each_sample(per_class, classes):
                 found.setdefault(name, []).append(picture)
         return found
@@ -118,18 +113,23 @@ class TrainedModel:
                 return
             yield sample
 
-    def speak(self, text: str, **sampling: Any) -> Speech:
-        """The text as audio. `sampling` takes the keys of `sampling.*`."""
+    def speak(self, text: str, **options: Any) -> Speech:
+        """The text as audio. `options` are the recipe's options of `sample`."""
         if not isinstance(self.recipe, Speaker):
             raise self._cannot("speak a text")
-        with self._sampling(sampling), self.running():
+        with self._with_options(options), self.running():
             return self.recipe.speak(self.model, text)
 
     @contextmanager
-    def _sampling(self, changed: dict[str, Any]) -> Iterator[None]:
-        config, values = self.config, self.config.to_values()
-        values["sampling"] = values.get("sampling", {}) | changed
-        self.recipe.config = validate(type(config), values) if changed else config
+    def _with_options(self, given: Mapping[str, Any]) -> Iterator[None]:
+        config = self.config
+        if given:
+            values = config.to_values()
+            options = RecipeOptions(values, "sample")
+            for name, value in given.items():
+                for key in options.keys_of_keyword(name):
+                    section_of(values, key)[key.rpartition(".")[2]] = value
+            self.recipe.config = validate(type(config), values)
         try:
             yield
         finally:

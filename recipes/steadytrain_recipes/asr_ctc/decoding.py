@@ -1,27 +1,29 @@
 """From log-probabilities to words with their frames."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
 from steadytrain import Section
-from steadytrain.fields import AbsolutePath
+from steadytrain.fields import AbsolutePath, Option
 from steadytrain_recipes.asr_ctc.tokenizers import BLANK, Tokenizer
 
 
 class DecodingConfig(Section):
-    beam: int | None = Field(None, ge=1, le=10_000)
+    beam: Annotated[int | None, Option("transcribe", metavar="N")] = Field(None, ge=1, le=10_000)
     """Hypotheses to keep. Null: greedy or, with a language model, 50."""
-    lm: AbsolutePath | None = None
-    """An ARPA language model of words, perhaps gzipped. Only its words can be heard."""
-    lm_weight: NonNegativeFloat = 0.5
+    lm: Annotated[AbsolutePath | None, Option("transcribe", metavar="ARPA")] = None
+    """An ARPA language model of words, perhaps gzipped. Transcripts then use only its words."""
+    lm_weight: Annotated[NonNegativeFloat, Option("transcribe", metavar="W", needs="lm")] = 0.5
     """Multiplies the language model's natural logarithms."""
-    word_bonus: float = 0.0
+    word_bonus: Annotated[float, Option("transcribe", metavar="B", needs="lm")] = 0.0
     """Added for each word, when there is a language model."""
-    window_seconds: float | None = Field(None, ge=1, le=600)
-    """How much of a long file is heard at once. Null: about the longest training utterance."""
+    window_seconds: Annotated[
+        float | None, Option("transcribe", name="window", metavar="S", limits_memory=True)
+    ] = Field(None, ge=1, le=600)
+    """Seconds of a long file to transcribe at once. Null: about the longest training utterance."""
 
 
 class Span(NamedTuple):

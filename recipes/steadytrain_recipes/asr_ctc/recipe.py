@@ -5,10 +5,10 @@ import logging
 import os
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -51,6 +51,11 @@ _EXAMPLE_SECONDS = [[2.0, 1.5], [0.7], [1.1, 3.3, 2.6], [9.0]]
 class AsrCtc(Recipe[AsrConfig]):
     config_type = AsrConfig
     monitor = "wer"
+    charts: ClassVar[Mapping[str, str | None]] = {
+        "valid/wer": "Validation WER",
+        "valid/cer": None,
+        "valid/blank_share": None,
+    }
     _example_clip: Clip | None = None
 
     @cached_property

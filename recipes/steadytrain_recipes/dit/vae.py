@@ -4,14 +4,14 @@ import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 
 from steadytrain import InputError, Section
-from steadytrain.fields import FolderOrHubName
+from steadytrain.fields import FolderOrHubName, Option
 from steadytrain.pretrained import import_quietly, loading
 
 _KEY = "vae.pretrained"
@@ -19,8 +19,11 @@ _PIXELS_AT_ONCE = 4 * 256 * 256
 
 
 class VaeConfig(Section):
-    pretrained: FolderOrHubName | None = None
-    """Of a VAE, or of a pipeline that has one. Null: train on pixels."""
+    pretrained: Annotated[
+        FolderOrHubName | None,
+        Option("sample", name="vae", metavar="DIR", help="The VAE's new folder, if it has moved."),
+    ] = None
+    """The folder or hub name of a VAE, or of a pipeline that has one. Null: train on pixels."""
     scale: PositiveFloat | None = None
     """The model sees `(latent - shift) * scale`. Null: the VAE's own."""
     shift: float | None = None
