@@ -1,8 +1,9 @@
-"""Line charts as SVG. They hold no text of the user's: titles and legends are in the page."""
+"""Line charts as SVG. Titles and legends are in the page, so no user text gets into the SVG."""
 
 import io
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +12,18 @@ import numpy as np
 _COLOURS = ["#1f6fb5", "#e07b18", "#2e9147", "#c73535", "#8659b3"]
 _COLOURS += ["#85564a", "#d563b4", "#6e6e6e", "#a3a31c", "#16a7b8"]
 _MOST_POINTS, _MOST_MARKS, _FEW_POINTS = 600, 150, 25
+
+
+@contextmanager
+def _quiet_matplotlib() -> Iterator[None]:
+    """It logs the building of its font cache."""
+    logger = logging.getLogger("matplotlib")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 class Line(NamedTuple):
@@ -27,8 +40,8 @@ class Chart:
     """By colour, the steps at which to draw a rule."""
     may_be_log: bool = True
 
+    @_quiet_matplotlib()
     def svg(self, last_step: int) -> str:
-        logging.getLogger("matplotlib").setLevel(logging.ERROR)  # it tells of its font cache
         from matplotlib import rc_context, ticker
         from matplotlib.figure import Figure
 
@@ -62,7 +75,7 @@ def colour(number: int) -> str:
 
 
 def _thinned(points: Sequence[tuple[int, float]]) -> np.ndarray:
-    """Keeps the lowest and highest of each stretch, so that no spike is lost."""
+    """Keeps the lowest and highest point of each interval, so that no spike is lost."""
     table = np.array(points, float)
     if len(table) <= _MOST_POINTS:
         return table

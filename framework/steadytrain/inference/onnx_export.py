@@ -28,7 +28,8 @@ def write_onnx(
     """Inputs and outputs are fp32 in any precision."""
     import_extra("onnxscript", "onnx", "--format onnx")
     example = signature.examples[0]
-    logging.disable(logging.ERROR)  # the exporter tells of each pass and each absent library
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.ERROR))  # the exporter logs each pass and missing library
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             program = torch.onnx.export(
@@ -47,7 +48,7 @@ def write_onnx(
             f"torch cannot write this model as ONNX: {reason} Use --format safetensors."
         ) from error
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(disabled)
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # they hold this machine's paths
