@@ -77,26 +77,26 @@ def own_keys(section, prefix=""):
 
 
 def recipe_names():
-    """Patterns for each key, section, option, metric and model that only recipes have."""
-    names, logged = set(), []
-    for model in GROUPS["model"]:
-        names.add(f"model={model}")
-        for name in GROUPS["recipe"]:
-            try:
-                recipe = load_recipe(compose([f"recipe={name}", f"model={model}"]))
-            except steadytrain.InputError:  # the model is another recipe's
-                continue
-            names |= set(own_keys(recipe.config)) - {"model"}
-            for command in ("sample", "transcribe"):
-                names |= set(map(flag, RecipeOptions(recipe.config.to_values(), command).declared))
+    """A pattern for each key, section, option, metric and model that only recipes have."""
+    names, logged = {f"model={model}" for model in GROUPS["model"]}, []
+    files = {model: (SHIPPED_CONF / f"model/{model}.yaml").read_text() for model in GROUPS["model"]}
+    by_class = {re.search(r"_target_: (\S+)", text)[1]: model for model, text in files.items()}
+    assert {target.split(".")[1] for target in by_class} == set(GROUPS["recipe"])
+    for target, model in by_class.items():
+        config = load_recipe(compose([f"recipe={target.split('.')[1]}", f"model={model}"])).config
+        names |= set(own_keys(config)) - {"model"}
+        for command in ("sample", "transcribe"):
+            names |= set(map(flag, RecipeOptions(config.to_values(), command).declared))
     for name in GROUPS["recipe"]:
         logged.append({key for row in read_rows(RELEASED / name / "metrics.jsonl") for key in row})
     metrics = {key.partition("/")[2] for key in set.union(*logged) - set.intersection(*logged)}
     # A section's name may be a plain word, so it counts only as a whole string or before `.*`.
-    sections = {name for name in names if name.isidentifier()} - {"text"}  # also a JSON key
-    patterns = {rf"^{name}$|\b{name}\.\*" for name in sections}
-    patterns |= {rf"(?<![\w.-]){re.escape(n)}(?![\w-])" for n in names if not n.isidentifier()}
-    return patterns | {rf"\b{name}\b" for name in metrics}
+    sections = "|".join({name for name in names if name.isidentifier()} - {"text"})  # a JSON key
+    others = "|".join(re.escape(name) for name in names if not name.isidentifier())
+    return re.compile(
+        rf"^({sections})$|(?<![\w.-])(({sections})\.\*|({others})(?![\w-]))"
+        rf"|\b(?i:{'|'.join(metrics)})\b"
+    )
 
 
 def texts_of(file):
@@ -109,8 +109,15 @@ def texts_of(file):
 
 
 def test_the_framework_names_nothing_of_a_recipe():
-    forbidden = re.compile("|".join(sorted(recipe_names())), re.IGNORECASE)
-    for planted in ("vae.pretrained", "sampling", "--beam", "valid/blank_share", "WER"):
+    forbidden = recipe_names()
+    for planted in (
+        "vae.pretrained",
+        "sampling",
+        "of sampling.*",
+        "--beam",
+        "valid/blank_share",
+        "WER",
+    ):
         assert forbidden.search(planted)
     framework = REPO / "framework/steadytrain"
     found = {

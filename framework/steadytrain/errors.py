@@ -25,7 +25,7 @@ class SteadytrainError(Exception):
 
 
 class InputError(SteadytrainError, ValueError):
-    """Bad config or data. The message names the file, line or key, and the mend."""
+    """Bad config or data. The message names the file, line or key, and the fix."""
 
     exit_status = 2
 

@@ -24,7 +24,7 @@ class Outputs:
     def check(self, path: Path, is_own: Callable[[Path], bool], clash: str = "") -> None:
         """Refuses a path that must not be written. `is_own` judges a file by its content.
 
-        `clash` words the refusal of another's file, if the usual words would not do.
+        `clash` replaces the usual message about a file that another program wrote.
         """
         is_input = any(_are_same(path, other) for other in self.inputs)
         if not is_input:

@@ -48,7 +48,7 @@ def test_it_learns_and_transcribes_once_moved_and_without_its_data(cli, tones, t
         "asr_ctc", f"data.train={manifest}", f"tokenizer.kind={kind}", "features.mels=24", steps=200
     )
     assert run.summary["metrics"]["valid/wer"] == run.summary["metrics"]["valid/cer"] == 0
-    assert "heard: " in run.out
+    assert "hyp: " in run.out
     suggested = shlex.split(run.out.partition("Next: ")[2])
     assert cli(*suggested[1:]).out.endswith(f"\t{read_rows(tones)[0]['text']}\n")
 

@@ -50,7 +50,7 @@ def test_previews_and_the_options_of_sample(cli, tmp_path):
     assert not np.array_equal(sampled("reseeded", "--seed", 1), default)
     assert cli("sample", run.dir, "--out", "x", "--per-class", 0).status == 2
     assert cli("sample", run.dir, "--out", "x", "--guidance", -1).status == 2
-    assert "Mend --out" in cli("sample", run.dir, "--out", grids[0]).err
+    assert "Fix --out" in cli("sample", run.dir, "--out", grids[0]).err
     assert "does not transcribe" in cli("transcribe", run.dir, "a.wav").err
 
 

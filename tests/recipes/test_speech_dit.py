@@ -60,7 +60,7 @@ def test_previews_export_and_the_options_of_sample(cli, tmp_path):
     assert not np.array_equal(first, other)
     for options, message in [
         ([], "Give it --text"),
-        (["--text", "do 4"], "has not learnt '4'"),
+        (["--text", "do 4"], "was not trained on '4'"),
         (["--text", " "], "This has 0"),
         (["--text", "do " * 100], "twice the longest"),
         (["--text", "do", "--per-class", 2], "is for images"),

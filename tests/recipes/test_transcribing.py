@@ -25,7 +25,7 @@ from steadytrain_recipes.asr_ctc.tokenizers import load_tokenizer
 KINDS = ["word", "char", "sentencepiece"]
 
 
-def heard(search, tokenizer, probabilities):
+def transcript(search, tokenizer, probabilities):
     path = search(torch.as_tensor(probabilities).log())
     assert len(path) == len(probabilities)
     return " ".join(word.text for word in words_of(path, tokenizer))
@@ -40,8 +40,8 @@ def test_the_beam_finds_the_likeliest_transcript_where_greedy_does_not():
         for path in itertools.product(range(3), repeat=5):
             text = decoded(tokenizer, [token for token, _ in itertools.groupby(path)])
             totals[text] += float(probabilities[range(5), path].prod())
-        assert heard(search, tokenizer, probabilities) == max(totals, key=totals.get)
-        greedy_misses += heard(greedy, tokenizer, probabilities) != max(totals, key=totals.get)
+        assert transcript(search, tokenizer, probabilities) == max(totals, key=totals.get)
+        greedy_misses += transcript(greedy, tokenizer, probabilities) != max(totals, key=totals.get)
     assert greedy_misses
 
 
@@ -62,10 +62,11 @@ def test_a_language_model_settles_a_doubt(tmp_path, kind, saved):
     certain = torch.eye(tokenizer.classes).clamp(min=1e-5)
     doubt = 0.6 * certain[2] + 0.4 * certain[3]
     frames = torch.stack([*[certain[1]] * 3, certain[4 * (kind == "char")], doubt])
-    assert heard(greedy, tokenizer, frames) == "a b"
-    assert heard(BeamSearch(DecodingConfig(lm=lm), tokenizer), tokenizer, frames) == "a c"
+    assert transcript(greedy, tokenizer, frames) == "a b"
+    assert transcript(BeamSearch(DecodingConfig(lm=lm), tokenizer), tokenizer, frames) == "a c"
     assert (
-        heard(BeamSearch(DecodingConfig(lm=lm, lm_weight=0), tokenizer), tokenizer, frames) == "a b"
+        transcript(BeamSearch(DecodingConfig(lm=lm, lm_weight=0), tokenizer), tokenizer, frames)
+        == "a b"
     )
 
 
@@ -92,7 +93,7 @@ def test_a_bad_language_model_is_told_once(cli, tone_runs, tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_long_audio_is_heard_in_windows_and_words_have_their_times(
+def test_long_audio_is_transcribed_in_windows_and_words_have_their_times(
     tone_runs, tmp_path, monkeypatch, kind
 ):
     monkeypatch.setattr(long_audio, "_SEARCHED_FRAMES", 300)

@@ -50,8 +50,8 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141
 _BAD_PATH = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EACCES)
 _TAKE_RECIPE_OPTIONS = ("sample", "transcribe")
 _TO_SAVE_MEMORY = {"sample": "For smaller batches, add trainer.accumulate=8."}
-# If the main process has met the error too, it speaks, and torchrun ends the others before this.
-_DEFERENCE_SECONDS = 5
+# If the main process has the same error, it reports it, and torchrun ends the others by then.
+_WAIT_FOR_MAIN_SECONDS = 5
 
 
 class _Parser(argparse.ArgumentParser):
@@ -67,7 +67,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
         except SteadytrainError as error:
             if not is_main_process():
-                time.sleep(_DEFERENCE_SECONDS)
+                time.sleep(_WAIT_FOR_MAIN_SECONDS)
             log.error("%s", error)
             return error.exit_status
         except KeyboardInterrupt:

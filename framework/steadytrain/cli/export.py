@@ -28,7 +28,7 @@ def run(args: Namespace) -> int:
     try:
         error = export(trained, args.out, args.format, args.force)
     except OSError as failure:
-        raise InputError(f"Cannot write to {args.out}: {failure.strerror}. Mend --out.") from None
+        raise InputError(f"Cannot write to {args.out}: {failure.strerror}. Fix --out.") from None
     print(printable(f"Wrote {args.out / 'model'}.{args.format} in {args.precision}."))
     if trained.recipe.signature():
         print(f"At each shape tried, it is within {error:.1e} of the fp32 model (relative L2).")

@@ -46,7 +46,7 @@ def run(args: Namespace) -> int:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, encoding="utf-8")
     except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Mend --dir.") from None
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Fix --dir.") from None
     steps = [shlex.join(["cd", str(folder)]), f"steadytrain train recipe={name}"]
     lines = ["Wrote", *(f"  {path}" for path in files), "", "Next:", *(f"  {s}" for s in steps)]
     print(printable("\n".join(lines)))

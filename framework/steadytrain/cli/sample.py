@@ -69,7 +69,7 @@ def run(args: Namespace) -> int:
         else:
             _write_images(trained, args.per_class or _PER_CLASS, args.out, args.force)
     except OSError as error:
-        raise InputError(f"Cannot write to {args.out}: {error.strerror}. Mend --out.") from None
+        raise InputError(f"Cannot write to {args.out}: {error.strerror}. Fix --out.") from None
     return 0
 
 

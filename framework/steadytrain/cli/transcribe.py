@@ -38,13 +38,13 @@ def run(args: Namespace) -> int:
     paths = [path for a in args.audio if a not in overrides for path in _audio_files(a)]
     if not paths:
         raise InputError("Give the audio files or folders to transcribe.")
-    # So that a fault of the model or the language model is told once, and not for each file.
+    # So that an error in the model or the language model is reported once, not for each file.
     trained.words(torch.arange(1600).sin(), 16_000)
     status = 0
     for path in paths:
         try:
             words = trained.words(path)
-        except InputError as error:  # one bad file should not cost the others their turn
+        except InputError as error:  # one bad file should not stop the others
             log.error("%s", error)
             status = error.exit_status
             continue
@@ -64,7 +64,7 @@ def _audio_files(argument: str) -> list[str]:
         raise InputError(f"{argument} holds no file that ends in {', '.join(AUDIO_SUFFIXES)}.")
     others = sorted(str(name) for name in set(names) - set(audio) if Path(argument, name).is_file())
     if others:
-        log.info("Passing over what is not known as audio in %s: %s", argument, abridge(others))
+        log.info("Skipping files in %s that are not audio: %s", argument, abridge(others))
     return [os.path.join(argument, name) for name in audio]  # noqa: PTH118 (it keeps a ./)
 
 

@@ -10,7 +10,7 @@ from steadytrain.errors import InputError, abridge
 
 
 def changes(stored: Mapping[str, Any], config: BaseModel, keys: Iterable[str]) -> str:
-    """In words; empty if there are none. `keys` are dotted keys or whole sections."""
+    """The differences in words, or an empty string. `keys` are dotted keys or whole sections."""
     watched = tuple(f"{key}." for key in keys)
     return abridge(
         f"{key} was {_shown(before)} and is now {_shown(after)}"

@@ -83,7 +83,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     except InputError:
         raise
     except (yaml.YAMLError, TypeError, ValueError) as error:
-        raise InputError(f"Cannot read {path}: {error}. Mend it or use another run.dir.") from None
+        raise InputError(f"Cannot read {path}: {error}. Fix it or use another run.dir.") from None
 
 
 def _is_pick(override: Override, files: ConfigFiles) -> bool:

@@ -64,7 +64,7 @@ class ConfigFiles:
                         _for_hydra(name, whole_text(file)), encoding="utf-8"
                     )
                 except InputError as error:
-                    log.warning("%s", error)  # it may be of no concern to this run
+                    log.warning("%s", error)  # this run may not use the file
             try:
                 return _composed(list(picks), copy)
             except _FAILURES as error:
@@ -116,8 +116,8 @@ def _composed(picks: list[str], folder: str) -> dict[str, Any]:
     except HydraException as error:
         # Hydra wants a + before a group for which the recipe has no default.
         unlisted = re.match(r"Could not override '([^']+)'", str(error))
-        mended = [f"+{p}" if unlisted and p.startswith(f"{unlisted[1]}=") else p for p in picks]
-        if mended == picks:
+        fixed = [f"+{p}" if unlisted and p.startswith(f"{unlisted[1]}=") else p for p in picks]
+        if fixed == picks:
             raise
-        return _composed(mended, folder)
+        return _composed(fixed, folder)
     return cast(dict[str, Any], OmegaConf.to_container(composed))

@@ -56,7 +56,7 @@ def expand_sweep(texts: Sequence[str]) -> list[list[str]]:
 
 
 def apply(values: Mapping[str, Any], overrides: Sequence[Override]) -> dict[str, Any]:
-    """A copy of `values` with the overrides set. The schema judges the keys, so `+` is optional."""
+    """A copy of `values` with the overrides set. The schema checks the keys, so `+` is optional."""
     result = copy.deepcopy(dict(values))
     for override in overrides:
         for displaced in _DISPLACES.get(override.key_or_group, []):
@@ -90,7 +90,7 @@ def section_of(values: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def escaped(value: Any) -> Any:
-    """So that interpolation leaves every text in it as it is."""
+    """A copy whose strings interpolation leaves unchanged."""
     if isinstance(value, str):
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
     if isinstance(value, Mapping):

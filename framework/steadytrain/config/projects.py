@@ -77,12 +77,12 @@ def _local_roots() -> list[str]:
 def _local_packages() -> list[str]:
     file = Path("pyproject.toml").absolute()
     if not (file.is_file() and ENTRY_POINT_GROUP in (text := whole_text(file))):
-        return []  # another project's file is none of our concern, even if it is broken
+        return []  # another project's file is ignored, even if it is broken
     try:
         entries = tomllib.loads(text).get("project", {}).get("entry-points", {})
         return [name.partition(":")[0] for name in entries.get(ENTRY_POINT_GROUP, {}).values()]
     except (tomllib.TOMLDecodeError, AttributeError) as error:
-        raise InputError(f"Cannot read the entry points of {file}: {error}. Mend it.") from None
+        raise InputError(f"Cannot read the entry points of {file}: {error}. Fix it.") from None
 
 
 def _conf_of(package: str) -> Path | None:
@@ -90,7 +90,7 @@ def _conf_of(package: str) -> Path | None:
         if home.name == package.rpartition(".")[2] and (home / "conf").is_dir():
             return home / "conf"
     log.warning(
-        "The entry point %s names '%s', which is not a package with a conf folder. Mend or "
+        "The entry point %s names '%s', which is not a package with a conf folder. Fix or "
         "reinstall its project.",
         *(ENTRY_POINT_GROUP, package),
     )

@@ -40,11 +40,11 @@ def is_known_code(name: str, folders: Sequence[Path]) -> bool:
 
 
 def remember_own_code(values: Mapping[str, Any]) -> None:
-    """Of a config that the user composed, so that a run beside its own code opens again."""
+    """Records the code that the user's own config names, so that their run opens again."""
     for _, name in _code_names(values):
         files = module_files(name.rpartition(".")[0])
         if files and is_within(files[0], Path.cwd()):
-            with suppress(OSError):  # the opt-in is left
+            with suppress(OSError):  # run.trust_code still works
                 (record := _record(files[-1])).parent.mkdir(parents=True, exist_ok=True)
                 record.touch()
 
@@ -66,7 +66,7 @@ def _is_users_own(files: list[Path], folder: Path) -> bool:
 
 
 def _may_have_come_with(files: list[Path], folder: Path) -> bool:
-    """As theirs/helper.py with theirs/export, if `theirs` is a model or a run too."""
+    """For example, theirs/helper.py came with theirs/export if `theirs` is itself a model."""
     holders = (package for package in files if is_within(folder, package))
     is_in_model = any((package / name).is_file() for package in holders for name in _MODEL_FILES)
     return is_in_model and not _is_installed_or_recorded(files)

@@ -23,7 +23,7 @@ def validate(schema: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
         return schema.model_validate(values)
     except ValidationError as error:
         first, *others = error.errors()
-        # Each member of a union has an error. One that a validator has worded says the most.
+        # Each member of a union has an error. A validator's own message says the most.
         worded = (e for e in others if e["type"] == "value_error" and _key(e) == _key(first))
         telling = first if first["type"] == "value_error" else next(worded, first)
         raise InputError(_explain(telling, schema, prefix)) from None

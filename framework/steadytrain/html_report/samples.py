@@ -14,7 +14,7 @@ _WORST, _SHOWN, _GRID_WIDTH = 15, 6, 1000
 
 
 def worst_utterances(results: Path) -> dict[str, list[dict[str, Any]]]:
-    """By split. Each has `parts`: the kind of edit, the words said and the words heard."""
+    """By split. Each has `parts`: the kind of edit, its reference and its hypothesis."""
     found = {}
     for split in ("test", "valid"):
         records = read_records(results / f"{split}.jsonl")
@@ -59,12 +59,12 @@ def _url(kind: str, data: bytes) -> str:
 
 def _parts(record: dict[str, Any]) -> list[tuple[str, str, str]]:
     aligned = jiwer.process_words(record["reference"], record["hypothesis"])
-    said, heard = aligned.references[0], aligned.hypotheses[0]
+    reference, hypothesis = aligned.references[0], aligned.hypotheses[0]
     return [
         (
             part.type,
-            " ".join(said[part.ref_start_idx : part.ref_end_idx]),
-            " ".join(heard[part.hyp_start_idx : part.hyp_end_idx]),
+            " ".join(reference[part.ref_start_idx : part.ref_end_idx]),
+            " ".join(hypothesis[part.hyp_start_idx : part.hyp_end_idx]),
         )
         for part in aligned.alignments[0]
     ]

@@ -49,7 +49,7 @@ def export(trained: TrainedModel, out: Path, file_format: Format, force: bool = 
         destination.fill_from(draft)
     for other in {out / storage.WEIGHTS_FILE, out / storage.ONNX_FILE} - {out / file.name}:
         if other.exists():
-            log.warning("%s is from before, and is left as it was.", other)
+            log.warning("%s is from an earlier export, and was not changed.", other)
     return error
 
 
@@ -79,8 +79,8 @@ def _halved(trained: TrainedModel, example: dict[str, Tensor]) -> nn.Module:
         for parameter in module.parameters(recurse=False):
             dtypes.setdefault(parameter, set()).add(output.dtype)
 
-    products = (module for module in model.modules() if isinstance(module, _MATMULS))
-    handles = [module.register_forward_hook(note) for module in products]
+    matmuls = (module for module in model.modules() if isinstance(module, _MATMULS))
+    handles = [module.register_forward_hook(note) for module in matmuls]
     _outputs(model, example, "fp16")
     for handle in handles:
         handle.remove()
@@ -132,4 +132,6 @@ def _mismatch(how: str, example: dict[str, Tensor], precision: Precision) -> Inp
     advice = "Use --format safetensors."
     if precision == "fp16":
         advice = "Add stability=default or stability.fp32_modules=[...], or export in fp32."
-    return InputError(f"Nothing was exported. Beside the fp32 model, at {shapes}, {how}. {advice}")
+    return InputError(
+        f"Nothing was exported. Compared with the fp32 model at {shapes}, {how}. {advice}"
+    )

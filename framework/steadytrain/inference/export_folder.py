@@ -36,7 +36,7 @@ class Destination:
             raise InputError(f"{out} holds another model. Give --out another folder, or --force.")
 
     def fill_from(self, draft: Path) -> None:
-        """With all of its files, or none."""
+        """Moves all of the draft's files, or none."""
         parts = [
             part for part in draft.glob("**/*") if part.is_file() and part != draft / CONFIG_FILE
         ]

@@ -99,5 +99,5 @@ class Transcripts:
             return None
         return (
             f"That is over {MOST_UNALIGNABLE:.0%}. Use {self._encoder.more_frames}larger tokens "
-            "(tokenizer.kind=sentencepiece or word), or mend the transcripts."
+            "(tokenizer.kind=sentencepiece or word), or fix the transcripts."
         )

@@ -19,7 +19,7 @@ class Encoder(ABC):
     more_frames = ""
     """Advice for transcripts that are unalignable."""
     window_seconds: float | None = None
-    """How much to hear at once. None: as much as in training."""
+    """How much audio to transcribe at once. None: as much as in training."""
 
     @abstractmethod
     def frames(self, samples: Any) -> Any:

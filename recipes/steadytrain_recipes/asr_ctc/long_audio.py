@@ -1,4 +1,4 @@
-"""Hear audio of any length in bounded memory: in windows that overlap, joined at blanks."""
+"""Transcribe audio of any length in bounded memory, in overlapping windows joined at blanks."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -11,23 +11,23 @@ from torch.nn import functional
 from steadytrain_recipes.asr_ctc.decoding import Span, greedy, words_of
 from steadytrain_recipes.asr_ctc.tokenizers import BLANK, Tokenizer
 
-_HEARD_WHOLE = 1.5  # windows
+_LONGEST_UNSPLIT = 1.5  # windows
 _OVERLAP_SHARE = 0.4
 _SEARCHED_FRAMES = 3000
 
 
 def stitched(
-    hear: Callable[[int, int | None], Tensor], total: int, window: int
+    forward: Callable[[int, int | None], Tensor], total: int, window: int
 ) -> Iterator[Tensor]:
-    """`hear(start, count)` gives the log-probabilities of those frames; no count means the rest."""
-    if total <= _HEARD_WHOLE * window:
-        yield hear(0, None)
+    """`forward(start, count)` gives those frames' log-probabilities. No count means the rest."""
+    if total <= _LONGEST_UNSPLIT * window:
+        yield forward(0, None)
         return
     hops = math.ceil((total - window) / (window * (1 - _OVERLAP_SHARE)))
     starts = [(total - window) * number // hops for number in range(hops + 1)]
-    current, done = hear(0, window), 0
+    current, done = forward(0, window), 0
     for start, following in pairwise(starts):
-        ahead = hear(following, None if following == starts[-1] else window)
+        ahead = forward(following, None if following == starts[-1] else window)
         first = max(following, done)
         seam = first + _seam(current[first - start :], ahead[first - following :])
         yield current[done - start : seam - start]
@@ -50,13 +50,13 @@ def passages(parts: Iterable[Tensor], tokenizer: Tokenizer) -> Iterator[tuple[in
 
 
 def _seam(ending: Tensor, beginning: Tensor) -> int:
-    """Where both are sure of blanks, since two windows may put one token at different frames."""
+    """A frame where both predict blanks: two windows may put one token at different frames."""
     size = min(len(ending), len(beginning))
     if size < 3:
         return 0
     blank = ending[:size, BLANK].exp() * beginning[:size, BLANK].exp()
     doubt = 1 - functional.avg_pool1d(blank[None], 5, 1, 2)[0]
-    off_centre = torch.linspace(-1, 1, size).square()  # a window hears its edges worst
+    off_centre = torch.linspace(-1, 1, size).square()  # a window is least accurate at its edges
     return int((doubt + off_centre / 2).argmin())
 
 

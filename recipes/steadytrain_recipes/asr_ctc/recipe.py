@@ -121,7 +121,7 @@ class AsrCtc(Recipe[AsrConfig]):
         rate, device = self.config.features.sample_rate, next(model.parameters()).device
         period = self.encoder.stride / rate
 
-        def hear(start: int, count: int | None) -> Tensor:
+        def forward(start: int, count: int | None) -> Tensor:
             samples = audio.read(start * period, count and count * period, rate).to(device)
             logits, _ = model(samples[None], torch.tensor([len(samples)], device=device))
             if not logits.isfinite().all():
@@ -132,7 +132,7 @@ class AsrCtc(Recipe[AsrConfig]):
 
         window = self.config.decoding.window_seconds or self.encoder.window_seconds
         window = window or float(np.clip(self.assets["long_seconds"], *_WINDOW_SECONDS))
-        parts = stitched(hear, int(audio.seconds / period), round(window / period))
+        parts = stitched(forward, int(audio.seconds / period), round(window / period))
         for first, log_probs in passages(parts, self.tokenizer):
             for text, *frames in words_of(self.search(log_probs), self.tokenizer):
                 times = (min((first + frame) * period, audio.seconds) for frame in frames)
@@ -170,7 +170,7 @@ class AsrCtc(Recipe[AsrConfig]):
         return named
 
     def _exported_lm_name(self) -> str:
-        """After the path that it stands for, so that another `decoding.lm` takes its place."""
+        """Depends on `decoding.lm`, so that setting another path overrides the exported copy."""
         named = str(self.config.decoding.lm)
         return f"lm-{zlib.crc32(os.fsencode(named)):08x}.arpa{'.gz' * named.endswith('.gz')}"
 

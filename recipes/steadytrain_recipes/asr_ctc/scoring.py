@@ -23,8 +23,11 @@ def score_transcripts(records: list[dict[str, Any]]) -> Scores:
         )
     examples = []
     for record in records[len(records) // 6 :: len(records) // 3 + 1]:
-        said, heard = record["reference"], record["hypothesis"]
-        examples += [record["id"], f"  said:  {said}", f"  heard: {heard}"]
+        examples += [
+            record["id"],
+            f"  ref: {record['reference']}",
+            f"  hyp: {record['hypothesis']}",
+        ]
     aligned = jiwer.process_words(references, hypotheses)
     counted = [
         record | {"errors": sum(map(_errors, parts)), "words": len(words)}
@@ -38,7 +41,7 @@ def score_transcripts(records: list[dict[str, Any]]) -> Scores:
 
 
 def bootstrap(errors: np.ndarray, words: np.ndarray) -> tuple[float, float]:
-    """The middle 95% of the rates of utterances drawn with replacement."""
+    """The middle 95% of the error rate, over utterances resampled with replacement."""
     rng = np.random.default_rng(0)
     draws = (rng.integers(len(errors), size=len(errors)) for _ in range(_RESAMPLES))
     rates = [errors[drawn].sum() / max(words[drawn].sum(), 1) for drawn in draws]

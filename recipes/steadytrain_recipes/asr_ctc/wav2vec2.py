@@ -24,7 +24,7 @@ class Wav2Vec2Config(EncoderConfig):
     freeze_feature_extractor: bool = True
     """Leave the convolutions on the waveform as they are."""
     dropout: Share | None = None
-    """Null: the checkpoint's own rates."""
+    """Null: the checkpoint's own dropout rates."""
     lora_rank: PositiveInt | None = None
     """Train only low-rank adapters of this rank, and the head."""
     lora_alpha: PositiveFloat = 16.0
@@ -36,7 +36,7 @@ class Wav2Vec2Config(EncoderConfig):
         if "encoder" not in assets:
             assets["encoder"] = hub.describe(self.pretrained)
         if (rate := assets["encoder"]["sample_rate"]) != features.sample_rate:
-            raise InputError(f"{self.pretrained} hears {rate} Hz. Set features.sample_rate={rate}.")
+            raise InputError(f"{self.pretrained} takes {rate} Hz. Set features.sample_rate={rate}.")
         return _Wav2Vec2Encoder(self, assets["encoder"], features.hop)
 
 

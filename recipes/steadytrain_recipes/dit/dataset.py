@@ -47,7 +47,7 @@ class ImageFormat:
                 f"data.image_size={size} should be a multiple of the VAE's {reduction}."
             )
         if vae and (config.channels or channels, channels) not in ((1, 1), (3, 3)):
-            raise InputError(f"The VAE takes {channels} channels. Mend data.channels or the VAE.")
+            raise InputError(f"The VAE takes {channels} channels. Fix data.channels or the VAE.")
         return cls(
             size=size,
             channels=config.channels or channels,

@@ -96,7 +96,7 @@ def coarse_patch(size: int) -> int:
 
 def _sinusoid_positions(grid: int, width: int) -> Tensor:
     """A start for the learned positions, in which neighbouring patches are alike."""
-    rates = torch.pi / 2 * (2.0 * grid) ** -torch.linspace(0, 1, width // 4)
+    frequencies = torch.pi / 2 * (2.0 * grid) ** -torch.linspace(0, 1, width // 4)
     places = torch.cartesian_prod(torch.arange(grid), torch.arange(grid))
-    angles = (places[:, :, None] * rates).flatten(1)
+    angles = (places[:, :, None] * frequencies).flatten(1)
     return torch.cat([angles.sin(), angles.cos()], 1)

@@ -74,7 +74,7 @@ class Dit(Recipe[DitConfig]):
             self.assets["latent"] = asdict(vae.latent_format(self.config.vae))
         if (vae and vae.fingerprint) != (self.latent and self.latent.fingerprint):
             trained = "with another VAE" if self.latent else "on pixels"
-            raise InputError(f"This model was trained {trained}. Mend vae.pretrained.")
+            raise InputError(f"This model was trained {trained}. Fix vae.pretrained.")
         return vae
 
     @property

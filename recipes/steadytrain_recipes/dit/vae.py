@@ -55,7 +55,7 @@ class Vae:
                 name, subfolder=subfolder, use_safetensors=True, output_loading_info=True
             )
         if missing := found["missing_keys"]:
-            raise InputError(f"{name} lacks weights such as {min(missing)}. Mend {_KEY}.")
+            raise InputError(f"{name} lacks weights such as {min(missing)}. Fix {_KEY}.")
         self._module.eval().requires_grad_(False)
         self.name, self.channels = name, self._module.config.in_channels
         self.reduction = 2 ** (len(self._module.config.block_out_channels) - 1)
@@ -109,7 +109,7 @@ def _subfolder(kind: Any, name: str) -> str | None:
         except OSError:
             raise error from None
     if config.get("_class_name") != "AutoencoderKL":
-        raise InputError(f"{name} is not an AutoencoderKL. Mend {_KEY}.")
+        raise InputError(f"{name} is not an AutoencoderKL. Fix {_KEY}.")
     return subfolder
 
 

@@ -16,7 +16,7 @@ _UNMIXING_ROUNDS = 10
 
 class MelConfig(Section):
     sample_rate: int = Field(16_000, ge=4_000, le=96_000)
-    """Audio is resampled to this rate, and spoken at it."""
+    """Training audio is resampled to this rate, and speech is generated at it."""
     mels: int = Field(48, ge=4, le=128)
     """Bins of the log-mel spectrum."""
     stack: int = Field(2, ge=1, le=8)

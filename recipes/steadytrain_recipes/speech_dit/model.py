@@ -1,4 +1,4 @@
-"""A DiT over a sequence of any length, told at each token which characters are near."""
+"""A DiT over a sequence of any length, conditioned at each token on the nearby characters."""
 
 from typing import Self
 

@@ -51,7 +51,9 @@ class SpeechDit(Recipe[SpeechDitConfig]):
             self._learn_from(utterances)
         if unknown := sorted(utterances.characters() - set(self.alphabet.characters)):
             log.warning(
-                "Passing over %s characters that training lacks: %s", split, abridge(unknown)
+                "Skipping %s characters that are not in the training text: %s",
+                split,
+                abridge(unknown),
             )
         return MelDataset(utterances, self.alphabet, self.config, split == "train")
 
@@ -82,7 +84,7 @@ class SpeechDit(Recipe[SpeechDitConfig]):
             )
         if unknown := sorted(set(text) - set(self.alphabet.characters)):
             raise InputError(
-                f"The model has not learnt {abridge(map(repr, unknown))}. Spell the text with "
+                f"The model was not trained on {abridge(map(repr, unknown))}. Spell the text with "
                 f"{self.alphabet.characters!r}."
             )
         if self.config.sampling.guidance != 1 and not self.config.data.text_dropout:

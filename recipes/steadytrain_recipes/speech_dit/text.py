@@ -13,7 +13,7 @@ class Alphabet:
         """A character has one for each place: before, at and after a token."""
 
     def spread(self, text: str, tokens: int) -> np.ndarray:
-        """(tokens, 3) symbols. Characters that it lacks are passed over."""
+        """(tokens, 3) symbols. Unknown characters are skipped."""
         known = np.array([self.characters.index(c) for c in f" {text} " if c in self.characters])
         places = (np.arange(tokens) * len(known) // tokens)[:, None] + _NEIGHBOURS
         firsts = 1 + len(self.characters) * np.arange(len(_NEIGHBOURS))
