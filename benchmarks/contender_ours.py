@@ -3,10 +3,10 @@
 import itertools
 import sys
 import tempfile
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from steadytrain.training.kernels import suit_kernels
 
 from contest import Stopwatch, Terms
 from steadytrain import Hook, Recipe
@@ -14,11 +14,13 @@ from steadytrain.batching.loading import Loader, Position
 from steadytrain.batching.splits import load_splits
 from steadytrain.cli import main as steadytrain
 from steadytrain.data import Batch
-from steadytrain.distributed.cpu_tuning import keep_freed_memory
-from steadytrain.distributed.device import pick_device
+from steadytrain.distributed.cpu_tuning import keep_freed_memory, limit_kernel_caches
+from steadytrain.distributed.device import pick_device, using_device
 from steadytrain.distributed.parallel_model import ParallelModel
+from steadytrain.nn.linear import convolve_where_faster
 from steadytrain.optim.ema import Ema
 from steadytrain.recipe import load_recipe
+from steadytrain.stability.backends import without_cudnn_attention
 from steadytrain.stability.precision import autocast, fast_matmuls
 
 
@@ -40,7 +42,7 @@ class Timed(Hook):
         stopwatch(amount(self.batch))
 
 
-def bare_loop(recipe: Recipe[Any], steps: int) -> None:
+def bare_loop(recipe: Recipe[Any], steps: int, settings: ExitStack) -> None:
     """The same model, optimizer, clipping, EMA, heap and kernels, and no check of the loss."""
     keep_freed_memory()
     config, split = recipe.config, load_splits(recipe, ["train", "valid"])["train"]
@@ -49,8 +51,12 @@ def bare_loop(recipe: Recipe[Any], steps: int) -> None:
     batches = [load.micro_batches[0] for load in itertools.islice(loads, steps)]
     amounts = list(map(amount, batches))
     model = recipe.build_model().to(device)
-    suit_kernels(model, split.dataset)
-    ParallelModel(model, config, device)  # compiles, if asked
+    if split.dataset.sizes is None:
+        convolve_where_faster(model)
+    else:
+        limit_kernel_caches()
+        settings.enter_context(without_cudnn_attention())
+    ParallelModel(model, config.trainer, config.stability, device)  # compiles, if asked
     parameters, optimizers = list(model.parameters()), config.optim.build(model)
     ema = Ema(config.ema, model)
     for batch, size in zip(batches, amounts, strict=True):
@@ -74,7 +80,8 @@ if __name__ == "__main__":
 
     stopwatch = Stopwatch(terms)
     if sys.argv[2:] == ["bare"]:
-        bare_loop(recipe, terms.warm_up + terms.steps)
+        with using_device(recipe.config.trainer), ExitStack() as settings:
+            bare_loop(recipe, terms.warm_up + terms.steps, settings)
     with tempfile.TemporaryDirectory() as run:
         timed = [f"run.dir={run}", "hooks.t._target_=__main__.Timed"]
         steadytrain(["train", *terms.overrides, *sys.argv[2:], *timed])

@@ -8,16 +8,17 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from steadytrain import Losses
+from steadytrain import Losses, StepKind
 from steadytrain.data import Batch
 from steadytrain.doctor.config import MAX_REPLAYS
 from steadytrain.doctor.diagnosis import Diagnosis
 from steadytrain.doctor.headroom import HeadroomWatch
-from steadytrain.training.bad_step import BadStep
+from steadytrain.recipe_loss import RecipeLoss
+from steadytrain.seeding import dropout_seed
 from timing import RECIPES, WARM_UP, Setup, Work, ratio, run_chosen, seconds
 
 STEPS = 300
-FP16 = ("trainer.precision=fp16", "stability=none")
+FP16 = ("trainer.precision=fp16", "stability=none", "doctor.enabled=false")
 
 
 def bare_loop(setup: Setup) -> Work:
@@ -84,7 +85,10 @@ FAULTS: list[tuple[str, Callable[[Setup, Batch], None], tuple[str, ...]]] = [
 def diagnosis_cost(setup: Setup, batch: list[Batch], healthy: Setup) -> str:
     usual = healthy.batches(10)
     ordinary = statistics.median([seconds(healthy.step, each) for each in usual][WARM_UP:])
-    case = BadStep.of(0, 1, batch, setup.stepper.loss_scale.value).case(setup.recipe, setup.model)
+    loss = RecipeLoss(setup.recipe)
+    step = setup.stepper.guard.begin(loss, batch)
+    step.random_starts.append(dropout_seed(0, 1, 0))
+    case = loss.case(step, setup.model, setup.recipe.config.trainer.precision)
     diagnosis = Diagnosis(case, MAX_REPLAYS, known_to_fail=True)
     reports = []
     cost = seconds(lambda: reports.append(diagnosis.report())) / ordinary
@@ -119,7 +123,11 @@ def print_diagnoses() -> None:
         print(f"{name:8} {spoil.__name__:18} {cost}", flush=True)
     for name, optimizer, rate in itertools.product(RECIPES, ("adamw", "muon"), (0.1, 0.3, 3)):
         setup = Setup(name, *FP16, f"optim={optimizer}", f"optim.lr={rate}", "optim.weight_decay=0")
-        bad = (batch for batch in setup.batches(60) if not setup.stepper(batch, 1).was_finite)
+        bad = (
+            batch
+            for batch in setup.batches(60)
+            if setup.stepper.step(batch, 1).kind is StepKind.NON_FINITE
+        )
         healthy = Setup(name, *FP16, f"optim={optimizer}")
         cost = next((diagnosis_cost(setup, batch, healthy) for batch in bad), "no bad step")
         print(f"{name:8} {optimizer} at {rate:<9} {cost}", flush=True)

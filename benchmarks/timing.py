@@ -21,11 +21,11 @@ from steadytrain.distributed.device import pick_device
 from steadytrain.distributed.parallel_model import ParallelModel
 from steadytrain.recipe import load_recipe
 from steadytrain.stability.backends import without_cudnn_attention
-from steadytrain.training.step import Stepper
+from steadytrain.training.step import RecipeStepper
 
 RECIPES = ("asr_ctc", "dit")
 WARM_UP = 5
-Work = Callable[[list[Batch]], object]
+Work = Callable[[Any], object]
 
 
 class Setup:
@@ -37,9 +37,9 @@ class Setup:
         self.device = pick_device(self.recipe.config.trainer)
         torch.manual_seed(0)
         self.model = self.recipe.build_model().to(self.device)
-        self.stepper = Stepper(
-            self.recipe, ParallelModel(self.model, self.recipe.config, self.device)
-        )
+        config = self.recipe.config
+        parallel = ParallelModel(self.model, config.trainer, config.stability, self.device)
+        self.stepper = RecipeStepper(self.recipe, parallel)
 
     def batches(self, count: int) -> list[list[Batch]]:
         stream = Loader(0, 1, 0, self.device).for_training(self._split, Position())
@@ -47,8 +47,8 @@ class Setup:
 
     def step(self, micro_batches: list[Batch]) -> None:
         with without_cudnn_attention() if self._split.dataset.sizes is not None else nullcontext():
-            result = self.stepper(micro_batches, 1)
-        assert result.updated, result.fault
+            verdict = self.stepper.step(micro_batches, 1)
+        assert verdict.updated, verdict.reason
 
 
 def seconds(work: Callable[..., object], *arguments: Any) -> float:
@@ -59,7 +59,7 @@ def seconds(work: Callable[..., object], *arguments: Any) -> float:
     return time.perf_counter() - started
 
 
-def ratio(measured: Work, baseline: Work, batches: Sequence[list[Batch]]) -> str:
+def ratio(measured: Work, baseline: Work, batches: Sequence[Any]) -> str:
     """The two take turns on the same batches, so that a busy moment weighs on both."""
     ratios = []
     for number, batch in enumerate(batches):

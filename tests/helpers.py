@@ -17,7 +17,7 @@ from steadytrain.cli import main
 from steadytrain.config.compose import compose
 from steadytrain.distributed.parallel_model import ParallelModel
 from steadytrain.recipe import load_recipe
-from steadytrain.training.step import Stepper
+from steadytrain.training.step import RecipeStepper
 
 REPO = Path(__file__).parents[1]
 CPU = torch.device("cpu")
@@ -94,7 +94,8 @@ def build(recipe_name, tones, *overrides):
 
 
 def stepper_for(recipe, model):
-    return Stepper(recipe, ParallelModel(model, recipe.config, CPU))
+    config = recipe.config
+    return RecipeStepper(recipe, ParallelModel(model, config.trainer, config.stability, CPU))
 
 
 def hook(name, /, **arguments):

@@ -175,7 +175,7 @@ class Wreck(Hook):
 
     @torch.no_grad()
     def on_step(self, trainer, result):
-        if trainer.step == self.step and (self.always or not trainer.ledger.counts["rollbacks"]):
+        if trainer.step == self.step and (self.always or not trainer.counts["rollbacks"]):
             for parameter in trainer.model.parameters():
                 parameter.mul_(self.factor)
 
@@ -297,7 +297,7 @@ class Raise(Hook):
     def on_step(self, trainer, result):
         self.fail("on_step")
         if self.place == "update" and trainer.step + 1 == self.step:
-            trainer.stepper.ema.update = partial(self.fail, "update")
+            trainer._stepper.update.ema.update = partial(self.fail, "update")
 
     def on_metrics(self, trainer, metrics):
         self.fail("on_metrics")

@@ -17,6 +17,7 @@ _NO_MEMORY = re.compile(
     r"|_ALLOC_FAILED",
     re.IGNORECASE,
 )
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _FRAME = re.compile(r'^  File "(?P<file>.*)", line (?P<line>\d+), in .*\n(    .*\n)*', re.MULTILINE)
 
 
@@ -86,6 +87,11 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(name, choices, n=1, cutoff=0.5):
         return f"Did you mean '{nearest[0]}'?"
     return f"Choose from: {abridge(choices, 20)}."
+
+
+def printable(text: str) -> str:
+    """Ids, paths and transcripts must not be able to drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def abridge(names: Iterable[str], limit: int = 5) -> str:

@@ -37,7 +37,7 @@ def load_job(
     if given.get("run.dir") and not (in_sweep or recipe or given.keys() & {"recipe", "experiment"}):
         run = RunFolder(local_path(unescaped(str(given["run.dir"]))))
         if stored := run.stored_config():
-            values = amend(stored, overrides, folder)
+            values = amend(stored, overrides, folder, opened=run.path)
             refuse_bundled_code(stored, values, run.path)
             return load_recipe(values)
     values = compose(overrides, folder, None if recipe is None else _path_of(recipe))

@@ -37,7 +37,7 @@ def test_recomputing_stores_less(recipe, tones):
         stepper, sizes = stepper_for(built, model), []
         keep = lambda tensor, sizes=sizes: sizes.append(tensor.numel()) or tensor  # noqa: E731
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            assert stepper(micro_batches, 1).updated
+            assert stepper.step(micro_batches, 1).updated
         stored.append(sum(sizes))
     assert stored[1] < 0.7 * stored[0]
 

@@ -8,9 +8,12 @@ from torch import nn
 
 from helpers import assert_same, hook, relative_error
 from steadytrain import diagnose
-from steadytrain.nn import linear as convolving_linear
-from steadytrain.nn.linear import ConvolvingLinear
-from steadytrain.training import kernels
+from steadytrain.nn import linear
+from steadytrain.nn.linear import Linear
+
+
+class ConvolvingLinear(Linear):
+    convolves = True
 
 
 def operations(work):
@@ -51,7 +54,7 @@ def test_compiled_it_gives_the_same_for_any_number_of_rows(bias, frozen):
     assert "steadytrain::gradients" in operations(lambda: compiled(x).sum().backward())
 
 
-def test_few_rows_half_precision_and_evaluation_keep_the_product():
+def test_few_rows_half_precision_and_evaluation_keep_the_matmul():
     layer, x = ConvolvingLinear(8, 8), torch.randn(4000, 8)
     assert "aten::conv2d" not in operations(lambda: layer(x[:100]))
     with torch.autocast("cpu", torch.bfloat16):
@@ -59,17 +62,17 @@ def test_few_rows_half_precision_and_evaluation_keep_the_product():
     assert "aten::conv2d" not in operations(lambda: layer.eval()(x))
 
 
-def test_the_doctor_names_the_product():
+def test_the_doctor_names_the_matmul():
     layer = ConvolvingLinear(8, 8)
     nn.init.constant_(layer.weight, 1e38)
     report = diagnose(layer, lambda model, x: model(x).sum(), torch.ones(4000, 8), precision="fp32")
     origin = report.to_dict()["origin"]
     assert origin["op"] == "addmm"
-    assert origin["source"].startswith("test_kernels.py")
+    assert origin["source"].startswith("test_linear.py")
 
 
 def test_a_run_that_convolves_resumes_bit_for_bit(cli, monkeypatch):
-    monkeypatch.setattr(kernels, "_convolves_faster", lambda: True)
+    monkeypatch.setattr(linear, "_convolves_faster", lambda: True)
     large = ["data.batch_size=64", "data.image_size=16", "checkpoint.every_steps=2"]
     whole = cli.train("dit", *large)
     assert "aten::conv2d" in operations(lambda: cli.train("dit", *large, steps=1))
@@ -80,8 +83,8 @@ def test_a_run_that_convolves_resumes_bit_for_bit(cli, monkeypatch):
 
 
 def test_data_of_many_lengths_gets_small_caches_and_no_convolutions(cli, monkeypatch):
-    monkeypatch.setattr(kernels, "_convolves_faster", lambda: True)
-    monkeypatch.setattr(convolving_linear, "_FEWEST_ROWS", 1)
+    monkeypatch.setattr(linear, "_convolves_faster", lambda: True)
+    monkeypatch.setattr(linear, "_FEWEST_ROWS", 1)
     monkeypatch.delenv("LRU_CACHE_CAPACITY", raising=False)
     assert "aten::conv2d" not in operations(lambda: cli.train("speech_dit", steps=1))
     assert os.environ["LRU_CACHE_CAPACITY"] == "16"

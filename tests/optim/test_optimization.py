@@ -70,6 +70,6 @@ def test_ema_warms_up_and_gives_the_weights_back():
         nn.init.constant_(model.weight, value)
         ema.update()
     config = Config(recipe={"name": "r", "_target_": "r.R"}, trainer={"max_steps": 1})
-    with ParallelModel(model, config, CPU).gathered(ema.average):
+    with ParallelModel(model, config.trainer, config.stability, CPU).gathered(ema.average):
         assert 40 < model.weight.item() < 50
     assert_same(model.weight.data, torch.tensor([[50.0]]))

@@ -16,7 +16,7 @@ from PIL import Image
 import kills
 import rigs
 from helpers import assert_same, hook, read_rows, small, write_manifest
-from steadytrain.training import loop
+from steadytrain.training import trainer
 from steadytrain_recipes.dit.dataset import ImageDataset
 
 CADENCE = ["trainer.log_every=3", "checkpoint.every_steps=4"]
@@ -41,7 +41,7 @@ def test_a_signal_ends_a_sweep(cli):
 
 
 def test_a_stop_by_minutes_leaves_no_trace_under_a_step_schedule(cli, monkeypatch):
-    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: rigs.Clock.now))
+    monkeypatch.setattr(trainer, "time", SimpleNamespace(monotonic=lambda: rigs.Clock.now))
     whole = cli.train("dit", *CADENCE, steps=10)
     timed = [*hook("Clock"), "trainer.max_minutes=1"]
     assert cli.train("dit", *CADENCE, *timed, steps=10, into="run").summary["step"] == 7

@@ -206,5 +206,5 @@ def test_a_step_waits_for_the_device_once(recipe, tones, flags):
     built, model, micro_batches = build(recipe, tones, "trainer.accumulate=2", *flags)
     moved = [batch._map(lambda tensor: tensor.as_subclass(OnDevice)) for batch in micro_batches]
     OnDevice.waits = 0
-    assert stepper_for(built, model)(moved, 1).updated
+    assert stepper_for(built, model).step(moved, 1).updated
     assert OnDevice.waits == 1

@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import rigs
 from helpers import assert_same, hook, read_rows, small, write_manifest
-from steadytrain.training import loop
+from steadytrain.training import trainer
 
 
 def test_the_run_folder(cli, recipe):
@@ -128,7 +128,7 @@ def test_damaged_or_newer_files_get_a_message(cli):
 
 
 def test_minutes_drive_the_schedule_unless_steps_are_given(cli, monkeypatch):
-    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: rigs.Clock.now))
+    monkeypatch.setattr(trainer, "time", SimpleNamespace(monotonic=lambda: rigs.Clock.now))
     clock = [*hook("Clock"), "trainer.max_minutes=2", "trainer.log_every=1", "schedule.warmup=0.25"]
     timed = cli.train("dit", *clock, "schedule.decay=linear", steps=None)
     rates = [row["train/lr"] / 5e-3 for row in timed.metrics]

@@ -1,4 +1,4 @@
-"""The step: accumulation, loss scaling, and what a bad step may not touch."""
+"""A recipe's step: per-sample losses, gradient accumulation and seeds."""
 
 import copy
 
@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from helpers import assert_same, build, relative_error, stepper_for
-from steadytrain import Config, InputError, Losses, Recipe
+from steadytrain import Config, InputError, Losses, Recipe, StepResult
 from steadytrain.config.validation import validate
 from steadytrain.data import Batch
 
@@ -21,28 +21,27 @@ class Regression(Recipe):
 
     def losses(self, model, batch):
         error = model(batch["x"]).float().squeeze(1) - batch["y"]
-        # `root` of 0 gives a finite loss and a NaN gradient.
-        return Losses((error.square() * batch["root"]).sqrt(), batch["zeroed"])
+        return Losses(error.abs(), batch["zeroed"])
 
 
-def regression(trainer=None, **sections):
-    values = {"recipe": {"name": "r", "_target_": "r.R"}, "ema": {"decay": 0.9}, **sections}
-    recipe = Regression(validate(Config, values | {"trainer": {"max_steps": 9, **(trainer or {})}}))
+def regression():
+    values = {"recipe": {"name": "r", "_target_": "r.R"}, "ema": {"decay": 0.9}}
+    recipe = Regression(validate(Config, values | {"trainer": {"max_steps": 9}}))
     torch.manual_seed(0)
     model = recipe.build_model()
     return model, stepper_for(recipe, model)
 
 
-def batches(x=None, root=1.0, zeroed=False):
+def batches(x=None, zeroed=False):
     rows = torch.randn(6, 5, generator=torch.Generator().manual_seed(1))
     if x is not None:
         rows[2, 0] = x
-    tensors = {"x": rows[:, :4], "y": rows[:, 4], "root": torch.full((6,), root)}
+    tensors = {"x": rows[:, :4], "y": rows[:, 4]}
     return [Batch(list("abcdef"), tensors | {"zeroed": torch.full((6,), zeroed)})]
 
 
 def everything(model, stepper):
-    parts = [model, stepper.optimizers, stepper.ema]
+    parts = [model, stepper.update.optimizers, stepper.update.ema]
     return copy.deepcopy([part.state_dict() for part in parts])
 
 
@@ -50,87 +49,16 @@ def gradient(model):
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
 
-@pytest.mark.parametrize(
-    "bad",
-    [{"x": float("nan")}, {"x": 1e25}, {"root": 0.0}, {"zeroed": True}],
-    ids=["nan input", "only a buffer overflows", "nan gradient", "wholly zeroed"],
-)
+@pytest.mark.parametrize("bad", [{"x": float("nan")}, {"zeroed": True}], ids=str)
 def test_a_skipped_step_leaves_weights_buffers_optimizer_and_ema_alone(bad):
     model, stepper = regression()
-    assert stepper(batches(), 1).updated
+    assert stepper.step(batches(), 1).updated
     before = everything(model, stepper)
-    result = stepper(batches(**bad), 2)
+    result = StepResult.of(stepper.step(batches(**bad), 2))
     assert not result.updated
-    assert (result.fault is None) == ("zeroed" in bad)
+    assert (result.fault is None) == result.was_finite == ("zeroed" in bad)
     assert_same(everything(model, stepper), before)
-    assert stepper(batches(), 3).updated
-
-
-def test_the_check_comes_before_clipping_so_one_nan_does_not_spread():
-    model, stepper = regression(stability={"clip_norm": 1e-3})
-    model[3].bias.register_hook(lambda grad: grad * float("nan"))
-    assert stepper(batches(), 1).fault
-    assert model[0].weight.grad.isfinite().all()
-
-
-def test_finite_gradients_with_an_infinite_norm_make_a_bad_step():
-    model, stepper = regression(stability={"clip_norm": None})
-    model[3].weight.register_hook(lambda grad: torch.full_like(grad, 1e20))
-    assert "norm is not finite" in stepper(batches(), 1).fault
-
-
-@pytest.mark.parametrize("lr", [1e3, 1e20, 1e39])
-def test_no_learning_rate_makes_a_weight_non_finite(lr):
-    model, stepper = regression(optim={"_target_": "steadytrain.optim.AdamWConfig", "lr": lr})
-    results = [stepper(batches(), step) for step in range(1, 60)]
-    assert results[-1].fault
-    assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
-
-
-@pytest.mark.parametrize("flags", [{"clip_norm": 0.01}, {"clip_norm": None, "grad_clamp": 0.02}])
-def test_the_update_does_not_depend_on_the_loss_scale(flags):
-    found = []
-    for scale in (1, 2**10, 2**24):
-        trainer = {"precision": "fp16", "loss_scale": {"initial": scale}}
-        model, stepper = regression(trainer, stability=flags)
-        result = stepper(batches(), 1)
-        assert result.clipped or result.clamped
-        assert model[1].num_batches_tracked == 1  # also when the step was taken again
-        found.append(gradient(model))
-    assert result.overflows > 0
-    assert relative_error(found[1], found[0]) < 0.01
-    assert relative_error(found[2], found[0]) < 0.01
-
-
-def test_a_clamp_does_not_hide_overflow_from_the_loss_scale():
-    model, stepper = regression(
-        {"precision": "fp16", "loss_scale": {"initial": 2**24}}, stability={"grad_clamp": 10}
-    )
-    result = stepper(batches(), 1)
-    exact, exact_stepper = regression()
-    exact_stepper(batches(), 1)
-    assert result.overflows > 0
-    assert not result.clamped
-    assert relative_error(gradient(model), gradient(exact)) < 0.01
-
-
-@pytest.mark.parametrize("bad", [{"x": float("nan")}, {"root": 0.0}])
-def test_only_overflow_lowers_the_loss_scale(bad):
-    _, stepper = regression({"precision": "fp16", "loss_scale": {"initial": 1024}})
-    assert all(stepper(batches(**bad), step).fault for step in range(1, 200))
-    assert stepper.loss_scale.value == 1024
-    assert stepper(batches(), 200).updated
-
-
-def test_the_loss_scale_has_a_floor_and_grows_back():
-    scaling = {"initial": 64, "floor": 4, "growth_every": 2}
-    _, stepper = regression({"precision": "fp16", "loss_scale": scaling})
-    for _ in range(200):
-        stepper.loss_scale.lower()
-    assert stepper.loss_scale.value == 4
-    for step in range(1, 5):
-        stepper(batches(), step)
-    assert stepper.loss_scale.value == 16
+    assert stepper.step(batches(), 3).updated
 
 
 def test_a_mean_loss_is_refused():
@@ -140,7 +68,7 @@ def test_a_mean_loss_is_refused():
     )
     recipe.losses = lambda model, batch: Losses(model(batch["x"]).mean())
     with pytest.raises(InputError, match="one value for each of the 6 samples"):
-        stepper_for(recipe, model)(batches(), 1)
+        stepper_for(recipe, model).step(batches(), 1)
 
 
 def one_step(recipe, tones, *overrides, change=lambda micro_batches: micro_batches):
@@ -148,7 +76,7 @@ def one_step(recipe, tones, *overrides, change=lambda micro_batches: micro_batch
     built, model, micro_batches = build(
         recipe, tones, "stability.clip_norm=null", *quiet, *overrides
     )
-    result = stepper_for(built, model)(change(micro_batches), 1)
+    result = StepResult.of(stepper_for(built, model).step(change(micro_batches), 1))
     return result, gradient(model), micro_batches
 
 
@@ -195,5 +123,5 @@ def test_cutting_a_batch_down_changes_nothing_for_the_rest(recipe, tones):
 def test_dropout_depends_on_the_step_alone(tones):
     built, model, micro_batches = build("asr_ctc", tones, "model.dropout=0.3", "optim.lr=0")
     stepper = stepper_for(built, model)
-    first, other, again = (stepper(micro_batches, step).metrics["loss"] for step in (5, 6, 5))
+    first, other, again = (stepper.step(micro_batches, step).loss for step in (5, 6, 5))
     assert first == again != other

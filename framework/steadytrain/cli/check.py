@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from steadytrain.cli.options import path_argument
-from steadytrain.errors import InputError
-from steadytrain.metrics.logs import printable
+from steadytrain.errors import InputError, printable
 
 if TYPE_CHECKING:
     from steadytrain.batching.problems import Inspection, Problem

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from steadytrain.cli.options import add_force, path_argument
-from steadytrain.errors import InputError, is_out_of_memory
-from steadytrain.metrics.logs import printable
+from steadytrain.errors import InputError, is_out_of_memory, printable
 from steadytrain.outputs import Outputs
 
 if TYPE_CHECKING:

@@ -3,8 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from steadytrain.cli.options import add_force, path_argument
-from steadytrain.errors import InputError
-from steadytrain.metrics.logs import printable
+from steadytrain.errors import InputError, printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:

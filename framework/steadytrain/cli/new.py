@@ -9,8 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from steadytrain.cli.options import add_force, path_argument
-from steadytrain.errors import InputError
-from steadytrain.metrics.logs import printable
+from steadytrain.errors import InputError, printable
 from steadytrain.outputs import Outputs
 
 _STARTER = Path(__file__).parents[1] / "starter"

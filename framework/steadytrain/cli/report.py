@@ -4,8 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from steadytrain.cli.options import add_force, path_argument
-from steadytrain.errors import InputError
-from steadytrain.metrics.logs import printable
+from steadytrain.errors import InputError, printable
 from steadytrain.outputs import Outputs
 
 

@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING
 
 from steadytrain.cli.model_options import load_with_options
 from steadytrain.cli.options import add_force, as_overrides, path_argument
-from steadytrain.errors import InputError
-from steadytrain.metrics.logs import printable
+from steadytrain.errors import InputError, printable
 from steadytrain.outputs import Outputs
 from steadytrain.paths import is_within
 

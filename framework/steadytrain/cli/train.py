@@ -10,8 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from steadytrain.cli.options import add_force, path_argument
 from steadytrain.config.groups import SHIPPED_CONF, group_options
-from steadytrain.errors import InputError, MachineError, SteadytrainError, TrainingError, describe
-from steadytrain.metrics.logs import printable
+from steadytrain.errors import (
+    InputError,
+    MachineError,
+    SteadytrainError,
+    TrainingError,
+    describe,
+    printable,
+)
 from steadytrain.metrics.streams import outliving_the_console
 
 if TYPE_CHECKING:

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 
 from steadytrain.cli.model_options import OVERRIDE, load_with_options
 from steadytrain.cli.options import as_overrides, path_argument
-from steadytrain.errors import InputError, abridge
-from steadytrain.metrics.logs import printable
+from steadytrain.errors import InputError, abridge, printable
 
 if TYPE_CHECKING:
     from steadytrain.recipe import Word

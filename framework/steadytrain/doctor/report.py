@@ -7,8 +7,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 from steadytrain.doctor.budget import Resource
-from steadytrain.errors import abridge
-from steadytrain.metrics.logs import printable
+from steadytrain.errors import abridge, printable
 
 Cause = Literal[
     "fp16_overflow",

@@ -3,8 +3,8 @@
 import logging
 from collections import defaultdict
 
+from steadytrain.errors import printable
 from steadytrain.guard.verdict import StepKind, Verdict
-from steadytrain.metrics.logs import printable
 from steadytrain.stability.flags import ClampBounds, Stability
 from steadytrain.stability.selection import describe
 

@@ -10,11 +10,11 @@ import yaml
 
 from steadytrain.config.changes import flatten
 from steadytrain.doctor.report import Origin
+from steadytrain.errors import printable
 from steadytrain.html_report import samples
 from steadytrain.html_report.charts import Chart, Line, colour
 from steadytrain.html_report.history import History, read_histories
 from steadytrain.html_report.recipe_charts import recipe_charts
-from steadytrain.metrics.logs import printable
 from steadytrain.storage import write_text
 
 _MARKS = {"skipped": "#d33030", "spike": "#e8a200", "healed": "#19a34a", "rollback": "#8a3ffc"}

@@ -1,11 +1,8 @@
 """A live bar on a terminal, and plain lines everywhere else."""
 
 import logging
-import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Mapping
 
 from rich.console import Console
 from rich.progress import (
@@ -19,9 +16,6 @@ from rich.progress import (
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
-_TASKS_AT_ONCE = 1024
 _ON_EACH_LINE = ("train/loss", "train/grad_norm", "train/lr", "train/loss_scale")
 
 
@@ -65,17 +59,3 @@ class ProgressDisplay:
 
     def _step_text(self, step: int) -> str:
         return f"step {step}/{self._max_steps}" if self._max_steps else f"step {step}"
-
-
-def in_parallel(work: Callable[[int], T], count: int, title: str) -> Iterator[T]:
-    """`work(0)`, `work(1)` and so on from threads, with a bar on a terminal."""
-    console = Console(stderr=True, quiet=not sys.stderr.isatty())
-    with (
-        ThreadPoolExecutor(min(os.cpu_count() or 1, 16) + 2) as pool,
-        Progress(console=console, transient=True, disable=not sys.stderr.isatty()) as bar,
-    ):
-        task = bar.add_task(title, total=count)
-        for start in range(0, count, _TASKS_AT_ONCE):
-            for result in pool.map(work, range(start, min(start + _TASKS_AT_ONCE, count))):
-                bar.advance(task)
-                yield result

@@ -18,10 +18,9 @@ def check_overfitting(subject: Subject, steps: int, share: float) -> None:
     warm_start(subject.recipe, model)
     stepper, losses = subject.stepper(model), []
     for step in range(1, steps + 1):
-        stepper.optimizers.scale_rates(min(step / _WARM_UP_STEPS, 1))
-        result = stepper([batch], step)
-        if not result.updated:
-            why = result.fault or "every sample is zeroed"
+        verdict = stepper.step([batch], step, lr_factor=min(step / _WARM_UP_STEPS, 1))
+        if not verdict.updated:
+            why = verdict.reason
             raise Breach(f"step {step} made no update, because {why}. Check the data and optim.lr.")
         idle = [name for name, p in model.named_parameters() if p.requires_grad and p.grad is None]
         if idle and not subject.recipe.config.trainer.find_unused_parameters:
@@ -29,7 +28,7 @@ def check_overfitting(subject: Subject, steps: int, share: float) -> None:
                 f"no gradient reaches {abridge(idle)}. Connect them to the loss, freeze them, or "
                 "set trainer.find_unused_parameters=true, which DDP then needs."
             )
-        losses.append(result.metrics["loss"])
+        losses.append(verdict.loss)
         if losses[0] - losses[-1] >= (1 - share) * abs(losses[0]):
             return
     raise Breach(
@@ -50,19 +49,19 @@ def check_poison(subject: Subject) -> None:
         what = "a NaN gradient"
         trained = (p for p in model.parameters() if p.requires_grad)
         handles = [p.register_hook(lambda gradient: gradient * torch.nan) for p in trained]
-    result = stepper([batch], 1)
+    verdict = stepper.step([batch], 1)
     for handle in () if name else handles:
         handle.remove()
-    if result.updated:
+    if verdict.updated:
         raise Breach(
             f"{what} goes unnoticed, so the doctor cannot name the sample. Remove the nan_to_num "
             "or the test that hides it: the trainer skips the step."
         )
     if changed := first_difference(model.state_dict(), before):
         raise Breach(f"{what} changes '{changed}'. Let only the optimizer write to parameters.")
-    if others := [sample for sample in result.suspects if sample != batch.ids[0]]:
+    if others := [sample for sample in verdict.suspects if sample != batch.ids[0]]:
         raise Breach(f"{what} spreads to {abridge(others)}. Use no statistic of the batch.")
-    if not stepper([subject.batch()], 2).updated:
+    if not stepper.step([subject.batch()], 2).updated:
         raise Breach(
             f"after {what}, a clean batch fails too. Keep what lasts from step to step in "
             "registered buffers, which the trainer restores."

@@ -24,6 +24,7 @@ _SAMPLES = 6
 _SETTINGS = [
     *("trainer.device=cpu", "trainer.precision=fp32", "trainer.compile=false", "data.workers=0"),
     *("trainer.max_steps=4", "stability.spike_factor=null", "checkpoint.average_best=null"),
+    *("doctor.enabled=false", "stability.heal=false"),
 ]
 
 

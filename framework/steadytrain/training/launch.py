@@ -120,8 +120,8 @@ def _finished(config: Config, folder: RunFolder) -> dict[str, Any] | None:
     if not done.is_over(config.trainer):
         if not has_checkpoint:
             raise InputError(
-                f"{folder.path} has no checkpoint to resume from. Use another run.dir, perhaps with "
-                f"run.init_from={folder.path}"
+                f"{folder.path} has no checkpoint to resume from. Use another run.dir, perhaps "
+                f"with run.init_from={folder.path}"
             )
         return None
     log.info("%s is finished. Raise its limit of steps or minutes to go on.", folder.path)

@@ -17,9 +17,9 @@ from steadytrain.data.images.files import ImageFiles
 from steadytrain.data.images.idx import IdxImages, is_idx
 from steadytrain.data.images.pixels import ImageCorpus
 from steadytrain.data.split_names import EVAL, are_splits_of_one_corpus, split_kind
+from steadytrain.data.threads import in_parallel
 from steadytrain.errors import InputError, abridge
 from steadytrain.fields import Names
-from steadytrain.metrics.console import in_parallel
 from steadytrain.paths import local_path
 from steadytrain.text_files import decoding_as
 

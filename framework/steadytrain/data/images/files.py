@@ -9,8 +9,8 @@ from PIL import Image, ImageOps
 
 from steadytrain.batching.problems import Problem, Problems
 from steadytrain.data.cache import file_stamp
+from steadytrain.data.threads import in_parallel
 from steadytrain.errors import InputError
-from steadytrain.metrics.console import in_parallel
 
 MAX_PIXELS = 150_000_000
 # Detected from content. Not every format that Pillow knows: for EPS it would run Ghostscript.

@@ -7,8 +7,8 @@ import numpy as np
 from steadytrain.batching.problems import Inspection, Problem, Problems
 from steadytrain.data.audio.reading import read_channels
 from steadytrain.data.speech.utterances import Utterance, Utterances
+from steadytrain.data.threads import in_parallel
 from steadytrain.errors import InputError
-from steadytrain.metrics.console import in_parallel
 
 _SILENT_RANGE = 2e-4  # -80 dB of full scale
 _FULL_SCALE, _CLIPPED_SHARE = 0.99, 0.001

@@ -1,48 +1,11 @@
-"""Finite spikes, divergence and rollback."""
+"""A run carries out the policy's verdicts. tests/guard/test_policy.py tests the policy."""
 
-import json
-import math
-
-import numpy as np
 import pytest
 
 import poison
 from helpers import assert_same, hook, small
-from steadytrain import Stability
-from steadytrain.guard.spikes import DivergenceWatch, SpikeDetector
 
 OFTEN = ["checkpoint.every_steps=10", "trainer.log_every=5"]
-
-
-def noisy(count, seed=0):
-    return np.random.default_rng(seed).lognormal(0, 0.4, (count, 2)).tolist()
-
-
-def test_the_detector_tells_spikes_from_noise_and_survives_nan():
-    detector = SpikeDetector(Stability())
-    assert not any(detector.check(*pair) for pair in noisy(2000))
-    assert not any(detector.check(math.nan, math.inf) for _ in range(200))
-    copy = SpikeDetector(Stability())
-    copy.load_state_dict(json.loads(json.dumps(detector.state_dict(), allow_nan=False)))
-    for each in (detector, copy):
-        assert "gradient norm is 1e+30" in each.check(1, 1e30)
-        assert "gradient norm is 30" in each.check(1, 30)  # the outlier has not widened the range
-        assert "loss is 30" in each.check(30, 1)
-
-
-def test_a_hard_batch_after_the_loss_has_neared_zero_is_no_spike():
-    detector = SpikeDetector(Stability())
-    for loss in np.geomspace(3, 1e-5, 500):
-        assert not detector.check(loss, 1)
-    assert not detector.check(0.5, 1)
-
-
-@pytest.mark.parametrize("offset", [0, -1, -50])
-def test_a_falling_noisy_loss_has_not_diverged_whatever_its_sign(offset):
-    watch = DivergenceWatch()
-    losses = [offset + 3 * 0.99**step + 0.1 * pair[0] for step, pair in enumerate(noisy(2000))]
-    assert not any(map(watch.check, losses))
-    assert any(map(watch.check, [offset + 100] * 15))
 
 
 def test_spike_factor(cli, recipe):
