@@ -47,11 +47,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for minutes in args.minutes:
             path = Path(scratch, "long.wav")
-            said = join(batches, path, model.recipe.config.features.sample_rate, minutes)
+            reference = join(batches, path, model.recipe.config.features.sample_rate, minutes)
             started = time.monotonic()
-            heard = model.transcribe(path)
+            hypothesis = model.transcribe(path)
             seconds, peak = time.monotonic() - started, resident_megabytes("VmHWM")
-            wer = jiwer.wer(said, heard)
+            wer = jiwer.wer(reference, hypothesis)
             print(f"{minutes:g} minutes: {seconds:.1f} s, peak {peak:.0f} MB, WER {wer:.1%}")
 
 

@@ -15,9 +15,11 @@ STRINGS_OF_A_LENGTH = 60
 
 
 def report(title: str, pairs: list[tuple[str, str]]) -> None:
-    said, heard = map(list, zip(*pairs, strict=True))
-    words = len(" ".join(said).split())
-    print(f"{title:32} WER {jiwer.wer(said, heard):6.1%}  {len(said)} strings, {words} words")
+    references, hypotheses = map(list, zip(*pairs, strict=True))
+    words = len(" ".join(references).split())
+    print(
+        f"{title:32} WER {jiwer.wer(references, hypotheses):6.1%}  {len(references)} strings, {words} words"
+    )
 
 
 def main() -> None:

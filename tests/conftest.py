@@ -1,5 +1,6 @@
 import functools
 import gc
+import logging
 import os
 import sys
 from types import ModuleType
@@ -8,7 +9,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from helpers import Cli, small, write_tone_corpus
+from helpers import CRASH_WARNINGS, Cli, small, write_tone_corpus
 from steadytrain.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -27,6 +28,26 @@ with torch.device("cpu"):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Training outlives a crash of the doctor or the report, so no test would notice one."""
+    result = yield
+    crashes, _crashes[:] = _crashes[:], []
+    assert bool(crashes) == bool(item.get_closest_marker("crashes")), crashes
+    return result
+
+
+def _note_crash(record):
+    if any(warning in record.getMessage() for warning in CRASH_WARNINGS):
+        _crashes.append(record.getMessage())
+    return False
+
+
+_crashes, _watcher = [], logging.Handler(logging.WARNING)
+_watcher.addFilter(_note_crash)
+logging.getLogger("steadytrain").addHandler(_watcher)
 
 
 @pytest.fixture(scope="session", autouse=True)

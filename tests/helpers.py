@@ -24,6 +24,7 @@ CPU = torch.device("cpu")
 needs_flashlight = pytest.mark.skipif(
     not importlib.util.find_spec("flashlight"), reason="the beam extra is not installed"
 )
+CRASH_WARNINGS = ("The doctor failed", "The report could not be written")
 PITCHES = {"do": 400, "re": 900, "mi": 1700, "fa": 2900}
 
 

@@ -7,6 +7,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
 from pathlib import Path
 
+import plain_loops
 from steadytrain import cli
 from steadytrain.cli import main
 from steadytrain.distributed.process_group import joined
@@ -26,4 +27,5 @@ if __name__ == "__main__":
                 except LookupError:  # as `rigs.Raise` raises
                     status = 1
             results[name] = [status, out.getvalue(), err.getvalue()]
+        results["plain loops"] = plain_loops.run_all(ranks.rank, plan.parent)
         plan.with_name(f"rank{ranks.rank}.json").write_text(json.dumps(results))

@@ -1,15 +1,22 @@
-"""Loading, charts and export leave the logging and plotting settings of the process alone."""
+"""Training, loading, charts and export leave the settings of the process alone."""
 
 import json
 import logging
+import os
+import random
+import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
+import steadytrain
+from helpers import hook, small
 from steadytrain import InputError, Signature
 from steadytrain.inference.onnx_export import write_onnx
+from steadytrain_recipes.dit import Dit
 
 # In a new process, so that the first import of each library happens inside our code.
 SCRIPT = """
@@ -77,3 +84,40 @@ def test_onnx_export_restores_the_disabled_log_level(monkeypatch, tmp_path):
         assert logging.root.manager.disable == logging.INFO
     finally:
         logging.disable(logging.NOTSET)
+
+
+class Meddling(Dit):
+    def build_model(self):
+        os.environ["SET_ON_FIRST_USE"] = "1"  # as the compiler and W&B do
+        model = super().build_model()
+        model.theirs = torch.nn.Linear(64, 64)
+        return model
+
+
+def process_state():
+    backends, root = torch.backends, logging.getLogger()
+    return {
+        "environment": dict(os.environ),
+        "tf32": [backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32],
+        "matmuls": torch.get_float32_matmul_precision(),
+        "attention": backends.cuda.cudnn_sdp_enabled(),
+        "logging": [root.level, list(root.handlers)],
+        "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
+        "streams": [sys.stdout, sys.stderr],
+        "random": [torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[2]],
+    }
+
+
+@pytest.mark.parametrize("tf32", [True, False])
+def test_train_and_load_change_nothing_in_the_process(cli, tones, tf32):
+    before, settings = process_state(), ["trainer.max_steps=2", f"trainer.tf32={tf32}"]
+    run = steadytrain.train(*small("dit", tones), *settings, recipe=Meddling)
+    assert process_state() == before
+    loaded = steadytrain.load(run.dir)
+    assert len(list(loaded.sample(per_class=1))) == 10
+    assert process_state() == before
+    assert type(loaded.model.theirs) is torch.nn.Linear
+    fails = hook("Raise", place="dataset", step=2)
+    with pytest.raises(LookupError):
+        steadytrain.train(*small("asr_ctc", tones), *settings, *fails)
+    assert process_state() == before

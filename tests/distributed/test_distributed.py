@@ -11,7 +11,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from helpers import REPO, Result, assert_same, hook, relative_error, small
+import plain_loops
+from fault_answers import ANSWERS
+from helpers import CRASH_WARNINGS, REPO, Result, assert_same, hook, relative_error, small
 from steadytrain.cli import main
 
 ONE_STEP = [*hook("Probe"), "stability.clip_norm=null", "trainer.max_steps=1"]
@@ -68,9 +70,14 @@ def torchrun(folder, *arguments):
 
 def finished(process):
     try:
-        return process.communicate(timeout=400)[0].decode()
+        return without_crashes(process.communicate(timeout=400)[0].decode())
     finally:
         process.terminate()
+
+
+def without_crashes(log):
+    assert not any(warning in log for warning in CRASH_WARNINGS), log
+    return log
 
 
 def on_loopback():
@@ -114,8 +121,10 @@ def runs(tmp_path_factory, tones, device):
     process = torchrun(folder, *on_loopback(), "--nproc-per-node=2", *script)
     output = finished(process)
     assert process.returncode == 0, output
-    by_rank = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in (0, 1)]
-    return [{name: Result(*found[name], folder / name) for name in plan} for found in by_rank]
+    by_rank = [json.loads(without_crashes((folder / f"rank{r}.json").read_text())) for r in (0, 1)]
+    return [
+        found | {name: Result(*found[name], folder / name) for name in plan} for found in by_rank
+    ]
 
 
 @pytest.fixture(params=["ddp", "fsdp"])
@@ -275,3 +284,25 @@ def test_an_error_on_one_rank_saves_the_run(on_two, name, step):
     assert (main_rank.dir / f"checkpoints/step-{step:08d}").is_dir()
     if step == 8:
         assert_same(main_rank.state, on_two("dit", "whole").state)
+
+
+@pytest.mark.parametrize("name", ["ddp", "fp16", "collective", "fsdp"])
+def test_a_plain_loop_on_two_ranks_agrees_and_equals_that_on_one(runs, name):
+    first, second = (rank["plain loops"][name] for rank in runs)
+    alone = plain_loops.train(plain_loops.network(), [0, 1])
+    assert first == second
+    assert first["kinds"] == alone["kinds"]
+    bad = {n: kind for n, kind in enumerate(first["kinds"], 1) if kind != "healthy"}
+    assert bad == {plain_loops.BAD_STEP: "non_finite", plain_loops.SPIKE_STEP: "spike"}
+    assert first["suspects"] == [["micro-batch 0 of rank 1"]] * 2
+    assert first["reports"] == ([["bad_input", [2]]] if name in ("ddp", "fp16") else [])
+    assert (first["overflows"] > 0) == (name == "fp16")
+    for key in ("losses", "weights"):
+        assert first[key] == pytest.approx(alone[key], abs=2e-3 if name == "fp16" else 1e-5)
+
+
+def test_a_plain_loop_is_healed_on_both_ranks_when_one_overflows(runs):
+    first, second = (rank["plain loops"]["healed"] for rank in runs)
+    assert first == second
+    assert first["kinds"] == ["healthy"] * 2
+    assert first["healed"] == [ANSWERS["linear_overflow"][2], []]

@@ -66,10 +66,14 @@ def test_compiled_blocks_take_new_lengths_without_recompiling(cli, graphs):
     assert len(graphs) <= 2  # for the first shape, and for any
 
 
-def test_a_compiled_model_is_diagnosed_and_healed(cli, graphs):
+def test_a_compiled_model_is_healed_and_the_hosts_compiled_code_is_kept(cli, graphs):
+    hosts = torch.compile(lambda x: x.sin())
+    hosts(torch.ones(2))
     dies = ["trainer.precision=fp16", "stability=none", *hook("LargeGates"), COMPILE, RECOMPUTE]
     run = cli.train("dit", *dies, "stability.heal=true", "stability.inf_check=warn")
-    assert graphs
+    compiled = len(graphs)
+    hosts(torch.ones(2))
+    assert len(graphs) == compiled > 1
     assert run.summary["skipped_steps"] == 0
     cure = ["stability.fp32_residual=true", "stability.fp32_modulation=true"]
     assert run.summary["healed"] == [{"step": 1, "cure": cure}]
@@ -85,7 +89,7 @@ def test_the_real_compiler_on_a_gpu(cli, recipe, precision):
 
 
 @pytest.mark.gpu
-def test_tf32_rounds_the_products_of_an_fp32_run(cli):
+def test_tf32_rounds_the_matmuls_of_an_fp32_run(cli):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this GPU has no TF32")
     exact, rounded = (

@@ -188,7 +188,7 @@ def test_only_overflow_lowers_the_loss_scale(bad):
 
 def test_the_loss_scale_has_a_floor_and_grows_back():
     _, _, guard = guarded("fp16", loss_scale={"initial": 64, "floor": 4, "growth_every": 2})
-    guard.step(lambda model, batch: 1e4 * loss_fn(model, batch), batch())
+    guard.step(lambda model, batch: 5e4 * loss_fn(model, batch), batch())
     assert guard.loss_scale == 4
     for _ in range(3):
         guard.step(loss_fn, batch())

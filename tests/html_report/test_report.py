@@ -62,6 +62,7 @@ def test_a_run_that_failed_or_was_killed_has_a_report(cli):
     assert "unfinished at step 4" in Page(run.dir / "report.html").text
 
 
+@pytest.mark.crashes
 def test_a_failing_report_does_not_fail_the_run(cli, monkeypatch):
     monkeypatch.setattr("steadytrain.html_report.charts.Chart.svg", lambda *_: 1 / 0)
     run = cli.train("dit")

@@ -19,7 +19,7 @@ def test_a_loss_without_floating_inputs_is_poisoned_through_its_gradient():
 
 
 @pytest.mark.parametrize(
-    ("recipe", "check", "mend"),
+    ("recipe", "check", "fix"),
     [
         (flawed.SameIds, "has a loss for each sample", "a string of its own"),
         (flawed.TimeFirst, "has a loss for each sample", "along the first dimension"),
@@ -40,8 +40,8 @@ def test_a_loss_without_floating_inputs_is_poisoned_through_its_gradient():
         (flawed.SizesOutsideAssets, "resumes", "into `self.assets`"),
     ],
 )
-def test_each_mistake_is_named_with_its_mend(recipe, check, mend):
+def test_each_mistake_is_named_with_its_fix(recipe, check, fix):
     with pytest.raises(AssertionError) as failure:
         check_recipe(*SMALL, recipe=recipe, overfit_steps=40)
     (line,) = (line for line in str(failure.value).splitlines() if line.startswith(f"- {check}:"))
-    assert mend in line
+    assert fix in line

@@ -151,6 +151,7 @@ def test_incidents_have_caps(cli):
     assert (reports(none), none.summary["skipped_steps"]) == ([], 0)
 
 
+@pytest.mark.crashes
 @pytest.mark.parametrize("method", ["signature", "report"])
 def test_a_failure_inside_the_doctor_does_not_end_the_run(cli, monkeypatch, method):
     monkeypatch.setattr(Diagnosis, method, lambda self: 1 / 0)

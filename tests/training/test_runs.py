@@ -109,7 +109,7 @@ def test_nothing_stored_is_overwritten(cli, tmp_path):
     assert "model.depth was 2 and is now 3" in changed.err
     assert "recipe.name was dit" in cli.train("asr_ctc", into="run").err
     shutil.rmtree(run.dir / "checkpoints")
-    assert "no checkpoint to go on from" in cli.train("dit", steps=9, into="run").err
+    assert "no checkpoint to resume from" in cli.train("dit", steps=9, into="run").err
     assert (run.dir / "config.yaml").read_text() == stored
 
     (tmp_path / "config.yaml").write_text("mine: 1")

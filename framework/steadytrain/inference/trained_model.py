@@ -14,11 +14,13 @@ from steadytrain.config.overrides import section_of
 from steadytrain.config.validation import validate
 from steadytrain.data.audio.recording import Recording
 from steadytrain.distributed.device import pick_device
+from steadytrain.environment import environment_kept
 from steadytrain.errors import InputError
 from steadytrain.inference.recipe_options import RecipeOptions
 from steadytrain.inference.stored_model import StoredModel
 from steadytrain.paths import local_path
 from steadytrain.recipe import Sampler, Speaker, Speech, Transcriber, Word, load_recipe
+from steadytrain.seeding import random_state_kept
 from steadytrain.stability.backends import tf32
 from steadytrain.stability.guards import RunGuards
 from steadytrain.stability.nested import map_tensors, tensors_in
@@ -33,7 +35,8 @@ MOST_PER_CLASS = 1_000_000
 
 def load(run: Path | str, *overrides: str) -> "TrainedModel":
     """From a run, a checkpoint or an export. Overrides are as typed: "trainer.device=cpu"."""
-    return TrainedModel(local_path(run), overrides)
+    with environment_kept():
+        return TrainedModel(local_path(run), overrides)
 
 
 class TrainedModel:
@@ -136,7 +139,8 @@ class TrainedModel:
             self.recipe.config = config
 
     def _built(self, weights: Weights) -> nn.Module:
-        model = self.recipe.build_model().to(self.device)
+        with random_state_kept(self.device):
+            model = self.recipe.build_model().to(self.device)
         widen_as_stored(model, weights.tensors)
         try:
             model.load_state_dict(weights.tensors)

@@ -57,7 +57,7 @@ class Stability(Section):
     """Flags never change parameter names or shapes, and may be changed between steps."""
 
     fp32_residual: bool = True
-    """Keep the residual stream, and the gate products added to it, in fp32."""
+    """Keep the residual stream, and the gated outputs added to it, in fp32."""
     fp32_modulation: bool = True
     """Run the timestep embedding, AdaLN projections and `1 + scale` in fp32."""
     fp32_norm: bool = True

@@ -19,7 +19,7 @@ def check_recipe(
     overfit_steps: int = 300,
     overfit_to: float = 0.2,
 ) -> None:
-    """Raise an AssertionError that lists each breach with its mend. Arguments are as for `train`.
+    """Raise an AssertionError that lists each failure with its fix. Arguments are as for `train`.
 
     It runs on the CPU, so give overrides that make a large model small. On a few samples, the loss
     must fall to the share `overfit_to` of its start within `overfit_steps`.

@@ -60,9 +60,9 @@ def _note(dtypes: dict[str, torch.dtype], name: str, _: Any, inputs: Any, output
 
 
 def _check_layers(model: nn.Module, dtypes: dict[str, torch.dtype], flags: Stability) -> None:
-    products = [dtypes[name] for name in _named(model, _MATMULS) if name in dtypes]
+    matmuls = [dtypes[name] for name in _named(model, _MATMULS) if name in dtypes]
     # Under fp32_residual, a layer that ends a branch hands on its half-precision result in fp32.
-    if products and not flags.fp32_residual and torch.bfloat16 not in products:
+    if matmuls and not flags.fp32_residual and torch.bfloat16 not in matmuls:
         raise Breach(
             "in bf16, every layer runs in fp32. Leave autocast to the trainer, and list the "
             "layers that need fp32 in stability.fp32_modules."
