@@ -11,7 +11,7 @@ demo: install
 	$(BIN)/steadytrain train recipe=asr_ctc
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

@@ -17,9 +17,8 @@ STRINGS_OF_A_LENGTH = 60
 def report(title: str, pairs: list[tuple[str, str]]) -> None:
     references, hypotheses = map(list, zip(*pairs, strict=True))
     words = len(" ".join(references).split())
-    print(
-        f"{title:32} WER {jiwer.wer(references, hypotheses):6.1%}  {len(references)} strings, {words} words"
-    )
+    wer = jiwer.wer(references, hypotheses)
+    print(f"{title:32} WER {wer:6.1%}  {len(references)} strings, {words} words")
 
 
 def main() -> None:

@@ -1,5 +1,3 @@
-import functools
-import gc
 import logging
 import os
 import sys
@@ -7,18 +5,17 @@ from types import ModuleType
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 
 from helpers import CRASH_WARNINGS, Cli, small, write_tone_corpus
+from shortcuts import take_shortcuts
 from steadytrain.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
-# The test models are too small to gain from threads, and threads fight other jobs for the cores.
-torch.set_num_threads(1)
-# With torch and transformers imported, full collections are slow.
-gc.set_threshold(100_000)
+take_shortcuts()
 # torch lists its constructors for `with torch.device` once. If that is while transformers has
 # swapped `linspace` for its own, the real one ignores the device ever after.
 with torch.device("cpu"):
@@ -30,10 +27,12 @@ def pytest_runtest_setup(item):
         pytest.skip("no CUDA device")
 
 
-@pytest.hookimpl(wrapper=True)
+@pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_call(item):
-    """Training outlives a crash of the doctor or the report, so no test would notice one."""
+    # pytest has added handlers here, and the compiler would print every graph for them.
+    logging.getLogger("torch.__trace").handlers.clear()
     result = yield
+    # Training outlives a crash of the doctor or the report, so a test might not notice one.
     crashes, _crashes[:] = _crashes[:], []
     assert bool(crashes) == bool(item.get_closest_marker("crashes")), crashes
     return result
@@ -68,25 +67,39 @@ def _no_charts(request, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def tone_runs(tmp_path_factory, tones):
-    """By kind of token, a run that has learnt the tones. Tests must not change it."""
+def made_once(tmp_path_factory, worker_id):
+    """A folder that the first worker to ask fills, and all share. Tests must not change it."""
+    base = tmp_path_factory.getbasetemp()
+    root = base if worker_id == "master" else base.parent
 
-    @functools.cache
-    def trained(kind):
-        folder = tmp_path_factory.mktemp("run")
-        settings = [f"tokenizer.kind={kind}", "tokenizer.vocab_size=12", "trainer.max_steps=250"]
-        settings += [f"run.dir={folder}", "augment.speeds=[1.0]", "augment.frequency_masks=0"]
-        settings += ["augment.time_masks_per_second=0", "model.dropout=0", "optim.lr=1e-2"]
-        assert main(["train", *small("asr_ctc", tones), *settings]) == 0
-        return folder
+    def folder(name, fill):
+        with FileLock(root / f"{name}.lock"):
+            if not (root / f"{name}.done").exists():
+                (root / name).mkdir(exist_ok=True)
+                fill(root / name)
+                (root / f"{name}.done").touch()
+        return root / name
 
-    return lambda kind="word": trained(kind)  # the cache would tell a default from its value
+    return folder
 
 
 @pytest.fixture(scope="session")
-def tones(tmp_path_factory):
+def tone_runs(made_once, tones):
+    """By kind of token, a run that has learnt the tones."""
+
+    def train(kind, folder):
+        settings = [f"tokenizer.kind={kind}", "tokenizer.vocab_size=12", "trainer.max_steps=200"]
+        settings += [f"run.dir={folder}", "augment.frequency_masks=0", "features.mels=24"]
+        settings += ["augment.time_masks_per_second=0", "model.depth=1", "optim.lr=1e-2"]
+        assert main(["train", *small("asr_ctc", tones), *settings]) == 0
+
+    return lambda kind="word": made_once(f"{kind}-run", lambda folder: train(kind, folder))
+
+
+@pytest.fixture(scope="session")
+def tones(made_once):
     """The manifest of a small corpus in which each word is a tone."""
-    return write_tone_corpus(tmp_path_factory.mktemp("tones"))
+    return made_once("tones", write_tone_corpus) / "train.jsonl"
 
 
 @pytest.fixture

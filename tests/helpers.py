@@ -2,6 +2,9 @@
 
 import importlib.util
 import json
+import os
+import signal
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -174,3 +177,29 @@ class Cli:
         result = self("train", *small(recipe, self._tones), f"run.dir={folder}", *limit, *overrides)
         result.dir = folder
         return result
+
+
+class Forked:
+    """A command in a process and session of its own, as `Popen` gives, but with no imports."""
+
+    def __init__(self, arguments, output):
+        self.pid, self._status = os.fork(), None
+        if self.pid == 0:
+            try:
+                os.setsid()
+                sys.stdout = sys.stderr = open(output, "a", buffering=1)  # noqa: PTH123, SIM115
+                os._exit(main([str(argument) for argument in arguments]))
+            finally:
+                os._exit(1)
+
+    def poll(self, flags=os.WNOHANG):
+        if self._status is None and (found := os.waitpid(self.pid, flags))[0]:
+            self._status = os.waitstatus_to_exitcode(found[1])
+        return self._status
+
+    def wait(self):
+        return self.poll(flags=0)
+
+    def kill(self):
+        if self.poll() is None:
+            os.kill(self.pid, signal.SIGKILL)

@@ -1,6 +1,5 @@
 """Run many commands in one launch of torchrun, which takes longer than they do."""
 
-import gc
 import json
 import sys
 from contextlib import redirect_stderr, redirect_stdout
@@ -8,6 +7,7 @@ from io import StringIO
 from pathlib import Path
 
 import plain_loops
+from shortcuts import take_shortcuts
 from steadytrain import cli
 from steadytrain.cli import main
 from steadytrain.distributed.process_group import joined
@@ -17,7 +17,7 @@ from steadytrain.schema import TrainerConfig
 if __name__ == "__main__":
     Chart.svg = lambda chart, last_step: ""  # as in conftest.py
     cli._DEFERENCE_SECONDS = 0
-    gc.set_threshold(100_000)
+    take_shortcuts()
     plan, results = Path(sys.argv[1]), {}
     with joined(TrainerConfig(max_steps=1, timeout_minutes=2, device=sys.argv[2])) as ranks:
         for name, arguments in json.loads(plan.read_text()).items():

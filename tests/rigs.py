@@ -24,9 +24,19 @@ from steadytrain.stability.shards import whole
 class LargeBranches(Hook):
     """Two branches of 40,000 each: either fits fp16, their sum does not."""
 
-    @torch.no_grad()
+    def __init__(self, after_step: int = 0):
+        self.after_step = after_step
+
     def on_start(self, trainer):
-        block = trainer.model.blocks[0].requires_grad_(False)
+        if not self.after_step:
+            self._plant(trainer, trainer.model.blocks[0].requires_grad_(False))
+
+    def on_step(self, trainer, result):
+        if trainer.step == self.after_step:
+            self._plant(trainer, trainer.model.blocks[0])
+
+    @torch.no_grad()
+    def _plant(self, trainer, block):
         if trainer.config.recipe.name == "dit":
             block.modulation.project.bias.view(6, -1)[[2, 5]] = 1
         else:

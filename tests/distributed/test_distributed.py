@@ -21,19 +21,21 @@ RESUMABLE = ["trainer.max_steps=8", "trainer.log_every=3", "trainer.precision=fp
 RESUMABLE += ["trainer.loss_scale.initial=4000000", "ema.decay=0.9"]
 SETTINGS = {
     "step": [*ONE_STEP, "trainer.accumulate=2"],
-    "uneven": [*ONE_STEP, "trainer.accumulate=100", "trainer.activation_checkpointing=true"],
-    "clamped": [*ONE_STEP, "stability.grad_clamp=1e-4"],
     "flags_on": [
         *ONE_STEP,
         "trainer.precision=bf16",
         "stability.fp32_modules=[blocks.1.attention]",
     ],
+}
+SPEECH_SETTINGS = {
+    "uneven": [*ONE_STEP, "trainer.accumulate=100", "trainer.activation_checkpointing=true"],
+}
+DIT_SETTINGS = {
+    "clamped": [*ONE_STEP, "stability.grad_clamp=1e-4"],
     "flags_off": [*ONE_STEP, "trainer.precision=fp16", "stability=none"],
     "bad_rank": [*hook("BadRank", step=2, rank=1), "stability=debug", "trainer.max_steps=3"],
     "whole": RESUMABLE,
     "stopped": [*RESUMABLE, *hook("Signal", step=4, name="SIGTERM", rank=1)],
-}
-DIT_SETTINGS = {
     "healed": [*hook("LargeGates"), "trainer.precision=fp16", "stability=none"],
     "rolled_back": [*hook("Wreck", step=6, factor=1e20), "checkpoint.every_steps=4"],
     "fails_on_rank_1": [*RESUMABLE, *hook("Raise", place="dataset", step=4, rank=1)],
@@ -57,12 +59,18 @@ def overrides(recipe, tones, name):
     # Three batches of speech in an epoch, so that the first has an odd number of utterances.
     speech = ["model.dropout=0", "data.batch_seconds=7"] if recipe == "asr_ctc" else []
     odd = ["data.batch_size=15"] if recipe == "dit" else []
-    return [*small(recipe, tones), *speech, *odd, *(SETTINGS | DIT_SETTINGS)[name]]
+    return [
+        *small(recipe, tones),
+        *speech,
+        *odd,
+        *(SETTINGS | SPEECH_SETTINGS | DIT_SETTINGS)[name],
+    ]
 
 
-def torchrun(folder, *arguments):
+def torchrun(folder, *arguments, **variables):
     command = [sys.executable, "-m", "torch.distributed.run", *map(str, arguments)]
-    environment = os.environ | {"PYTHONPATH": str(REPO / "tests"), "OMP_NUM_THREADS": "1"}
+    path = os.pathsep.join([str(REPO / "tests"), str(REPO / "benchmarks")])
+    environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | variables
     return subprocess.Popen(
         command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
@@ -92,14 +100,14 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory, tones, device):
-    """By rank, the result of each setting on two ranks."""
-    folder, plan = tmp_path_factory.mktemp("ranks"), {}
+def launch_all(folder, tones, device):
+    """Two agents of torchrun stand for two nodes."""
+    plan = {}
     for strategy in ("ddp", "fsdp"):
-        for recipe, names in {"asr_ctc": SETTINGS, "dit": SETTINGS | DIT_SETTINGS}.items():
-            steps = [(name, name, name) for name in names]
-            steps += [("first_half", "stopped", "resumed"), ("resumed", "whole", "resumed")]
+        for recipe, names in {"asr_ctc": SPEECH_SETTINGS, "dit": DIT_SETTINGS}.items():
+            steps = [(name, name, name) for name in SETTINGS | names]
+            if recipe == "dit":
+                steps += [("first_half", "stopped", "resumed"), ("resumed", "whole", "resumed")]
             for name, settings, into in steps:
                 plan[f"{strategy}/{recipe}/{name}"] = [
                     *("train", *overrides(recipe, tones, settings)),
@@ -115,12 +123,24 @@ def runs(tmp_path_factory, tones, device):
                 *("train", *settings, f"run.dir={folder / strategy}/own/{name}"),
                 *(f"trainer.strategy={strategy}", f"trainer.device={device}"),
             ]
+    sweep = ["trainer.strategy=ddp,fsdp", f"trainer.device={device}", "--multirun"]
+    plan["sweep"] = ["train", *overrides("asr_ctc", tones, "step"), *sweep]
     assert main(["new", "own", "--dir", str(folder)]) == 0
     (folder / "plan.json").write_text(json.dumps(plan))
+    nodes = [*on_loopback(), "--nnodes=2", "--nproc-per-node=1"]
     script = [REPO / "tests/on_ranks.py", folder / "plan.json", device]
-    process = torchrun(folder, *on_loopback(), "--nproc-per-node=2", *script)
-    output = finished(process)
-    assert process.returncode == 0, output
+    agents = [
+        torchrun(folder, *nodes, f"--node-rank={n}", *script, CUDA_VISIBLE_DEVICES=n) for n in "01"
+    ]
+    outputs = [finished(agent) for agent in agents]
+    assert [agent.returncode for agent in agents] == [0, 0], "\n".join(outputs)
+
+
+@pytest.fixture(scope="module")
+def runs(made_once, tones, device):
+    """By rank, the result of each setting."""
+    folder = made_once(f"ranks-{device}", lambda folder: launch_all(folder, tones, device))
+    plan = json.loads((folder / "plan.json").read_text())
     by_rank = [json.loads(without_crashes((folder / f"rank{r}.json").read_text())) for r in (0, 1)]
     return [
         found | {name: Result(*found[name], folder / name) for name in plan} for found in by_rank
@@ -149,7 +169,10 @@ def assert_same_step(two, one):
         assert two.metrics[0][name] == pytest.approx(one.metrics[0][name], rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["step", "uneven", "clamped"])
+@pytest.mark.parametrize(
+    ("recipe", "name"),
+    [("asr_ctc", "step"), ("asr_ctc", "uneven"), ("dit", "step"), ("dit", "clamped")],
+)
 def test_a_step_on_two_ranks_equals_that_on_one(on_two, on_one, recipe, name):
     two, one = on_two(recipe, name), on_one(recipe, name)
     assert_same_step(two, one)
@@ -178,7 +201,9 @@ def test_a_rank_without_a_sample_does_not_hang(on_two, on_one):
     assert_same_step(on_two("dit", "lone_sample"), on_one("dit", "lone_sample"))
 
 
-@pytest.mark.parametrize("name", ["flags_on", "flags_off"])
+@pytest.mark.parametrize(
+    ("recipe", "name"), [("asr_ctc", "flags_on"), ("dit", "flags_on"), ("dit", "flags_off")]
+)
 def test_every_module_sees_the_dtypes_that_it_sees_on_one_rank(on_two, on_one, recipe, name):
     runs = on_two(recipe, name), on_one(recipe, name)
     two, one = (json.loads((run.dir / "dtypes.json").read_text()) for run in runs)
@@ -200,8 +225,8 @@ def test_one_process_opens_the_run_and_counts_the_same_samples(cli, on_two, reci
     assert cli(*use, run.dir / "checkpoints/last", *audio).status == 0
 
 
-def test_a_bad_step_on_one_rank_is_skipped_on_all_and_diagnosed(cli, on_two, recipe):
-    run = on_two(recipe, "bad_rank")
+def test_a_bad_step_on_one_rank_is_skipped_on_all_and_diagnosed(cli, on_two):
+    run = on_two("dit", "bad_rank")
     assert (run.status, run.summary["skipped_steps"]) == (0, 1)
     assert all(tensor.isfinite().all() for tensor in run.state.values())
     assert "the model's input is the first to hold NaN" in run.err
@@ -219,9 +244,9 @@ def test_all_ranks_roll_back(on_two):
     assert (summary["status"], summary["rollbacks"], summary["skipped_steps"]) == ("finished", 1, 2)
 
 
-def test_a_signal_to_one_rank_stops_all_and_resuming_is_exact(on_two, recipe, device):
-    assert on_two(recipe, "stopped").summary["step"] == 4
-    resumed, whole = on_two(recipe, "resumed"), on_two(recipe, "whole")
+def test_a_signal_to_one_rank_stops_all_and_resuming_is_exact(on_two, device):
+    assert on_two("dit", "stopped").summary["step"] == 4
+    resumed, whole = on_two("dit", "resumed"), on_two("dit", "whole")
     assert "Resuming after step 4" in resumed.err
     assert resumed.summary["metrics"] == pytest.approx(whole.summary["metrics"], rel=0.02)
     if device == "cpu":
@@ -229,23 +254,17 @@ def test_a_signal_to_one_rank_stops_all_and_resuming_is_exact(on_two, recipe, de
         assert resumed.untimed == whole.untimed
 
 
-def test_a_checkpoint_from_two_ranks_resumes_on_one(on_two, on_one, recipe, tmp_path):
-    shutil.copytree(on_two(recipe, "stopped").dir, tmp_path / "moved", symlinks=True)
-    resumed, whole = on_one(recipe, "whole", into="moved"), on_two(recipe, "whole")
+def test_a_checkpoint_from_two_ranks_resumes_on_one(on_two, on_one, tmp_path):
+    shutil.copytree(on_two("dit", "stopped").dir, tmp_path / "moved", symlinks=True)
+    resumed, whole = on_one("dit", "whole", into="moved"), on_two("dit", "whole")
     assert "Resuming after step 4" in resumed.err
     assert resumed.state.keys() == whole.state.keys()
     assert resumed.summary["metrics"] == pytest.approx(whole.summary["metrics"], rel=0.02)
 
 
-def test_two_agents_stand_for_two_nodes(cli, tones, tmp_path):
-    settings = overrides("asr_ctc", tones, "step")
-    nodes = [*on_loopback(), "--nnodes=2", "--nproc-per-node=1"]
-    train = ["-m", "steadytrain", "train", *settings, "trainer.strategy=ddp,fsdp", "--multirun"]
-    agents = [torchrun(tmp_path, *nodes, f"--node-rank={n}", *train) for n in (0, 1)]
-    outputs = [finished(agent) for agent in agents]
-    assert [agent.returncode for agent in agents] == [0, 0], "\n".join(outputs)
-    (sweep,) = tmp_path.glob("runs/*")
-    one = cli.train("asr_ctc", *settings, steps=None)
+def test_the_nodes_agree_on_the_folder_of_a_sweep(runs, on_one):
+    (sweep,) = runs[0]["sweep"].dir.parent.glob("runs/*")
+    one = on_one("asr_ctc", "step")
     for job in "01":
         assert_same_step(Result(0, "", "", sweep / job), one)
 

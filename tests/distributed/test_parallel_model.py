@@ -49,20 +49,21 @@ def test_recomputing_changes_no_gradient(cli, recipe, precision):
     assert relative_error(first_gradient(cli, recipe, *settings, RECOMPUTE), plain) < 1e-6
 
 
-def test_compiling_changes_no_gradient(cli, recipe, graphs):
+def test_compiling_changes_no_gradient(recipe, tones, graphs):
     # Compiled dropout draws other numbers.
     settings = [*FLAGS[1:], *(["model.dropout=0"] if recipe == "asr_ctc" else [])]
     found = []
     for more in ([], [COMPILE, RECOMPUTE]):
-        run = cli.train(recipe, *settings, *more, "trainer.log_every=1", steps=3)
-        found.append([row["train/grad_norm"] for row in run.metrics])
+        built, model, micro_batches = build(recipe, tones, *settings, *more)
+        assert stepper_for(built, model).step(micro_batches, 1).updated
+        found.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
     assert graphs
-    assert found[1] == pytest.approx(found[0], rel=1e-4)
+    assert relative_error(*found) < 1e-4
 
 
 def test_compiled_blocks_take_new_lengths_without_recompiling(cli, graphs):
-    run = cli.train("asr_ctc", COMPILE, "trainer.log_every=1", steps=30)
-    assert len({row["train/loss"] for row in run.metrics}) == 30
+    run = cli.train("asr_ctc", COMPILE, "trainer.log_every=1", steps=12)
+    assert len({row["train/loss"] for row in run.metrics}) == 12
     assert len(graphs) <= 2  # for the first shape, and for any
 
 

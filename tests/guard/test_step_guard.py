@@ -21,6 +21,7 @@ from steadytrain import InputError, Stability, StepGuard, StepKind, TrainingErro
 from steadytrain.guard.step import BatchLoss
 
 NO_CLIP = {"clip_norm": None}
+FINITE = "overflow_inside_a_norm"  # wrong, but not a bad step
 
 
 def network(dropout=0.0, norm=nn.BatchNorm1d):
@@ -187,11 +188,15 @@ def test_only_overflow_lowers_the_loss_scale(bad):
 
 
 def test_the_loss_scale_has_a_floor_and_grows_back():
-    _, _, guard = guarded("fp16", loss_scale={"initial": 64, "floor": 4, "growth_every": 2})
-    guard.step(lambda model, batch: 5e4 * loss_fn(model, batch), batch())
-    assert guard.loss_scale == 4
-    for _ in range(3):
-        guard.step(loss_fn, batch())
+    scale = {"initial": 64, "floor": 4, "growth_every": 2}
+    _, _, guard = guarded("fp16", nn.Linear(4, 1), loss_scale=scale)
+
+    def steep(factor):
+        return guard.step(lambda model, rows: factor * model(rows).float()[0, 0], torch.eye(4))
+
+    assert (steep(1e4).overflows, guard.loss_scale) == (4, 4)
+    assert (steep(2e4).updated, guard.loss_scale) == (False, 4)
+    assert all(steep(1).updated for _ in range(3))
     assert guard.loss_scale == 16
 
 
@@ -232,7 +237,7 @@ def test_a_fault_of_the_random_draws_is_replayed_exactly():
     }
 
 
-@pytest.mark.parametrize("name", [name for name, (*_, cure) in ANSWERS.items() if cure])
+@pytest.mark.parametrize("name", [name for name in ANSWERS if ANSWERS[name][2] and name != FINITE])
 def test_a_fault_that_has_a_cure_is_healed_and_stays_so_after_a_resume(name, tmp_path):
     def start(heal):
         fault = FAULTS[name]()
@@ -247,10 +252,7 @@ def test_a_fault_that_has_a_cure_is_healed_and_stays_so_after_a_resume(name, tmp
         return guard, lambda: guard.step(fault.loss_fn, fault.batch)
 
     guard, step = start(heal=False)
-    if (verdict := step()).updated:  # the two norms give a finite, wrong result
-        assert name in ("overflow_inside_a_norm",)
-        return
-    assert verdict.cure == ANSWERS[name][2]
+    assert step().cure == ANSWERS[name][2]
     guard, step = start(heal=True)
     verdict = step()
     assert verdict.updated and verdict.healed == verdict.report.cure == ANSWERS[name][2]

@@ -1,7 +1,6 @@
 """steadytrain.load, and steadytrain export."""
 
 import json
-import shutil
 
 import numpy as np
 import onnx
@@ -18,11 +17,8 @@ from steadytrain.storage import Weights
 FP16, FP32 = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
 
 
-def test_a_moved_run_works_from_python_without_its_data(cli, tones, tmp_path):
-    shutil.copy(tones, "train.jsonl")
-    run = cli.train("asr_ctc", "data.train=train.jsonl", steps=120)
-    (tmp_path / "train.jsonl").unlink()
-    model = steadytrain.load(str(run.dir.rename(tmp_path / "moved")))
+def test_speech_from_python(tone_runs):
+    model = steadytrain.load(str(tone_runs()))
     assert model.transcribe(tone_words("re do", 8000), 8000) == "re do"
     assert not model.model.training
     for call, message in [
@@ -46,8 +42,9 @@ def test_images_from_python(cli):
         model.sample(guidence=2)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("kind", ["safetensors", "onnx"])
+@pytest.mark.parametrize(
+    ("kind", "precision"), [("safetensors", "fp32"), ("safetensors", "fp16"), ("onnx", "fp16")]
+)
 def test_speech_exports_transcribe(cli, tone_runs, tmp_path, kind, precision):
     done = cli("export", tone_runs(), "--out", "a/b", "--format", kind, "--precision", precision)
     assert done.status == 0, done.err

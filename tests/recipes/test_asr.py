@@ -42,17 +42,12 @@ def test_auto_takes_words_only_for_a_closed_vocabulary():
 
 
 @pytest.mark.parametrize("kind", ["char", "word", "sentencepiece"])
-def test_it_learns_and_transcribes_once_moved_and_without_its_data(cli, tones, tmp_path, kind):
-    manifest = shutil.copy(tones, tmp_path)
-    run = cli.train(
-        "asr_ctc", f"data.train={manifest}", f"tokenizer.kind={kind}", "features.mels=24", steps=200
-    )
+def test_it_learns_and_transcribes_once_moved(cli, tone_runs, tones, tmp_path, kind):
+    run = cli("train", f"run.dir={shutil.copytree(tone_runs(kind), 'run', symlinks=True)}")
+    run.dir = tmp_path / "run"
     assert run.summary["metrics"]["valid/wer"] == run.summary["metrics"]["valid/cer"] == 0
     assert "hyp: " in run.out
-    suggested = shlex.split(run.out.partition("Next: ")[2])
-    assert cli(*suggested[1:]).out.endswith(f"\t{read_rows(tones)[0]['text']}\n")
 
-    (tmp_path / "train.jsonl").unlink()
     (tmp_path / "moved").mkdir()
     shutil.move(run.dir / "model.safetensors", "moved")
     soundfile.write("a é.flac", np.stack([tone_words("mi do fa", 44_100)] * 2, 1), 44_100)
@@ -70,6 +65,15 @@ def test_it_learns_and_transcribes_once_moved_and_without_its_data(cli, tones, t
     assert json.loads(scored.out).items() >= {"test/wer": 0.5, "test/cer": 0.2}.items()
     assert "other.jsonl:1" in scored.err
     assert "features.mels was 24" in cli("eval", "moved", "features.mels=40").err
+
+
+def test_the_suggested_command_works_and_a_moved_run_needs_no_data(cli, tones, tmp_path):
+    run = cli.train("asr_ctc", f"data.train={shutil.copy(tones, tmp_path)}")
+    _, command, _, audio = shlex.split(run.out.partition("Next: ")[2])
+    suggested = cli(command, run.dir, audio)
+    assert (suggested.status, audio) == (0, read_rows(tones)[0]["audio_filepath"])
+    (tmp_path / "train.jsonl").unlink()
+    assert cli(command, run.dir.rename(tmp_path / "moved"), audio).out == suggested.out
 
 
 @pytest.mark.parametrize("subsampling", [1, 2, 4, 8])

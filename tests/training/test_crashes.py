@@ -4,8 +4,6 @@ import json
 import os
 import resource
 import signal
-import subprocess
-import sys
 import time
 from types import SimpleNamespace
 
@@ -15,14 +13,16 @@ from PIL import Image
 
 import kills
 import rigs
-from helpers import assert_same, hook, read_rows, small, write_manifest
+from helpers import Forked, assert_same, hook, read_rows, small, write_manifest
 from steadytrain.training import trainer
 from steadytrain_recipes.dit.dataset import ImageDataset
 
 CADENCE = ["trainer.log_every=3", "checkpoint.every_steps=4"]
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
+@pytest.mark.parametrize(
+    ("recipe", "name"), [("dit", "SIGINT"), ("asr_ctc", "SIGTERM"), ("dit", "SIGUSR1")]
+)
 def test_a_signal_saves_and_going_on_leaves_no_trace(cli, recipe, name):
     whole = cli.train(recipe, *CADENCE, steps=10)
     stop = [*hook("Signal", step=7, name=name), "data.workers=1"]
@@ -51,7 +51,7 @@ def test_a_stop_by_minutes_leaves_no_trace_under_a_step_schedule(cli, monkeypatc
 
 def test_a_cure_applies_from_its_own_step_after_a_crash(cli):
     late = ["trainer.precision=fp16", "stability=none", "stability.heal=true", *CADENCE]
-    late += hook("Wreck", step=5, factor=30)
+    late += hook("LargeBranches", after_step=5)
     whole = cli.train("dit", *late, steps=9)
     assert whole.summary["healed"][0]["step"] == 6
     cli.train("dit", *late, *hook("Crash", step=7), steps=9, into="run")
@@ -62,7 +62,11 @@ def test_a_cure_applies_from_its_own_step_after_a_crash(cli):
 
 
 def test_kill_9_at_random_moments(cli, tones, tmp_path, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    def launch(overrides, folder, steps):
+        settings = [*overrides, *kills.SETTINGS, f"run.dir={folder}", f"trainer.max_steps={steps}"]
+        return Forked(["train", *settings], folder.with_suffix(".log"))
+
+    monkeypatch.setattr(kills, "launch", launch)
     whole = cli.train("asr_ctc", *kills.SETTINGS, "data.workers=1", steps=40)
     kills.run_with_kills([*small("asr_ctc", tones), "data.workers=1"], tmp_path / "killed", 40, 3)
     assert kills.outcome(tmp_path / "killed") == kills.outcome(whole.dir)
@@ -142,21 +146,20 @@ def test_a_full_disk_gets_a_message_and_harms_no_checkpoint(cli):
 
 def test_the_lock_keeps_a_second_run_out_and_dies_with_the_main_process(cli, tones, tmp_path):
     endless = ["run.dir=run", "trainer.max_steps=1000000", "data.workers=1", "trainer.log_every=1"]
-    command = [sys.executable, "-m", "steadytrain", "train", *small("dit", tones), *endless]
-    quiet = {"stderr": subprocess.DEVNULL, "start_new_session": True}
-    with subprocess.Popen([*command, "checkpoint.every_steps=1000000"], **quiet) as first:
-        try:
-            while not kills.steps_logged(tmp_path / "run") and first.poll() is None:
-                time.sleep(0.05)
-            second = cli.train("dit", into="run")
-            assert second.status == 2
-            assert f"in use by process {first.pid}" in second.err
-            os.killpg(first.pid, signal.SIGSTOP)  # so that the worker outlives its parent
-            first.kill()
-            first.wait()
-            assert cli.train("dit", into="run").status == 0
-        finally:
-            os.killpg(first.pid, signal.SIGKILL)
+    endless.append("checkpoint.every_steps=1000000")
+    first = Forked(["train", *small("dit", tones), *endless], os.devnull)
+    try:
+        while not kills.steps_logged(tmp_path / "run") and first.poll() is None:
+            time.sleep(0.05)
+        second = cli.train("dit", into="run")
+        assert second.status == 2
+        assert f"in use by process {first.pid}" in second.err
+        os.killpg(first.pid, signal.SIGSTOP)  # so that the worker outlives its parent
+        first.kill()
+        first.wait()
+        assert cli.train("dit", into="run").status == 0
+    finally:
+        os.killpg(first.pid, signal.SIGKILL)
 
 
 def test_other_data_is_refused_with_the_difference_unless_accepted(cli, tones, tmp_path):

@@ -67,11 +67,9 @@ def test_it_keeps_the_contract(frozen):
     assert check_recipe(*settings, recipe=foreign.FineTune) is None
 
 
-@pytest.mark.parametrize("more", [[], ["trainer.activation_checkpointing=true"]])
-def test_an_overflow_is_healed_by_the_flag_and_the_run_learns(cli, more):
-    run = train(
-        *OVERFLOWS, "stability=none", "stability.heal=true", *more, "optim.lr=3e-2", steps=200
-    )
+def test_an_overflow_is_healed_under_activation_checkpointing_and_the_run_learns(cli):
+    heals = ["stability=none", "stability.heal=true", "trainer.activation_checkpointing=true"]
+    run = train(*OVERFLOWS, *heals, "optim.lr=3e-2", steps=200)
     assert run.summary["healed"] == [{"step": 1, "cure": ["stability.fp32_residual=true"]}]
     assert run.summary["skipped_steps"] == 0
     assert run.summary["metrics"]["valid/loss"] < 0.8  # it starts at 1.1

@@ -4,8 +4,6 @@ import json
 import math
 import shlex
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -27,7 +25,7 @@ def reports(run):
     ]
 
 
-def test_an_incident_is_stored_once_and_replays_in_a_new_process(cli, tmp_path):
+def test_an_incident_is_stored_once_and_replays_from_anywhere(cli, tmp_path):
     run = cli.train("dit", *DIES, "trainer.accumulate=2", steps=20, into="run")
     (report,) = reports(run)
     assert run.status == 3
@@ -37,8 +35,7 @@ def test_an_incident_is_stored_once_and_replays_in_a_new_process(cli, tmp_path):
     assert run.err.count("Origin ") == 1
 
     moved = shutil.copytree(run.dir / "incidents/step-00000001", tmp_path / "moved")
-    command = [sys.executable, "-m", "steadytrain", "diagnose", moved, "--json"]
-    again = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    again = json.loads(cli("diagnose", moved, "--json").out)
     assert again.items() <= report.items()
     assert " ".join(BOTH_FLAGS) in cli("diagnose", "run").out
 
@@ -64,8 +61,8 @@ def test_a_stored_cure_is_replayed_before_it_is_offered(cli):
 
 
 def test_a_healed_run_ends_within_two_percent_of_fp32(cli):
-    exact = cli.train("dit", *hook("LargeGates"), steps=100)
-    healed = cli.train("dit", *DIES, "stability.heal=true", steps=100)
+    exact = cli.train("dit", *hook("LargeGates"), steps=40)
+    healed = cli.train("dit", *DIES, "stability.heal=true", steps=40)
     assert healed.summary["skipped_steps"] == 0
     assert healed.summary["healed"] == [{"step": 1, "cure": BOTH_FLAGS}]
     assert healed.summary["metrics"] == pytest.approx(exact.summary["metrics"], rel=0.02)

@@ -5,14 +5,16 @@ import pytest
 import poison
 from helpers import assert_same, hook, small
 
-OFTEN = ["checkpoint.every_steps=10", "trainer.log_every=5"]
+OFTEN = ["checkpoint.every_steps=10", "trainer.log_every=5", "model.depth=1"]
 
 
-def test_spike_factor(cli, recipe):
-    fault = ["optim=adamw", "optim.lr=1e-2", "stability.clip_norm=null", *hook("Spike", step=12)]
-    off = cli.train(recipe, *fault, "stability.spike_factor=null", steps=180)
-    on = cli.train(recipe, *fault, steps=180)
-    assert off.summary["metrics"]["valid/loss"] > 1.3 * on.summary["metrics"]["valid/loss"]
+def test_spike_factor(cli):
+    """One huge, finite gradient fills AdamW's second moment, and the weights would stop moving."""
+    fault = ["optim=adamw", "stability.clip_norm=null", *hook("Spike", step=12)]
+    off = cli.train("dit", *fault, "stability.spike_factor=null", steps=13)
+    on = cli.train("dit", *fault, steps=13)
+    moment = "optimizer/embed.weight/exp_avg_sq"
+    assert on.state[moment].max() < 1 < 1e12 < off.state[moment].max()
     assert on.summary["skipped_steps"] == on.summary["spikes"] == 1
     assert "Step 12: skipped as a spike, because its gradient norm" in on.err
 
@@ -39,10 +41,10 @@ def test_wrecked_weights_are_rolled_back(cli, factor, reason):
     assert run.summary["metrics"]["valid/loss"] < 1.2
 
 
-def test_a_rollback_passes_over_the_offending_data(cli, recipe):
+def test_a_rollback_skips_the_offending_data(cli):
     fault = hook("LouderLoss", first=15, last=28, factor="nan")
-    assert cli.train(recipe, *OFTEN, *fault, "stability.max_rollbacks=0", steps=30).status == 3
-    run = cli.train(recipe, *OFTEN, *fault, steps=30)
+    assert cli.train("dit", *OFTEN, *fault, "stability.max_rollbacks=0", steps=30).status == 3
+    run = cli.train("dit", *OFTEN, *fault, steps=30)
     assert (run.status, run.summary["rollbacks"], run.summary["skipped_steps"]) == (0, 1, 14)
 
 
@@ -54,7 +56,7 @@ def test_rollbacks_are_bounded(cli, factor):
 
 
 def test_a_fault_that_a_flag_cures_is_not_rolled_back(cli):
-    half = ["trainer.precision=fp16", "stability=none", *hook("Wreck", step=15, factor=30)]
+    half = ["trainer.precision=fp16", "stability=none", *hook("LargeBranches", after_step=15)]
     run = cli.train("dit", *OFTEN, *half, steps=40)
     assert (run.status, run.summary["rollbacks"]) == (3, 0)
     assert "stability.fp32_" in run.err.splitlines()[-1]

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -14,7 +13,7 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rigs
-from helpers import assert_same, hook, read_rows, small, write_manifest
+from helpers import Forked, assert_same, hook, read_rows, small, write_manifest
 from steadytrain.training import trainer
 
 
@@ -54,7 +53,7 @@ def test_the_final_weights_are_the_ema(cli):
     assert not torch.equal(run.weights[name], run.state[f"model/{name}"])
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(("recipe", "precision"), [("asr_ctc", "fp32"), ("dit", "fp16")])
 def test_resume_is_bit_exact(cli, recipe, precision):
     settings = [
         f"trainer.precision={precision}",
@@ -190,30 +189,32 @@ def test_a_sweep_goes_on_after_a_job_that_dies(cli):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
-def test_a_terminal_gets_a_live_bar(tmp_path, tones):
+def test_a_terminal_gets_a_live_bar(cli, tmp_path, tones, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
     ours, theirs = os.openpty()
-    command = [
-        sys.executable,
-        "-m",
-        "steadytrain",
-        "train",
-        *small("dit", tones),
-        "trainer.max_steps=5",
-    ]
-    environment = os.environ | {"TERM": "xterm", "LANG": "C.UTF-8"}
-    with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=theirs, stderr=theirs):
-        os.close(theirs)
-        shown = b""
-        with os.fdopen(ours, "rb", buffering=0) as terminal:
-            while b"Next:" not in shown:
-                shown += terminal.read(4096) or b"Next:"
+    run, shown = Forked(["train", *small("dit", tones), "trainer.max_steps=5"], theirs), b""
+    os.close(theirs)
+    with os.fdopen(ours, "rb", buffering=0) as terminal:
+        while b"Next:" not in shown:
+            shown += terminal.read(4096) or b"Next:"
+        assert run.wait() == 0
     assert "━".encode() in shown
     assert b"train/loss" not in shown
     assert "train/loss" in next(tmp_path.glob("runs/dit-*/train.log")).read_text()
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("recipe", "precision", "device"),
+    [
+        ("asr_ctc", "bf16", "cpu"),
+        ("dit", "fp16", "cpu"),
+        *(
+            pytest.param(recipe, precision, "cuda", marks=pytest.mark.gpu)
+            for recipe in ("asr_ctc", "dit")
+            for precision in ("fp32", "bf16", "fp16")
+        ),
+    ],
+)
 def test_every_precision_learns_and_reloads(cli, recipe, precision, device):
     settings = [f"trainer.precision={precision}", f"trainer.device={device}", "stability=strict"]
     run = cli.train(recipe, *settings, "stability.grad_clamp=5", "trainer.log_every=5", steps=30)

@@ -1,6 +1,7 @@
 """Command-line overrides: Hydra's grammar, and the keys that displace other keys' defaults."""
 
 import copy
+import functools
 import itertools
 import os
 import re
@@ -138,7 +139,7 @@ def _as_typed(path: str) -> str:
 def _parsed_or_explained(text: str) -> Override:
     key, _, value = text.partition("=")
     try:
-        return _parsed(text, key, value)
+        return copy.deepcopy(_parsed(text, key, value))
     except Exception as error:  # the parser lets through whatever its functions raise
         reason = str(error).splitlines()[0] if isinstance(error, HydraException) else "bad syntax"
         raise InputError(
@@ -147,6 +148,7 @@ def _parsed_or_explained(text: str) -> Override:
         ) from None
 
 
+@functools.lru_cache(1000)  # each is parsed several times, and the grammar is slow
 def _parsed(text: str, key: str, value: str) -> Override:
     try:
         return OverridesParser.create().parse_override(text)

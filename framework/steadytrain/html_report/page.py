@@ -1,5 +1,6 @@
 """Put the page together. The template escapes all text."""
 
+import functools
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -29,8 +30,8 @@ _COUNTS = ("skipped_steps", "spikes", "rollbacks", "zeroed_samples", "unreadable
 _MOST_EVENTS = 200
 
 
-def write_report(paths: Sequence[Path], out: Path) -> None:
-    runs = read_histories(paths)
+@functools.cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -39,8 +40,13 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
     )
     environment.filters["figure"] = lambda v: f"{v:,}" if isinstance(v, int) else f"{v:.4g}"
     environment.filters["command"] = shlex.join
+    return environment.get_template("page.html")
+
+
+def write_report(paths: Sequence[Path], out: Path) -> None:
+    runs = read_histories(paths)
     steps = (row["step"] for run in runs for row in (*run.metrics[-1:], *run.events))
-    page = environment.get_template("page.html").render(
+    page = _template().render(
         runs=[_details(run, colour(number)) for number, run in enumerate(runs)],
         charts=[chart for chart in _charts(runs) if chart.lines],
         last_step=max(steps, default=0),
