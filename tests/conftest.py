@@ -90,7 +90,7 @@ def tone_runs(made_once, tones):
     def train(kind, folder):
         settings = [f"tokenizer.kind={kind}", "tokenizer.vocab_size=12", "trainer.max_steps=200"]
         settings += [f"run.dir={folder}", "augment.frequency_masks=0", "features.mels=24"]
-        settings += ["augment.time_masks_per_second=0", "model.depth=1", "optim.lr=1e-2"]
+        settings += ["augment.time_masks_per_second=0", "model.dropout=0", "optim.lr=1e-2"]
         assert main(["train", *small("asr_ctc", tones), *settings]) == 0
 
     return lambda kind="word": made_once(f"{kind}-run", lambda folder: train(kind, folder))

@@ -6,6 +6,8 @@ from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
 from pathlib import Path
 
+from pytest import MonkeyPatch
+
 import plain_loops
 from shortcuts import take_shortcuts
 from steadytrain import cli
@@ -16,7 +18,7 @@ from steadytrain.schema import TrainerConfig
 
 if __name__ == "__main__":
     Chart.svg = lambda chart, last_step: ""  # as in conftest.py
-    cli._DEFERENCE_SECONDS = 0
+    MonkeyPatch().setattr(cli, "_WAIT_FOR_MAIN_SECONDS", 0)
     take_shortcuts()
     plan, results = Path(sys.argv[1]), {}
     with joined(TrainerConfig(max_steps=1, timeout_minutes=2, device=sys.argv[2])) as ranks:

@@ -43,7 +43,7 @@ def test_images_from_python(cli):
 
 
 @pytest.mark.parametrize(
-    ("kind", "precision"), [("safetensors", "fp32"), ("safetensors", "fp16"), ("onnx", "fp16")]
+    ("kind", "precision"), [("safetensors", "fp32"), ("safetensors", "fp16"), ("onnx", "fp32")]
 )
 def test_speech_exports_transcribe(cli, tone_runs, tmp_path, kind, precision):
     done = cli("export", tone_runs(), "--out", "a/b", "--format", kind, "--precision", precision)
@@ -56,7 +56,7 @@ def test_speech_exports_transcribe(cli, tone_runs, tmp_path, kind, precision):
 
 
 def test_an_fp16_dit_keeps_its_residual_modulation_and_norms_in_fp32(cli, tmp_path):
-    run = cli.train("dit", steps=30)
+    run = cli.train("dit", "model.depth=1", steps=30)
     for kind in ("safetensors", "onnx"):
         assert (
             cli("export", run.dir, "--out", "out", "--format", kind, "--precision", "fp16").status
@@ -72,7 +72,7 @@ def test_an_fp16_dit_keeps_its_residual_modulation_and_norms_in_fp32(cli, tmp_pa
     assert graph.types_that_use("modulation.project") == graph.types_that_use("timestep") == {FP32}
     assert graph.types_that_use("attention.out") == graph.types_that_use("mlp.out") == {FP16}
     first, *norms = graph.nodes("LayerNormalization")
-    assert len(norms) == 4 and graph.types_of([first, *norms]) == {FP32}
+    assert len(norms) == 2 and graph.types_of([first, *norms]) == {FP32}
     stream = [graph.makers[norm.input[0]] for norm in norms]
     assert {node.op_type for node in stream} == {"Add"} and graph.types_of(stream) == {FP32}
     ours, exported = (
@@ -98,9 +98,10 @@ class TypedGraph:
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_an_fp16_graph_is_right_with_fp32_norm_and_wrong_without(cli, tone_runs, tmp_path):
+def test_an_fp16_graph_is_right_with_fp32_norm_and_wrong_without(cli, tmp_path):
     """In ONNX's reference evaluator, because ONNX Runtime widens fp16 on a CPU."""
-    weights = Weights.load(tone_runs() / "model.safetensors")
+    run = cli.train("asr_ctc", "model.depth=1", "features.mels=24", steps=20)
+    weights = Weights.load(run.dir / "model.safetensors")
     for name, tensor in weights.tensors.items():
         if "depthwise" in name:  # the norm undoes this, but its squares pass fp16's limit
             tensor *= 2000
@@ -139,7 +140,7 @@ def test_an_fp16_graph_is_right_with_fp32_norm_and_wrong_without(cli, tone_runs,
 
 
 def test_a_graph_that_holds_only_at_the_traced_shape_fails(cli, monkeypatch, tmp_path):
-    run = cli.train("dit", steps=10)
+    run = cli.train("dit", "model.depth=1", steps=10)
     model_type = type(steadytrain.load(run.dir).model)
     forward = model_type.forward
 

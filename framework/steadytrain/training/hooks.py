@@ -104,7 +104,9 @@ class Hooks:
 
 
 class _Arguments(Section):
-    model_config = ConfigDict(allow_inf_nan=True, arbitrary_types_allowed=True)
+    model_config = ConfigDict(
+        use_attribute_docstrings=False, allow_inf_nan=True, arbitrary_types_allowed=True
+    )
 
 
 def _build(key: str, arguments: dict[str, Any]) -> Hook:
