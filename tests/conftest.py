@@ -106,8 +106,10 @@ def tones(made_once):
 def cli(tmp_path, monkeypatch, capsys, tones):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    before = set(sys.modules)
     yield Cli(tmp_path, capsys, tones)
-    for name, module in list(sys.modules.items()):  # a test's own modules must not reach the next
+    for name in sys.modules.keys() - before:  # a test's own modules must not reach the next
+        module = sys.modules[name]
         if type(module) is ModuleType and str(tmp_path) in str(vars(module).get("__file__")):
             del sys.modules[name]
 

@@ -19,10 +19,9 @@ def take_shortcuts():
     compose, composed = files._composed, {}
 
     def once_for_each_choice(picks, folder):
-        if any(Path(folder).iterdir()):  # the test has config files of its own
-            return compose(picks, folder)
-        if tuple(picks) not in composed:
-            composed[tuple(picks)] = compose(picks, folder)
-        return copy.deepcopy(composed[tuple(picks)])
+        own = {(f.relative_to(folder), f.read_text()) for f in Path(folder).rglob("*.yaml")}
+        if (key := (*picks, frozenset(own))) not in composed:
+            composed[key] = compose(picks, folder)
+        return copy.deepcopy(composed[key])
 
     files._composed = once_for_each_choice

@@ -18,7 +18,7 @@ from steadytrain.cli import main
 
 ONE_STEP = [*hook("Probe"), "stability.clip_norm=null", "trainer.max_steps=1"]
 RESUMABLE = ["trainer.max_steps=8", "trainer.log_every=3", "trainer.precision=fp16"]
-RESUMABLE += ["trainer.loss_scale.initial=4000000", "ema.decay=0.9"]
+RESUMABLE += ["trainer.loss_scale.initial=1000000", "ema.decay=0.9", "model.depth=1"]
 SETTINGS = {
     "step": [*ONE_STEP, "trainer.accumulate=2"],
     "flags_on": [
@@ -30,6 +30,7 @@ SETTINGS = {
 SPEECH_SETTINGS = {
     "uneven": [*ONE_STEP, "trainer.accumulate=100", "trainer.activation_checkpointing=true"],
 }
+SPEECH_SETTINGS["uneven"] += ["model.depth=1"]
 DIT_SETTINGS = {
     "clamped": [*ONE_STEP, "stability.grad_clamp=1e-4"],
     "flags_off": [*ONE_STEP, "trainer.precision=fp16", "stability=none"],
@@ -42,8 +43,12 @@ DIT_SETTINGS = {
     "validation_fails": [*RESUMABLE, *hook("Raise", place="validation", step=8, rank=1)],
     "lone_sample": [*ONE_STEP, "data.batch_size=1"],
 }
-DIT_SETTINGS["healed"] += ["stability.heal=true", "trainer.max_steps=3"]
-DIT_SETTINGS["rolled_back"] += ["stability.max_bad_steps=2", "trainer.max_steps=10"]
+DIT_SETTINGS["healed"] += ["stability.heal=true", "trainer.max_steps=2", "model.depth=1"]
+DIT_SETTINGS["rolled_back"] += [
+    "stability.max_bad_steps=2",
+    "trainer.max_steps=10",
+    "model.depth=1",
+]
 
 FINE_TUNE = ["recipe=own", "recipe._target_=foreign.FineTune", "trainer.max_steps=3"]
 FINE_TUNING = {
@@ -248,6 +253,7 @@ def test_a_signal_to_one_rank_stops_all_and_resuming_is_exact(on_two, device):
     assert on_two("dit", "stopped").summary["step"] == 4
     resumed, whole = on_two("dit", "resumed"), on_two("dit", "whole")
     assert "Resuming after step 4" in resumed.err
+    assert whole.summary["loss_scale_overflows"] > 0
     assert resumed.summary["metrics"] == pytest.approx(whole.summary["metrics"], rel=0.02)
     if device == "cpu":
         assert_same(resumed.state, whole.state)
@@ -270,7 +276,8 @@ def test_the_nodes_agree_on_the_folder_of_a_sweep(runs, on_one):
 
 
 def test_a_dead_rank_ends_the_others_and_a_restart_resumes_a_checkpoint_from_one(cli, tones):
-    run = cli.train("dit", *hook("Signal", step=2, name="SIGTERM"), steps=9, into="run")
+    stops = hook("Signal", step=2, name="SIGTERM")
+    run = cli.train("dit", "model.depth=1", *stops, steps=9, into="run")
     dies = [*hook("Signal", step=6, name="SIGKILL", rank=1), "checkpoint.every_steps=4"]
     train = ["-m", "steadytrain", "train", "run.dir=run", "trainer.strategy=fsdp", *dies]
     # Rank 0 comes back late, when the address that it left in torchrun's store is a dead one.

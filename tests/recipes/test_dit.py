@@ -25,7 +25,7 @@ def test_it_learns_each_class_of_a_folder(cli, tmp_path, objective, sampler):
         for number in range(17):
             Image.new("RGB", (4 + number % 2, 4), colour).save(f"data/{name}/{number}.png")
     method = [f"diffusion.objective={objective}", f"sampling.sampler={sampler}", "optim.lr=1e-2"]
-    run = cli.train("dit", "data.train=data", *method, steps=200)
+    run = cli.train("dit", "data.train=data", *method, "model.depth=1", steps=200)
     assert cli("sample", run.dir, "--out", "out", "--per-class", 5, "--steps", 20).status == 0
     for name, colour in COLOURS.items():
         made = pixels(tmp_path / "out" / name)

@@ -17,7 +17,7 @@ from helpers import Forked, assert_same, hook, read_rows, small, write_manifest
 from steadytrain.training import trainer
 from steadytrain_recipes.dit.dataset import ImageDataset
 
-CADENCE = ["trainer.log_every=3", "checkpoint.every_steps=4"]
+CADENCE = ["trainer.log_every=3", "checkpoint.every_steps=4", "model.depth=1"]
 
 
 @pytest.mark.parametrize(
@@ -74,6 +74,7 @@ def test_kill_9_at_random_moments(cli, tones, tmp_path, monkeypatch):
 
 def test_a_crash_at_each_sync_or_rename_of_a_save_leaves_a_run_that_resumes(cli, monkeypatch):
     settings = ["checkpoint.every_steps=1", "checkpoint.keep=1", "trainer.log_every=1"]
+    settings.append("model.depth=1")
     whole = cli.train("dit", *settings, steps=3)
     for crash_at in range(14, 29):  # through the second save, and the pruning of the first
         calls = iter(range(1000))

@@ -15,6 +15,7 @@ import steadytrain
 from helpers import Result, hook, read_rows, small, write_manifest
 
 CADENCE = ["trainer.log_every=2", "trainer.validate_every=4", "checkpoint.every_steps=100"]
+CADENCE += ["model.depth=1"]
 
 
 @pytest.fixture(scope="module")

@@ -62,6 +62,7 @@ def test_resume_is_bit_exact(cli, recipe, precision):
         "trainer.log_every=3",
         "checkpoint.every_steps=4",
         "ema.decay=0.99",
+        "model.depth=1",
         *hook("LossSum"),
     ]
     whole = cli.train(recipe, *settings, steps=14)
