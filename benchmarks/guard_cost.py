@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from steadytrain import Stability, StepGuard
+from steadytrain.distributed.cpu_tuning import keep_freed_memory
 from steadytrain.stability.precision import Precision, autocast, fast_matmuls
 from timing import WARM_UP, machine, ratio, seconds
 
@@ -85,14 +86,15 @@ def compare(task: Task, precision: Precision, stability: Stability, steps: int) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--precision", choices=["fp32", "bf16", "fp16"], nargs="+", default=["fp32"]
+        "--precision", choices=["fp32", "bf16", "fp16"], nargs="+", default=["fp32", "bf16"]
     )
-    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--steps", type=int, default=200)
     args = parser.parse_args()
     device, scale = ("cuda", 4) if torch.cuda.is_available() else ("cpu", 1)
     print(machine())
+    keep_freed_memory()  # for both loops: page faults would hide the difference in noise
     off = dict.fromkeys(["fp32_residual", "fp32_modulation", "fp32_norm", "zero_infinity"], False)
-    settings: dict[str, Any] = {"default": {}, "no flags": off, "no clipping": {"clip_norm": None}}
+    settings: dict[str, Any] = {"default": {}, "checks only": off | {"clip_norm": None}}
     for precision in args.precision:
         for make in (mlp, convnet, llama):
             for name, flags in settings.items():

@@ -72,6 +72,7 @@ class GradientPass:
     ) -> None:
         self._model, self._parameters, self._precision = model, parameters, precision
         self._ranks, self._device = model.ranks, model.device
+        self._zero = torch.zeros((), device=model.device)
 
     def prepare(self, step: Step, loss_scale: float) -> None:
         """Before each pass, whoever runs it."""
@@ -145,6 +146,7 @@ class GradientPass:
         self._model.forward(scaled_loss).backward(retain_graph=has_graph)
         return kept[0]
 
+    @torch.no_grad()
     def _measure_here(self, step: Step, tensors: list[Tensor]) -> dict[str, Any]:
         flags = self._model.flags
         clamped = flags.clamp_counts()
@@ -169,7 +171,7 @@ class GradientPass:
 
     def _norm(self, tensors: list[Tensor]) -> Tensor:
         if not tensors:
-            return torch.zeros((), device=self._device)
+            return self._zero
         norms = torch._foreach_norm(tensors)
         if self._model.spans_devices:
             norms = tuple(norm.to(self._device) for norm in norms)

@@ -23,7 +23,7 @@ class BufferSnapshot:
         """If their norm is finite, none is spoiled."""
         now = (module._buffers.get(name) for module, name, _, _ in self._saved.values())
         floating = (t for t in now if t is not None and t.is_floating_point())
-        return [widen(t.detach().to_dense()) for t in floating]
+        return [widen(t if t.layout == torch.strided else t.to_dense()) for t in floating]
 
     def count_spoiled(self) -> Tensor:
         """How many more non-finite values the buffers hold now. A mask may have had some before."""
