@@ -149,3 +149,16 @@ def test_the_doctors_fp32_is_not_tf32():
         by_default = model(batch)
         exact = model.double()(batch.double())
     assert relative_error(wide, exact) < 1e-5 < relative_error(by_default, exact)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_the_guard_replays_the_devices_random_numbers(precision):
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1)).to(CUDA)
+    guard = steadytrain.StepGuard(model, torch.optim.AdamW(model.parameters()), precision)
+
+    def unlucky(model, rows):
+        return (model(rows).float().exp() * (torch.rand(6, 1, device=CUDA) > 0.05)).sqrt().mean()
+
+    verdicts = [guard.step(unlucky, torch.randn(6, 4, device=CUDA)) for _ in range(30)]
+    assert {verdict.report.origin.op for verdict in verdicts if not verdict.updated} == {"sqrt"}
+    assert all(tensor.isfinite().all() for tensor in model.state_dict().values())

@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -103,6 +104,37 @@ def test_a_buffer_that_holds_a_mask_is_no_fault():
     assert guarded(model=model)[2].step(loss_fn, batch()).updated
 
 
+class Stateful(nn.Module):
+    """Buffers of the kinds that are not simply updated in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", None)
+        self.register_buffer("expanded", torch.ones(1).expand(4))
+        self.register_buffer("resized", torch.empty(0))
+        self.register_buffer("cache", torch.zeros(1, 1))
+        self.cached_rows = 1
+
+    def forward(self, x):
+        if self.mean is None:
+            self.mean = x.detach().mean()
+            self.register_buffer("first", x.detach().sum())
+        if len(x) > self.cached_rows:
+            self.cache, self.cached_rows = torch.zeros(len(x), 1), len(x)
+        self.resized.resize_(4).copy_(x.detach().amax(0))
+        return x * self.expanded + self.cache.view(len(x), 1) - self.mean
+
+
+def test_buffers_that_are_added_replaced_or_resized_are_restored():
+    model, _, guard = guarded()
+    model.insert(0, Stateful())  # after the guard was built
+    before = state_of(model)
+    assert guard.step(loss_fn, batch(math.nan)).report.cause == "bad_input"
+    assert_same(state_of(model), before)
+    assert guard.step(loss_fn, batch()).updated
+    assert model[0].cache.shape == (6, 1)
+
+
 def test_the_check_comes_before_clipping_so_one_nan_does_not_spread():
     model, _, guard = guarded(flags={"clip_norm": 1e-3})
     model[4].bias.register_hook(lambda grad: grad * math.nan)
@@ -146,6 +178,15 @@ def test_accumulation_equals_the_large_batch(sizes, weighs):
         model, _, guard = guarded(model=network(norm=nn.LayerNorm), flags=NO_CLIP)
         found.append((guard.accumulate(loss_fn, micro_batches, weights).loss, gradient(model)))
     torch.testing.assert_close(*found)
+
+
+def test_a_micro_batch_of_no_weight_is_left_out():
+    def loss(model, labels):
+        return nn.functional.cross_entropy(model(torch.eye(4)), labels)
+
+    real, ignored = torch.arange(4), torch.full((4,), -100)
+    verdict = guarded(model=nn.Linear(4, 4))[2].accumulate(loss, [real, ignored], [4, 0])
+    assert verdict.updated and verdict.samples == 1
 
 
 @pytest.mark.parametrize("kind", [list, tuple])
@@ -217,6 +258,26 @@ def test_a_step_that_is_taken_again_meets_the_same_batch_and_random_numbers():
             assert len(seen) > 4
             expected = set(seen), after
     assert (set(seen), after) == expected
+
+
+@pytest.mark.parametrize("write_from", [0, 150])
+def test_a_nested_batch_is_kept_however_the_loss_changes_it(write_from):
+    @dataclass
+    class Rows:
+        inner: dict
+        factor: np.ndarray
+
+    def careless(model, rows):
+        x, rows.inner = rows.inner.pop("x"), None
+        rows.factor /= 2
+        return model(x.mul_(2) if number >= write_from else x).mean()
+
+    _, _, guard = guarded(model=nn.Linear(4, 1), flags={"spike_factor": None})
+    for number in range(153):
+        rows = Rows({"x": torch.ones(4)}, np.ones(1))
+        guard.step(careless, rows)
+        is_first_late_write = number == write_from > 0
+        assert (rows.inner["x"].sum(), rows.factor[0]) == (8 if is_first_late_write else 4, 1)
 
 
 def test_a_batch_that_has_a_graph_can_be_taken_again():
@@ -391,6 +452,11 @@ def test_a_loop_that_owns_its_backward_pass_and_scaler_gets_the_same_verdict(bad
         (lambda m, o: StepGuard(network(), o), "none of the model's parameters"),
         (lambda m, o: StepGuard(m.half(), o), r"in fp16.*0\.weight"),
         (lambda m, o: StepGuard(m, o).step(lambda m, b: m(b["x"]), batch()), r"shape \[6, 1\]"),
+        (lambda m, o: StepGuard(m.append(nn.LazyLinear(1)), o), "5.weight is lazy"),
+        (lambda m, o: StepGuard(m, torch.optim.LBFGS(m.parameters())), "LBFGS needs a closure"),
+        (lambda m, o: StepGuard(m, o).step(loss_fn(m, batch()), batch()), "Give a function"),
+        (lambda m, o: StepGuard(m, o).step(lambda *a: loss_fn(*a).detach(), batch()), "detach"),
+        (lambda m, o: StepGuard(m, o).step(lambda *a: loss_fn(*a).backward(), batch()), "bypass"),
         (lambda m, o: StepGuard(m, o).accumulate(loss_fn, batch()), "For one batch, call step"),
         (lambda m, o: StepGuard(m, o).accumulate(loss_fn, []), "one or more"),
         (lambda m, o: StepGuard(m, o).accumulate(loss_fn, [batch()], [1, 2]), "each of the 1"),
@@ -401,6 +467,24 @@ def test_mistakes_get_one_message(call, message):
     model = network()
     with pytest.raises(InputError, match=message):
         call(model, torch.optim.SGD(model.parameters(), 0.1))
+
+
+def test_fp16_weights_that_are_unfrozen_later_are_refused_before_an_update():
+    model = network()
+    model[0].half().requires_grad_(False)
+    _, _, guard = guarded("fp16", model)
+    assert guard.step(loss_fn, batch()).updated
+    before = state_of(model.requires_grad_())
+    with pytest.raises(InputError, match=r"in fp16.*0\.weight"):
+        guard.step(loss_fn, batch())
+    assert_same(state_of(model), before)
+
+
+def test_flags_can_be_changed_between_steps():
+    _, _, guard = guarded()
+    guard.stability.on_bad_step = "raise"
+    with pytest.raises(TrainingError):
+        guard.step(loss_fn, batch(math.nan))
 
 
 def test_trainable_bf16_weights_train_with_a_warning(caplog):

@@ -51,7 +51,7 @@ class HeadroomWatch:
             return record
 
         with ExitStack() as stack, torch.no_grad():
-            stack.callback(BufferSnapshot(self._model.named_modules()).restore)
+            stack.callback(BufferSnapshot(self._model).restore)
             for block_name, block in (blocks or {"model": self._model}).items():
                 for name, module in block.named_modules(prefix=block_name):
                     stack.enter_context(module.register_forward_hook(recorder(block_name, name)))

@@ -168,7 +168,7 @@ class Replayer:
             if arithmetic.in_fp32:
                 stack.enter_context(true_fp32())
             stack.callback(self._tape.restore_generators)
-            buffers, backups = BufferSnapshot(model.named_modules()), WeightBackups(model)
+            buffers, backups = BufferSnapshot(model), WeightBackups(model)
             stack.callback(buffers.restore)
             stack.callback(backups.restore)
             flags = {**cure, "inf_check": "none"}

@@ -1,10 +1,12 @@
 """Check what a user gives the guard, and name the fix."""
 
+import inspect
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from steadytrain.distributed.wrapped_model import WrappedModel
 from steadytrain.errors import InputError, suggest
@@ -16,6 +18,13 @@ from steadytrain.stability.precision import DTYPES
 def check(model: object, precision: object, stability: object) -> None:
     if not isinstance(model, nn.Module | WrappedModel):
         raise InputError(f"The model is a {type(model).__name__}. Give a torch.nn.Module.")
+    if isinstance(model, nn.Module):
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if is_lazy(tensor):
+                raise InputError(
+                    f"{name} is lazy, and has no values yet. Run one batch through the model "
+                    "before you build the guard."
+                )
     if precision not in DTYPES:
         raise InputError(f"There is no precision '{precision}'. {suggest(str(precision), DTYPES)}")
     if not isinstance(stability, Stability | None):
@@ -30,7 +39,22 @@ def optimizers(given: Any) -> list[Optimizer]:
         raise InputError(
             f"The optimizer is a {type(given).__name__}. Give a torch optimizer, or a list of them."
         )
+    for optimizer in found:
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        if closure and closure.default is closure.empty:
+            raise InputError(
+                f"{type(optimizer).__name__} needs a closure, and would run passes that the guard "
+                "cannot check. Use another optimizer."
+            )
     return found
+
+
+def check_loss_function(given: object) -> None:
+    if not callable(given):
+        raise InputError(
+            f"loss_fn is a {type(given).__name__}. Give a function, loss_fn(model, batch), so that "
+            "the guard can take the step again."
+        )
 
 
 def micro_batches(given: Iterable[Any]) -> list[Any]:

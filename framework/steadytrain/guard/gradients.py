@@ -166,7 +166,7 @@ class GradientPass:
             "norm": float(norm),
             "clamped": [row for row in rows if row[1]],
             # A mask may have held infinities all along, which takes a closer look to tell.
-            "spoiled": not math.isfinite(buffer_norm) and bool(step.buffers.count_spoiled()),
+            "spoiled": not math.isfinite(buffer_norm) and bool(step.buffers.spoiled_names()),
         }
 
     def _norm(self, tensors: list[Tensor]) -> Tensor:

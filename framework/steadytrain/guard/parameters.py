@@ -31,12 +31,16 @@ class TrainedParameters:
         self._model, self._optimizers = model, optimizers
         self._all: list[Tensor] = []
         self._listed = 0
+        self._dtypes_checked = {torch.float32}
         self._follow_optimizers()
 
     def clear_gradients(self) -> None:
         self._follow_optimizers()
         for parameter in self._all:
             parameter.grad = None
+
+    def have_gradients(self) -> bool:
+        return any(parameter.grad is not None for parameter in self._all)
 
     def local_gradients(self) -> list[Tensor]:
         """Dense tensors that share the gradients' memory."""
@@ -48,6 +52,7 @@ class TrainedParameters:
                 parameter.grad = gradient.coalesce()
                 gradient = parameter.grad.values()
             found.append(gradient if type(gradient) is Tensor else shards.local(gradient))
+        self._check_dtypes({gradient.dtype for gradient in found})  # some may have been unfrozen
         return found
 
     def update_is_safe(self) -> bool:
@@ -69,19 +74,23 @@ class TrainedParameters:
         groups = self._groups()
         if (listed := sum(len(group["params"]) for group in groups)) == self._listed:
             return
-        names: dict[Tensor, str] = {p: name for name, p in self._model.named_parameters()}
+        own: dict[Tensor, None] = dict.fromkeys(self._model.parameters())
         given = dict.fromkeys(p for group in groups for p in group["params"])
         # In the model's order, so that the rounding of the norm does not depend on the groups.
-        self._all = [*(p for p in names if p in given), *(p for p in given if p not in names)]
-        if names.keys().isdisjoint(given):
+        self._all = [*(p for p in own if p in given), *(p for p in given if p not in own)]
+        if own.keys().isdisjoint(given):
             raise InputError(
                 "The optimizer holds none of the model's parameters. Build it from "
                 "model.parameters(), after anything that replaces them."
             )
-        self._check_dtypes(names)
+        self._check_dtypes({p.dtype for p in self._all if p.requires_grad})
         self._listed = listed
 
-    def _check_dtypes(self, names: dict[Tensor, str]) -> None:
+    def _check_dtypes(self, dtypes: set[torch.dtype]) -> None:
+        if dtypes <= self._dtypes_checked:
+            return
+        names: dict[Tensor, str] = {p: name for name, p in self._model.named_parameters()}
+
         def stored_in(dtype: torch.dtype) -> str:
             found = (p for p in self._all if p.requires_grad and p.dtype == dtype)
             return abridge((names.get(p, "a parameter outside the model") for p in found), 3)
@@ -97,3 +106,4 @@ class TrainedParameters:
                 "These trainable weights are in bf16, where small updates round away: %s. %s",
                 *(in_bf16, fix),
             )
+        self._dtypes_checked |= dtypes

@@ -13,13 +13,14 @@ from steadytrain.distributed.wrapped_model import WrappedModel
 from steadytrain.doctor.config import DoctorConfig
 from steadytrain.errors import InputError
 from steadytrain.guard import arguments
+from steadytrain.guard.batch_copier import BatchCopier
 from steadytrain.guard.counters import StepCounters
 from steadytrain.guard.gradients import GradientPass, Gradients
 from steadytrain.guard.incidents import IncidentHandler
 from steadytrain.guard.loss_scale import LossScale, LossScaleConfig
 from steadytrain.guard.parameters import Optimizer, TrainedParameters
 from steadytrain.guard.policy import Policy
-from steadytrain.guard.scalar_loss import BatchCopier, LossFunction, ScalarLoss
+from steadytrain.guard.scalar_loss import LossFunction, ScalarLoss
 from steadytrain.guard.step import Step, StepLoss
 from steadytrain.guard.verdict import Action, StepKind, Verdict
 from steadytrain.paths import local_path
@@ -57,14 +58,13 @@ class StepGuard:
         self._optimizers = arguments.optimizers(optimizer)
         self._model = model if isinstance(model, WrappedModel) else WrappedModel(model)
         self._parameters = TrainedParameters(self._model.module, self._optimizers)
-        self.stability = self._model.apply_flags(stability)
-        self.policy = Policy(self.stability)
-        self.counters = StepCounters(self.stability, logs=self._model.ranks.is_main)
-        self._incidents = IncidentHandler(self._model, precision, self.stability, budgets, folder)
+        self._stability = self._model.apply_flags(stability)
+        self.policy = Policy(self._stability)
+        self.counters = StepCounters(self._stability, logs=self._model.ranks.is_main)
+        self._incidents = IncidentHandler(self._model, precision, self._stability, budgets, folder)
         self._loss_scale = LossScale(scaling, enabled=precision == "fp16")
         self._pass = GradientPass(self._model, self._parameters, precision)
-        self._modules, self._copier = list(self._model.module.named_modules()), BatchCopier()
-        self._steps = 0
+        self._copier, self._steps = BatchCopier(), 0
 
     def step(self, loss_fn: LossFunction, batch: Any) -> Verdict:
         """Take one step on `loss_fn(model, batch)`, which returns the batch's mean loss.
@@ -90,6 +90,11 @@ class StepGuard:
             advice = f" Stability(heal=True) would apply the cure: {shlex.join(verdict.cure)}"
             raise verdict.error(advice if verdict.cure else "")
         return verdict
+
+    @property
+    def stability(self) -> Stability:
+        """The flags in force. Changes to its fields apply from the next step."""
+        return self._stability
 
     @property
     def counts(self) -> dict[str, int]:
@@ -134,7 +139,8 @@ class StepGuard:
     # The rest is for the trainer, and for loops that run backward and the update themselves.
 
     def scalar_loss(self, loss_fn: LossFunction) -> ScalarLoss:
-        return ScalarLoss(loss_fn, self._model, self.stability, self._copier)
+        arguments.check_loss_function(loss_fn)
+        return ScalarLoss(loss_fn, self._model, self._parameters, self._copier)
 
     def begin(
         self,
@@ -146,7 +152,8 @@ class StepGuard:
         """Before the first forward pass. A loop that has its own scaler gives its `loss_scale`."""
         if loss_scale is not None:
             self._loss_scale.value = loss_scale
-        step = Step(self._steps + 1, loss, micro_batches, BufferSnapshot(self._modules), factors)
+        buffers = BufferSnapshot(self._model.module)
+        step = Step(self._steps + 1, loss, micro_batches, buffers, factors)
         self._pass.prepare(step, self._loss_scale.value)
         return step
 
@@ -186,7 +193,7 @@ class StepGuard:
             has_cure=bool(report and report.cure and not healed),
         )
         if verdict.updated:
-            verdict.clipped = gradients.unscale_and_clip(self.stability.clip_norm)
+            verdict.clipped = gradients.unscale_and_clip(self._stability.clip_norm)
             self._loss_scale.count_good_step()
         else:
             step.buffers.restore()
