@@ -43,7 +43,12 @@ DIT_SETTINGS = {
     "validation_fails": [*RESUMABLE, *hook("Raise", place="validation", step=8, rank=1)],
     "lone_sample": [*ONE_STEP, "data.batch_size=1"],
 }
-DIT_SETTINGS["healed"] += ["stability.heal=true", "trainer.max_steps=2", "model.depth=1"]
+DIT_SETTINGS["healed"] += [
+    "stability.heal=true",
+    "trainer.max_steps=2",
+    "model.depth=1",
+    "optim=adamw",
+]
 DIT_SETTINGS["rolled_back"] += [
     "stability.max_bad_steps=2",
     "trainer.max_steps=10",

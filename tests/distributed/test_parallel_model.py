@@ -71,7 +71,7 @@ def test_a_compiled_model_is_healed_and_the_hosts_compiled_code_is_kept(cli, gra
     hosts = torch.compile(lambda x: x.sin())
     hosts(torch.ones(2))
     dies = ["trainer.precision=fp16", "stability=none", *hook("LargeGates"), COMPILE, RECOMPUTE]
-    dies += ["model.depth=1", "data.valid_share=0.005"]
+    dies += ["model.depth=1", "optim=adamw", "data.valid_share=0.005"]
     run = cli.train("dit", *dies, "stability.heal=true", "stability.inf_check=warn", steps=2)
     compiled = len(graphs)
     hosts(torch.ones(2))

@@ -14,7 +14,8 @@ import yaml
 from helpers import assert_same, build, hook, read_rows, stepper_for, write_manifest
 from steadytrain.doctor.diagnosis import Diagnosis
 
-DIES = ["trainer.precision=fp16", "stability=none", "model.depth=1", *hook("LargeGates")]
+LARGE_GATES = ["model.depth=1", "optim=adamw", *hook("LargeGates")]
+DIES = ["trainer.precision=fp16", "stability=none", *LARGE_GATES]
 BOTH_FLAGS = ["stability.fp32_residual=true", "stability.fp32_modulation=true"]
 ANSWER = ("cause", "origin", "samples", "cure", "verified")
 
@@ -61,7 +62,7 @@ def test_a_stored_cure_is_replayed_before_it_is_offered(cli):
 
 
 def test_a_healed_run_ends_within_two_percent_of_fp32(cli):
-    exact = cli.train("dit", "model.depth=1", *hook("LargeGates"), steps=40)
+    exact = cli.train("dit", *LARGE_GATES, steps=40)
     healed = cli.train("dit", *DIES, "stability.heal=true", steps=40)
     assert healed.summary["skipped_steps"] == 0
     assert healed.summary["healed"] == [{"step": 1, "cure": BOTH_FLAGS}]
