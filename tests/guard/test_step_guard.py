@@ -31,7 +31,7 @@ def network(dropout=0.0, norm=nn.BatchNorm1d):
 
 
 def guarded(precision="fp32", model=None, lr=1e-2, flags=None, **options):
-    model = model or network()
+    model = network() if model is None else model
     optimizer = torch.optim.AdamW(model.parameters(), lr)
     guard = StepGuard(model, optimizer, precision, Stability(**flags or {}), **options)
     return model, optimizer, guard
@@ -244,7 +244,7 @@ def test_the_loss_scale_has_a_floor_and_grows_back():
 def test_a_step_that_is_taken_again_meets_the_same_batch_and_random_numbers():
     def careless(model, batch):
         x, target = batch.pop("x").mul_(0.5), batch.pop("y")
-        seen.append((x.sum().item(), random.random(), np.random.rand(), torch.rand(()).item()))
+        seen.append((x.max().item(), random.random(), np.random.rand(), torch.rand(()).item()))
         return (model(x)[:, 0] - target).square().mean()
 
     for scale in (2**24, 1):
@@ -276,8 +276,13 @@ def test_a_nested_batch_is_kept_however_the_loss_changes_it(write_from):
     for number in range(153):
         rows = Rows({"x": torch.ones(4)}, np.ones(1))
         guard.step(careless, rows)
-        is_first_late_write = number == write_from > 0
-        assert (rows.inner["x"].sum(), rows.factor[0]) == (8 if is_first_late_write else 4, 1)
+        assert (rows.inner["x"].sum(), rows.factor[0]) == (8 if number == write_from else 4, 1)
+
+
+def test_the_doctor_sees_the_batch_as_it_was_before_the_first_write():
+    _, _, guard = guarded(model=nn.Linear(4, 1))
+    report = guard.step(lambda model, x: model(x.log_()).mean(), -torch.ones(3, 4)).report
+    assert (report.cause, report.origin.op) == ("undefined_operation", "log_")
 
 
 def test_a_batch_that_has_a_graph_can_be_taken_again():

@@ -13,23 +13,35 @@ _CALLS_WATCHED = 100
 
 
 class BatchCopier:
-    """Tensors are copied for the first calls, and after those only if a call has written to one.
+    """The loss gets the batch's own tensors until it has once written to one, and then copies.
 
-    A copy of a large batch takes time, and is not in pinned memory.
+    A copy takes time, is not in pinned memory, and may round differently if its strides differ.
+    So only the first calls have a spare copy, in case they are the first to write.
     """
 
     def __init__(self) -> None:
         self._calls, self._has_written = 0, False
+        self._spare: tuple[Any, Any] | None = None
+
+    def begin_step(self) -> None:
+        self._spare = None
+
+    def as_given(self, batch: Any) -> Any:
+        """One of this step's micro-batches, as it was before any write."""
+        return self._spare[1] if self._spare and self._spare[0] is batch else batch
 
     @contextmanager
     def copy_of(self, batch: Any) -> Iterator[Any]:
+        if self._has_written:
+            yield with_new_containers(map_tensors(torch.clone, self.as_given(batch)))
+            return
         self._calls += 1
-        if self._has_written or self._calls <= _CALLS_WATCHED:
-            batch = map_tensors(torch.clone, batch)
+        spare = map_tensors(torch.clone, batch) if self._calls <= _CALLS_WATCHED else batch
         tensors = [tensor for tensor in tensors_in(batch) if not tensor.is_inference()]
         versions = [tensor._version for tensor in tensors]
         yield with_new_containers(batch)
-        self._has_written |= versions != [tensor._version for tensor in tensors]
+        if versions != [tensor._version for tensor in tensors]:
+            self._has_written, self._spare = True, (batch, spare)
 
 
 def with_new_containers(value: Any) -> Any:

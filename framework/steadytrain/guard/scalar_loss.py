@@ -24,6 +24,8 @@ LossFunction = Callable[[Any, Any], Tensor]
 
 
 class ScalarLoss(StepLoss):
+    """For one step."""
+
     def __init__(
         self,
         loss_fn: LossFunction,
@@ -33,6 +35,7 @@ class ScalarLoss(StepLoss):
     ) -> None:
         self._loss_fn, self._model = loss_fn, model
         self._parameters, self._copier = parameters, copier
+        copier.begin_step()
 
     def forward(self, model: nn.Module, batch: Any) -> tuple[Tensor, BatchLoss]:
         had_gradients = self._parameters.have_gradients()
@@ -73,7 +76,7 @@ class ScalarLoss(StepLoss):
         return Case(
             model,
             loss,
-            step.micro_batches,
+            self._batches(step),
             precision,
             step.loss_scale,
             step.random_starts,
@@ -82,14 +85,16 @@ class ScalarLoss(StepLoss):
         )
 
     def size_in_bytes(self, step: Step, model: nn.Module) -> int:
-        return sum(tensor.nbytes for tensor in _dense_tensors(step).values())
+        return sum(tensor.nbytes for tensor in _dense_tensors(self._batches(step)).values())
 
     def save(self, step: Step, model: nn.Module, folder: Path) -> None:
         """Only the batch, to look at: without the user's code, weights could not be replayed."""
-        save_state(_dense_tensors(step), folder / BATCH_STEM)
+        save_state(_dense_tensors(self._batches(step)), folder / BATCH_STEM)
+
+    def _batches(self, step: Step) -> list[Any]:
+        return [self._copier.as_given(batch) for batch in step.micro_batches]
 
 
-def _dense_tensors(step: Step) -> dict[str, Tensor]:
-    batches = step.micro_batches
+def _dense_tensors(batches: list[Any]) -> dict[str, Tensor]:
     named = named_tensors(batches, "micro_batches") if batches[1:] else named_tensors(batches[0])
     return {name: t for name, t in named if t.layout == torch.strided and not t.is_nested}
