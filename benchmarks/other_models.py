@@ -5,6 +5,7 @@ import random
 import resource
 import subprocess
 import sys
+from functools import partial
 from typing import Any
 
 import diffusers
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import steadytrain
+from sentences import FLAN_T5, draw_batch
 from steadytrain.stability.precision import Precision, autocast, fast_matmuls
 from timing import WARM_UP, ratio, run_chosen
 
@@ -136,34 +138,16 @@ def print_memory() -> None:
         )
 
 
-_TASKS = ["translate English to German: {}", "summarize: {}", "Fix the grammar: {}", "{}"]
-_TASKS += ["Is this true? {}", "Write a question about this text. {}", "{} What happens next?"]
-_WHO = ["The baker", "My sister", "A tired pilot", "Nobody", "The committee", "An old dog", "We"]
-_WHAT = ["sold 14 boats", "lost the key", "sang", "painted a red door", "did not sleep", "ran home"]
-_WHEN = ["in 1987.", "before the storm!", "at 6:45 pm.", "again?", "while it snowed in Oslo.", "."]
-
-
 def print_t5() -> None:
     """Real flan-t5-small in fp16: a cure from one batch, then updates on batches not seen."""
-    name, draw = "google/flan-t5-small", random.Random(0)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-
-    def text(most: int) -> str:
-        sentences = range(draw.randint(1, most))
-        return " ".join(" ".join(map(draw.choice, (_WHO, _WHAT, _WHEN))) for _ in sentences)
-
-    def new_batch() -> Any:
-        sources = [draw.choice(_TASKS).format(text(5)) for _ in range(4)]
-        targets = [text(2) for _ in sources]
-        batch = tokenizer(sources, text_target=targets, padding=True, return_tensors="pt")
-        batch["labels"][batch["labels"] == tokenizer.pad_token_id] = -100
-        return batch
+    tokenizer = transformers.AutoTokenizer.from_pretrained(FLAN_T5)
+    new_batch = partial(draw_batch, tokenizer, random.Random(0))
 
     def loss_fn(model: nn.Module, batch: Any) -> Tensor:
         return model(**batch).loss
 
     torch.manual_seed(0)
-    model = transformers.T5ForConditionalGeneration.from_pretrained(name, dtype=torch.float16)
+    model = transformers.T5ForConditionalGeneration.from_pretrained(FLAN_T5, dtype=torch.float16)
     model = with_lora(model, torch.float16, ["q", "v"])
     unseen = [new_batch() for _ in range(UNSEEN_BATCHES)]
     print("Not finite, uncured:", sum(not step(model, loss_fn, b, "fp16") for b in unseen))

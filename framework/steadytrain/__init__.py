@@ -1,7 +1,7 @@
 """A trainer for speech and diffusion models, with each cure for NaN a config flag.
 
 The public API is the names below, and those of `.nn`, `.data`, `.diffusion`, `.optim`, `.testing`,
-`.fields`, `.pretrained` and `.errors`. docs/api.md lists them.
+`.fields`, `.pretrained`, `.errors` and `.integrations`. docs/api.md lists them.
 """
 
 import importlib
@@ -85,6 +85,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "integrations":
+        return importlib.import_module(f"{__name__}.{name}")
     for home, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"{__name__}.{home}"), name)

@@ -13,7 +13,7 @@ from steadytrain.batching.dataset import Batch
 from steadytrain.batching.loading import Filler
 from steadytrain.doctor.case import Case
 from steadytrain.errors import InputError
-from steadytrain.guard.step import BatchLoss, Step, StepLoss
+from steadytrain.guard.step import BatchLoss, ForwardLoss, Step
 from steadytrain.guard.tally import LossTally
 from steadytrain.recipe import Losses, Recipe
 from steadytrain.stability.precision import Precision
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class RecipeLoss(StepLoss):
+class RecipeLoss(ForwardLoss):
     recipe: Recipe[Any]
 
     def forward(self, model: nn.Module, batch: Batch) -> tuple[Tensor, BatchLoss]:

@@ -19,7 +19,6 @@ from fault_answers import ANSWERS
 from faults import BAD_ROW, FAULTS
 from helpers import assert_same, relative_error
 from steadytrain import InputError, Stability, StepGuard, StepKind, TrainingError, stabilize
-from steadytrain.guard.step import BatchLoss
 
 NO_CLIP = {"clip_norm": None}
 FINITE = "overflow_inside_a_norm"  # wrong, but not a bad step
@@ -421,29 +420,6 @@ def test_sparse_gradients_several_optimizers_and_parameters_outside_the_model():
     assert torch.cat(gradients).norm().item() == pytest.approx(1e-3)
     temperature.data.zero_()
     assert not guard.step(loss, torch.tensor([1])).updated
-
-
-@pytest.mark.parametrize("bad", [None, 0, 1])
-def test_a_loop_that_owns_its_backward_pass_and_scaler_gets_the_same_verdict(bad):
-    batches = [batch(root=0.0 if number == bad else 1.0, seed=number) for number in range(2)]
-    expected, _, guard = guarded("fp16", network(0.3), loss_scale={"initial": 2**20})
-    usual = guard.accumulate(loss_fn, batches)
-    model, optimizer, guard = guarded("fp16", network(0.3))
-    scaler = torch.amp.GradScaler("cpu", 2**20)
-    step = guard.begin(guard.scalar_loss(loss_fn), [], loss_scale=scaler.get_scale())
-    for number, each in enumerate(batches):
-        step.micro_batches.append(each)
-        step.start_micro_batch(number, torch.device("cpu"))
-        with torch.autocast("cpu", torch.float16):
-            loss = loss_fn(model, each)
-        scaler.scale(loss / 2).backward()
-        step.losses.append(BatchLoss(loss.detach()))
-    verdict = guard.check(step)
-    if verdict.updated:
-        optimizer.step()
-    assert (verdict.kind, verdict.overflows) == (usual.kind, usual.overflows)
-    assert verdict.updated == (bad is None) == (verdict.report is None)
-    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize(

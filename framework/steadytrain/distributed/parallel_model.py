@@ -48,9 +48,8 @@ class ParallelModel(WrappedModel):
             _shard(self._root, device, ranks)
         elif ranks.size > 1:
             with _fp8_as_bytes(model):
-                self._ddp = DistributedDataParallel(
-                    self._root, find_unused_parameters=config.find_unused_parameters
-                )
+                unused = config.find_unused_parameters
+                self._ddps = [DistributedDataParallel(self._root, find_unused_parameters=unused)]
         self._flags = self._plain_flags = RunGuards(model, stability)
         if self.plain is not model:
             _wrap_blocks(self.plain, False, config.activation_checkpointing)
@@ -67,7 +66,7 @@ class ParallelModel(WrappedModel):
 
     def forward(self, loss: Callable[[], Tensor]) -> Tensor:
         """Inside the root module's call, as DDP and FSDP need."""
-        return (self._ddp or self._root)(loss)
+        return (self._ddps[0] if self._ddps else self._root)(loss)
 
     @contextmanager
     def gathered(

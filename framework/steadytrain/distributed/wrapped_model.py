@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +19,7 @@ _DIAGNOSIS_SECONDS = 300.0  # half of NCCL's default timeout
 
 
 class WrappedModel:
-    """A user's model, which may be under DDP, `torch.compile` or FSDP2.
+    """A user's model. It, or its parts, may be under DDP, `torch.compile` or FSDP2.
 
     `ParallelModel` is the trainer's, which does its own wrapping.
     """
@@ -39,12 +38,11 @@ class WrappedModel:
         self.is_sharded = any(map(shards.is_sharded, model.parameters()))
         self.can_replay = not self.is_sharded
         """Whether one rank can run the model alone, inside `gathered`."""
-        self._ddp = next(
-            (w for w in self._wrappers if isinstance(w, DistributedDataParallel)), None
-        )
+        self._wrappers += [m for m in model.modules() if isinstance(m, DistributedDataParallel)]
+        self._ddps = [w for w in self._wrappers if isinstance(w, DistributedDataParallel)]
         self.ranks = ALONE
-        if self._ddp or self.is_sharded:
-            self.ranks = Ranks.of(self._ddp.process_group if self._ddp else None, self.device)
+        if self._ddps or self.is_sharded:
+            self.ranks = Ranks.of(self._ddps[0].process_group if self._ddps else None, self.device)
         self.diagnosis_seconds = _DIAGNOSIS_SECONDS if self.ranks.size > 1 else math.inf
         """How long the other ranks may be kept waiting."""
 
@@ -65,21 +63,26 @@ class WrappedModel:
         """Call `loss`, which may use the model in any way."""
         return loss()
 
-    def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
+    @contextmanager
+    def accumulating(self, is_last: bool) -> Iterator[None]:
         """DDP exchanges gradients once a step. FSDP does so each time, to keep them sharded."""
-        return self._ddp.no_sync() if self._ddp and not is_last else nullcontext()
+        with ExitStack() as stack:
+            for ddp in () if is_last else self._ddps:
+                stack.enter_context(ddp.no_sync())
+            yield
 
     @contextmanager
     def gathered(self) -> Iterator[nn.Module]:
         """The module for one rank to run alone and eagerly. Its wrappers only pass calls on."""
         with ExitStack() as stack:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-            for attributes in map(vars, self._wrappers):
+            for wrapper in self._wrappers:
+                attributes, (inner,) = vars(wrapper), wrapper.children()
                 if "forward" in attributes:
                     stack.callback(attributes.update, forward=attributes["forward"])
                 else:
                     stack.callback(attributes.pop, "forward")
-                attributes["forward"] = self.module.__call__
+                attributes["forward"] = inner.__call__
             yield self.module
 
     def _is_compiled(self) -> bool:

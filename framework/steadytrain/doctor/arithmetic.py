@@ -66,6 +66,11 @@ class MatmulFlops:
         total = self._by_dtype.total()
         return sum(self._by_dtype[dtype] for dtype in HALF_DTYPES) / total if total else None
 
+    @property
+    def half_dtype(self) -> torch.dtype | None:
+        used = (dtype for dtype, flops in self._by_dtype.most_common() if flops)
+        return next((dtype for dtype in used if dtype in HALF_DTYPES), None)
+
     def count(self, func: Any, args: Any, result: Any) -> None:
         """Of the forward pass."""
         packet = func.overloadpacket

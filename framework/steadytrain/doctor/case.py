@@ -15,6 +15,8 @@ from steadytrain.stability.flags import Stability
 from steadytrain.stability.nested import tensors_in
 from steadytrain.stability.precision import Precision
 
+LossFunction = Callable[[Any, Any], Tensor]
+
 
 class Part(NamedTuple):
     """A micro-batch, or some of its rows."""
@@ -29,7 +31,8 @@ class Part(NamedTuple):
 @dataclass
 class Case:
     model: nn.Module
-    loss_fn: Callable[[nn.Module, Any], Tensor]
+    loss_fn: LossFunction | Sequence[LossFunction]
+    """Or one for each micro-batch."""
     micro_batches: Sequence[Any]
     precision: Precision
     loss_scale: float = 1.0
@@ -47,6 +50,14 @@ class Case:
     """Those on which a cure has to hold too."""
     other_seed: int | None = None
     """Draw other random numbers than the step did."""
+    needs_autocast: bool = True
+    """False if the loss reaches `precision` itself, by its own autocast or its weights' dtype."""
+    can_scale_loss: bool = True
+    """False if the loop has no loss scale, so that a cure has to hold without one."""
+
+    def loss(self, part: Part) -> Tensor:
+        loss_fn = self.loss_fn if callable(self.loss_fn) else self.loss_fn[part.number]
+        return loss_fn(self.model, part.batch)
 
     @cached_property
     def device(self) -> torch.device:

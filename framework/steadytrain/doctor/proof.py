@@ -48,7 +48,9 @@ class PrecisionProof:
         seeds, batches = (sum(r in self._errors for r in rs) for rs in (self._seeds, self._batches))
         worst = max(gradient for _, gradient in self._errors.values())
         is_exact = self._first.is_exact(self._outcome)
-        scale = self._outcome.loss_scale if self._first.replay.case.precision == "fp16" else None
+        case = self._first.replay.case
+        is_scaled = case.precision == "fp16" and case.can_scale_loss
+        scale = self._outcome.loss_scale if is_scaled else None
         proof = wording.proof(
             self._errors[self._first.replay],
             None if is_exact else self._first.rounding[1],

@@ -32,7 +32,7 @@ from steadytrain.seeding import seed_torch, start_from
 from steadytrain.stability.backends import true_fp32
 from steadytrain.stability.buffers import BufferSnapshot
 from steadytrain.stability.nested import leaves_of, map_tensors
-from steadytrain.stability.precision import DTYPES, autocast, is_emulated, widen
+from steadytrain.stability.precision import DTYPES, Precision, autocast, is_emulated, widen
 
 
 class NeedsOtherRanks(InputError):
@@ -192,8 +192,9 @@ class Replayer:
         if tracer:
             tracer.start(part)
         before = random_state(case.device)
-        with mode, autocast(case.device, "fp32" if in_fp32 else case.precision):
-            loss = case.loss_fn(case.model, part.batch)
+        precision = case.precision if case.needs_autocast and not in_fp32 else "fp32"
+        with mode, autocast(case.device, precision):
+            loss = case.loss(part)
         self.draws_random_numbers |= random_state(case.device) != before
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise InputError("loss_fn(model, batch) must return a tensor that holds one number.")
@@ -244,6 +245,12 @@ class _ReplayMode(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in func.tags or is_fused_attention(func):
             return self._tape.call(self._arithmetic.call, func, args, kwargs)
         return self._arithmetic.call(func, args, kwargs)
+
+
+def precision_seen(case: Case) -> Precision:
+    """That of most of the step's half-precision matmuls. It takes one replay."""
+    dtype = Replayer(case, Budget(1))(traced=True).flops.half_dtype
+    return "fp32" if dtype is None else "fp16" if dtype == torch.float16 else "bf16"
 
 
 def _private_copy(tensor: Tensor, in_fp32: bool) -> Tensor:

@@ -52,7 +52,7 @@ class Trial:
             return self.replay.if_possible(cure, loss_scale=scale, traced=True)
 
         outcome, has_fallen = at(scale), False
-        if self.replay.case.precision != "fp16":
+        if self.replay.case.precision != "fp16" or not self.replay.case.can_scale_loss:
             return outcome
         while outcome and outcome.forward_is_finite and not outcome.is_finite and scale > 1:
             outcome, has_fallen = at(scale := max(scale / _SCALE_STEP, 1.0)), True

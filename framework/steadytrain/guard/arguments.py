@@ -27,10 +27,12 @@ def check(model: object, precision: object, stability: object) -> None:
                 )
     if precision not in DTYPES:
         raise InputError(f"There is no precision '{precision}'. {suggest(str(precision), DTYPES)}")
-    if not isinstance(stability, Stability | None):
-        raise InputError(
-            f"stability is a {type(stability).__name__}. Give steadytrain.Stability(...)."
-        )
+    check_stability(stability)
+
+
+def check_stability(given: object) -> None:
+    if not isinstance(given, Stability | None):
+        raise InputError(f"stability is a {type(given).__name__}. Give steadytrain.Stability(...).")
 
 
 def optimizers(given: Any) -> list[Optimizer]:

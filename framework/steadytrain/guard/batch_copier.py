@@ -1,6 +1,6 @@
 """A loss function may change its batch, as `pop` and `div_` do, and a second pass needs it."""
 
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -33,15 +33,30 @@ class BatchCopier:
     @contextmanager
     def copy_of(self, batch: Any) -> Iterator[Any]:
         if self._has_written:
-            yield with_new_containers(map_tensors(torch.clone, self.as_given(batch)))
+            yield self.for_another_pass(self.as_given(batch))
             return
+        given = self.before_use(batch)
+        yield with_new_containers(batch)
+        if (spare := given()) is not batch:
+            self._spare = batch, spare
+
+    def before_use(self, batch: Any) -> Callable[[], Any]:
+        """Afterwards, the result gives the batch with its tensors as they are now."""
         self._calls += 1
-        spare = map_tensors(torch.clone, batch) if self._calls <= _CALLS_WATCHED else batch
+        has_spare = self._has_written or self._calls <= _CALLS_WATCHED
+        spare = map_tensors(torch.clone, batch) if has_spare else batch
         tensors = [tensor for tensor in tensors_in(batch) if not tensor.is_inference()]
         versions = [tensor._version for tensor in tensors]
-        yield with_new_containers(batch)
-        if versions != [tensor._version for tensor in tensors]:
-            self._has_written, self._spare = True, (batch, spare)
+
+        def given() -> Any:
+            is_changed = versions != [tensor._version for tensor in tensors]
+            self._has_written |= is_changed
+            return spare if is_changed else batch
+
+        return given
+
+    def for_another_pass(self, batch: Any) -> Any:
+        return with_new_containers(map_tensors(torch.clone, batch) if self._has_written else batch)
 
 
 def with_new_containers(value: Any) -> Any:

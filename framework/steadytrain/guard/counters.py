@@ -40,7 +40,9 @@ class StepCounters:
             self._add("zeroed_samples", 1, step, message, about=sample)
         self._count_clamps(verdict)
         if verdict.overflows:
-            message = "fp16 gradients overflowed, so it was taken again at a lower loss scale"
+            retaken = "it was taken again at a lower loss scale"
+            outcome = "the scaler skipped it" if verdict.kind is StepKind.OVERFLOW else retaken
+            message = f"fp16 gradients overflowed, so {outcome}"
             self._add("loss_scale_overflows", verdict.overflows, step, message, level=logging.INFO)
         if verdict.kind is StepKind.SPIKE:
             self.counts["spikes"] += 1

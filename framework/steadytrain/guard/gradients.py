@@ -11,10 +11,9 @@ from torch import Tensor
 from steadytrain.distributed.wrapped_model import WrappedModel
 from steadytrain.errors import abridge
 from steadytrain.guard.parameters import TrainedParameters
-from steadytrain.guard.step import BatchLoss, Step
+from steadytrain.guard.step import Step
 from steadytrain.guard.tally import LossTally
-from steadytrain.stability.nested import tensors_in
-from steadytrain.stability.precision import Precision, autocast, fast_matmuls
+from steadytrain.stability.precision import Precision, fast_matmuls
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,14 @@ class Gradients:
             totals[name] = before[0] + values, before[1] + infinite
         return totals
 
+    def clip(self, limit: float | None) -> bool:
+        """They stay scaled. This rounds as `clip_grad_norm_` does. Returns whether it clipped."""
+        if limit is None or not self.tensors:
+            return False
+        if (factor := limit / (torch.tensor(self.norm) + 1e-6)) < 1:
+            torch._foreach_mul_(self.tensors, factor)
+        return self.norm > limit
+
     def unscale_and_clip(self, limit: float | None) -> bool:
         """In one multiplication. Returns whether they were clipped."""
         factor, clips = self.unscale, False
@@ -72,24 +79,24 @@ class GradientPass:
     ) -> None:
         self._model, self._parameters, self._precision = model, parameters, precision
         self._ranks, self._device = model.ranks, model.device
-        self._zero = torch.zeros((), device=model.device)
 
     def prepare(self, step: Step, loss_scale: float) -> None:
         """Before each pass, whoever runs it."""
-        self._parameters.clear_gradients()
         flags = self._model.flags
         flags.begin_step(loss_scale * self._ranks.size)  # the ranks' gradients are averaged
         step.loss_scale, step.losses, step.zeroed_before = loss_scale, [], flags.zeroed_samples
 
     def run(self, step: Step) -> None:
         """Forward and backward for each micro-batch."""
+        self._parameters.clear_gradients()
         for number in range(len(step.micro_batches)):
             step.start_micro_batch(number, self._device)
             with (
                 fast_matmuls(self._device, self._precision),
                 self._model.accumulating(is_last=number + 1 == len(step.micro_batches)),
             ):
-                step.losses.append(self._forward_and_backward(step, number))
+                loss = step.loss.forward_and_backward(step, number, self._model, self._precision)
+            step.losses.append(loss)
 
     def again(self, step: Step, loss_scale: float) -> Gradients:
         step.buffers.restore()
@@ -131,21 +138,6 @@ class GradientPass:
         producer = next(filter(None, self._ranks.gather(found)), None)
         return f"{fault}; inf_check: {producer}" if producer else fault
 
-    def _forward_and_backward(self, step: Step, number: int) -> BatchLoss:
-        batch, factor = step.micro_batches[number], step.loss_scale * step.factor(number)
-        kept: list[BatchLoss] = []
-
-        def scaled_loss() -> Tensor:
-            with autocast(self._device, self._precision):
-                loss, batch_loss = step.loss.forward(self._model.model, batch)
-            kept.append(batch_loss)
-            return loss if factor == 1 else loss * factor
-
-        # A second pass needs the graph that made the batch, if one did.
-        has_graph = any(tensor.grad_fn for tensor in tensors_in(batch))
-        self._model.forward(scaled_loss).backward(retain_graph=has_graph)
-        return kept[0]
-
     @torch.no_grad()
     def _measure_here(self, step: Step, tensors: list[Tensor]) -> dict[str, Any]:
         flags = self._model.flags
@@ -171,7 +163,7 @@ class GradientPass:
 
     def _norm(self, tensors: list[Tensor]) -> Tensor:
         if not tensors:
-            return self._zero
+            return torch.zeros((), device=self._device)
         norms = torch._foreach_norm(tensors)
         if self._model.spans_devices:
             norms = tuple(norm.to(self._device) for norm in norms)

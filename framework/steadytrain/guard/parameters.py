@@ -27,10 +27,13 @@ class Optimizer(Protocol):
 class TrainedParameters:
     """Also those outside the model, such as a loss's temperature, and groups added later."""
 
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        self._model, self._optimizers = model, optimizers
+    def __init__(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], whole_model: bool = False
+    ) -> None:
+        """`whole_model` adds those that no optimizer holds, for a loop that clips them too."""
+        self._model, self._optimizers, self._whole_model = model, optimizers, whole_model
         self._all: list[Tensor] = []
-        self._listed = 0
+        self._listed: int | None = None
         self._dtypes_checked = {torch.float32}
         self._follow_optimizers()
 
@@ -44,6 +47,7 @@ class TrainedParameters:
 
     def local_gradients(self) -> list[Tensor]:
         """Dense tensors that share the gradients' memory."""
+        self._follow_optimizers()
         found = []
         for parameter in self._all:
             if (gradient := parameter.grad) is None:
@@ -77,13 +81,14 @@ class TrainedParameters:
         own: dict[Tensor, None] = dict.fromkeys(self._model.parameters())
         given = dict.fromkeys(p for group in groups for p in group["params"])
         # In the model's order, so that the rounding of the norm does not depend on the groups.
-        self._all = [*(p for p in own if p in given), *(p for p in given if p not in own)]
+        inside = (p for p in own if self._whole_model or p in given)
+        self._all = [*inside, *(p for p in given if p not in own)]
         if own.keys().isdisjoint(given):
             raise InputError(
                 "The optimizer holds none of the model's parameters. Build it from "
                 "model.parameters(), after anything that replaces them."
             )
-        self._check_dtypes({p.dtype for p in self._all if p.requires_grad})
+        self._check_dtypes({p.dtype for p in given if p.requires_grad})
         self._listed = listed
 
     def _check_dtypes(self, dtypes: set[torch.dtype]) -> None:

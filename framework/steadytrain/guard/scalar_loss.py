@@ -1,6 +1,5 @@
-"""The loss of a plain loop: one number for a batch of any kind."""
+"""The loss of a user's loop: one number for a batch of any kind."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,54 +9,22 @@ from torch import Tensor, nn
 
 from steadytrain.distributed.wrapped_model import WrappedModel
 from steadytrain.doctor.batches import named_tensors
-from steadytrain.doctor.case import Case
+from steadytrain.doctor.case import Case, LossFunction
 from steadytrain.errors import InputError
 from steadytrain.guard.batch_copier import BatchCopier, with_new_containers
 from steadytrain.guard.incident_folder import BATCH_STEM
 from steadytrain.guard.parameters import TrainedParameters
-from steadytrain.guard.step import BatchLoss, Step, StepLoss
+from steadytrain.guard.step import BatchLoss, ForwardLoss, Step, StepLoss
 from steadytrain.guard.tally import LossTally
 from steadytrain.stability.precision import Precision, widen
 from steadytrain.storage import save_state
 
-LossFunction = Callable[[Any, Any], Tensor]
 
+class MicroBatchLoss(StepLoss):
+    """For one step. It knows each micro-batch's loss, and not each sample's."""
 
-class ScalarLoss(StepLoss):
-    """For one step."""
-
-    def __init__(
-        self,
-        loss_fn: LossFunction,
-        model: WrappedModel,
-        parameters: TrainedParameters,
-        copier: BatchCopier,
-    ) -> None:
-        self._loss_fn, self._model = loss_fn, model
-        self._parameters, self._copier = parameters, copier
-        copier.begin_step()
-
-    def forward(self, model: nn.Module, batch: Any) -> tuple[Tensor, BatchLoss]:
-        had_gradients = self._parameters.have_gradients()
-        with self._copier.copy_of(batch) as copied:
-            loss = self._loss_fn(model, copied)
-        if not had_gradients and self._parameters.have_gradients():
-            raise InputError(
-                "loss_fn called backward, which would bypass the loss scale. Return the sum of "
-                "your losses, and the guard will call it."
-            )
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            raise InputError(
-                f"loss_fn(model, batch) must return a tensor that holds one number, not {found}. "
-                "Return the mean loss."
-            )
-        if not loss.requires_grad:
-            raise InputError(
-                "The loss does not depend on any trainable parameter. Look for a detach, or a "
-                "torch.no_grad() around the step."
-            )
-        return widen(loss), BatchLoss(loss.detach())
+    def __init__(self, model: WrappedModel) -> None:
+        self._model = model
 
     def tally(self, step: Step, values: list[np.ndarray], zeroed_rows: int) -> LossTally:
         ranks, tally = self._model.ranks, LossTally()
@@ -68,6 +35,35 @@ class ScalarLoss(StepLoss):
                 tally.add_sample(name + place, share, share * loss.item())
         tally.zeroed = [f"a row of step {step.number}{place}"] * zeroed_rows
         return tally
+
+    def size_in_bytes(self, step: Step, model: nn.Module) -> int:
+        return sum(tensor.nbytes for tensor in _dense_tensors(self._batches(step)).values())
+
+    def save(self, step: Step, model: nn.Module, folder: Path) -> None:
+        """Only the batch, to look at: without the user's code, weights could not be replayed."""
+        save_state(_dense_tensors(self._batches(step)), folder / BATCH_STEM)
+
+    def _batches(self, step: Step) -> list[Any]:
+        """As they were before the first pass."""
+        return step.micro_batches
+
+
+class ScalarLoss(MicroBatchLoss, ForwardLoss):
+    def __init__(
+        self,
+        loss_fn: LossFunction,
+        model: WrappedModel,
+        parameters: TrainedParameters,
+        copier: BatchCopier,
+    ) -> None:
+        super().__init__(model)
+        self._loss_fn, self._parameters, self._copier = loss_fn, parameters, copier
+        copier.begin_step()
+
+    def forward(self, model: nn.Module, batch: Any) -> tuple[Tensor, BatchLoss]:
+        with self._copier.copy_of(batch) as copied:
+            loss = checked_loss(self._loss_fn, model, copied, self._parameters)
+        return widen(loss), BatchLoss(loss.detach())
 
     def case(self, step: Step, model: nn.Module, precision: Precision) -> Case:
         def loss(_: nn.Module, batch: Any) -> Tensor:  # it may expect a wrapper's attributes
@@ -84,15 +80,32 @@ class ScalarLoss(StepLoss):
             stability=self._model.flags.stability,
         )
 
-    def size_in_bytes(self, step: Step, model: nn.Module) -> int:
-        return sum(tensor.nbytes for tensor in _dense_tensors(self._batches(step)).values())
-
-    def save(self, step: Step, model: nn.Module, folder: Path) -> None:
-        """Only the batch, to look at: without the user's code, weights could not be replayed."""
-        save_state(_dense_tensors(self._batches(step)), folder / BATCH_STEM)
-
     def _batches(self, step: Step) -> list[Any]:
         return [self._copier.as_given(batch) for batch in step.micro_batches]
+
+
+def checked_loss(
+    loss_fn: LossFunction, model: nn.Module, batch: Any, parameters: TrainedParameters
+) -> Tensor:
+    had_gradients = parameters.have_gradients()
+    loss = loss_fn(model, batch)
+    if not had_gradients and parameters.have_gradients():
+        raise InputError(
+            "loss_fn called backward, which would bypass the loss scale. Return the sum of "
+            "your losses, and the guard will call it."
+        )
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise InputError(
+            f"loss_fn(model, batch) must return a tensor that holds one number, not {found}. "
+            "Return the mean loss."
+        )
+    if not loss.requires_grad:
+        raise InputError(
+            "The loss does not depend on any trainable parameter. Look for a detach, or a "
+            "torch.no_grad() around the step."
+        )
+    return loss
 
 
 def _dense_tensors(batches: list[Any]) -> dict[str, Tensor]:

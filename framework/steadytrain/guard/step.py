@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from steadytrain.distributed.wrapped_model import WrappedModel
 from steadytrain.doctor.case import Case
 from steadytrain.guard.tally import LossTally
 from steadytrain.seeding import RandomStart, RandomState, start_from
 from steadytrain.stability.buffers import BufferSnapshot
-from steadytrain.stability.precision import Precision
+from steadytrain.stability.nested import tensors_in
+from steadytrain.stability.precision import Precision, autocast
 
 
 class BatchLoss(NamedTuple):
@@ -54,11 +56,16 @@ class Step:
 
 
 class StepLoss(ABC):
-    """A plain loop has a `ScalarLoss`. The trainer has a `RecipeLoss`, which knows the samples."""
+    """A plain loop has a `ScalarLoss`, and another library's loop a `HostLoss`.
+
+    The trainer has a `RecipeLoss`, which knows the samples.
+    """
 
     @abstractmethod
-    def forward(self, model: nn.Module, batch: Any) -> tuple[Tensor, BatchLoss]:
-        """The number to differentiate, and what to keep."""
+    def forward_and_backward(
+        self, step: Step, number: int, model: WrappedModel, precision: Precision
+    ) -> BatchLoss:
+        """For one micro-batch, at the step's loss scale."""
 
     @abstractmethod
     def tally(self, step: Step, values: list[np.ndarray], zeroed_rows: int) -> LossTally:
@@ -75,3 +82,31 @@ class StepLoss(ABC):
     @abstractmethod
     def save(self, step: Step, model: nn.Module, folder: Path) -> None:
         """Into an incident's folder."""
+
+
+class ForwardLoss(StepLoss):
+    """It is only a forward pass. Autocast, the loss scale and backward are the guard's."""
+
+    @abstractmethod
+    def forward(self, model: nn.Module, batch: Any) -> tuple[Tensor, BatchLoss]:
+        """The number to differentiate, and what to keep."""
+
+    def forward_and_backward(
+        self, step: Step, number: int, model: WrappedModel, precision: Precision
+    ) -> BatchLoss:
+        batch, factor = step.micro_batches[number], step.loss_scale * step.factor(number)
+        kept: list[BatchLoss] = []
+
+        def scaled_loss() -> Tensor:
+            with autocast(model.device, precision):
+                loss, batch_loss = self.forward(model.model, batch)
+            kept.append(batch_loss)
+            return loss if factor == 1 else loss * factor
+
+        model.forward(scaled_loss).backward(retain_graph=has_graph(batch))
+        return kept[0]
+
+
+def has_graph(batch: Any) -> bool:
+    """A second pass needs the graph that made the batch, if one did."""
+    return any(tensor.grad_fn for tensor in tensors_in(batch))

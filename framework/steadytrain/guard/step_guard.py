@@ -10,6 +10,7 @@ from torch import nn
 
 from steadytrain.config.validation import validate
 from steadytrain.distributed.wrapped_model import WrappedModel
+from steadytrain.doctor.case import LossFunction
 from steadytrain.doctor.config import DoctorConfig
 from steadytrain.errors import InputError
 from steadytrain.guard import arguments
@@ -20,7 +21,7 @@ from steadytrain.guard.incidents import IncidentHandler
 from steadytrain.guard.loss_scale import LossScale, LossScaleConfig
 from steadytrain.guard.parameters import Optimizer, TrainedParameters
 from steadytrain.guard.policy import Policy
-from steadytrain.guard.scalar_loss import LossFunction, ScalarLoss
+from steadytrain.guard.scalar_loss import ScalarLoss
 from steadytrain.guard.step import Step, StepLoss
 from steadytrain.guard.verdict import Action, StepKind, Verdict
 from steadytrain.paths import local_path
@@ -40,6 +41,8 @@ class StepGuard:
     `loss_scale` and `doctor` take the config keys of `trainer.loss_scale` and `doctor`.
     """
 
+    _checks_whole_model = False
+
     def __init__(
         self,
         model: nn.Module | WrappedModel,
@@ -57,7 +60,9 @@ class StepGuard:
         folder = None if incidents is None else local_path(incidents).absolute()
         self._optimizers = arguments.optimizers(optimizer)
         self._model = model if isinstance(model, WrappedModel) else WrappedModel(model)
-        self._parameters = TrainedParameters(self._model.module, self._optimizers)
+        self._parameters = TrainedParameters(
+            self._model.module, self._optimizers, self._checks_whole_model
+        )
         self._stability = self._model.apply_flags(stability)
         self.policy = Policy(self._stability)
         self.counters = StepCounters(self._stability, logs=self._model.ranks.is_main)
@@ -86,9 +91,7 @@ class StepGuard:
         batches = arguments.micro_batches(micro_batches)
         factors = None if weights is None else arguments.shares(weights, len(batches))
         verdict = self.take(self.begin(self.scalar_loss(loss_fn), batches, factors))
-        if verdict.action is Action.STOP:
-            advice = f" Stability(heal=True) would apply the cure: {shlex.join(verdict.cure)}"
-            raise verdict.error(advice if verdict.cure else "")
+        raise_if_stopped(verdict)
         return verdict
 
     @property
@@ -124,11 +127,7 @@ class StepGuard:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """This applies the stored cures to the model again."""
-        if (version := state.get("format_version")) != FORMAT_VERSION:
-            raise InputError(
-                f"This state has format version {version}, and StepGuard reads version "
-                f"{FORMAT_VERSION}. Give it what guard.state_dict() returned, or upgrade."
-            )
+        check_version(state)
         state = copy.deepcopy(state)
         self._steps = state["steps"]
         self._loss_scale.load_state_dict(state["loss_scale"])
@@ -136,22 +135,16 @@ class StepGuard:
         self.counters.counts |= state["counts"]
         self._incidents.restore_cures(state["healed"])
 
-    # The rest is for the trainer, and for loops that run backward and the update themselves.
+    # The rest is for the trainer.
 
     def scalar_loss(self, loss_fn: LossFunction) -> ScalarLoss:
         arguments.check_loss_function(loss_fn)
         return ScalarLoss(loss_fn, self._model, self._parameters, self._copier)
 
     def begin(
-        self,
-        loss: StepLoss,
-        micro_batches: list[Any],
-        factors: list[float] | None = None,
-        loss_scale: float | None = None,
+        self, loss: StepLoss, micro_batches: list[Any], factors: list[float] | None = None
     ) -> Step:
-        """Before the first forward pass. A loop that has its own scaler gives its `loss_scale`."""
-        if loss_scale is not None:
-            self._loss_scale.value = loss_scale
+        """Before the first forward pass."""
         buffers = BufferSnapshot(self._model.module)
         step = Step(self._steps + 1, loss, micro_batches, buffers, factors)
         self._pass.prepare(step, self._loss_scale.value)
@@ -162,7 +155,7 @@ class StepGuard:
         loss_scale = self._loss_scale.state_dict()
         try:
             self._pass.run(step)
-            verdict = self.check(step)
+            verdict = self._decide(step, *self._without_overflow(step, self._pass.measure(step)))
         except BaseException:
             step.buffers.restore()
             self._loss_scale.load_state_dict(loss_scale)
@@ -172,9 +165,19 @@ class StepGuard:
                 optimizer.step()
         return verdict
 
-    def check(self, step: Step) -> Verdict:
-        """After backward. If the verdict is to update, the gradients are unscaled and clipped."""
-        gradients, overflows = self._without_overflow(step, self._pass.measure(step))
+    def dry_run(self, step: Step) -> None:
+        """Forward and backward, for the memory that they use. Only the gradients change."""
+        self._pass.run(step)
+        step.buffers.restore()
+
+    def note_rollback(self, earlier: Mapping[str, Any]) -> None:
+        """`earlier` is the checkpoint's `state_dict`. Counts and cures are not undone."""
+        self._steps = earlier["steps"]
+        self._loss_scale.load_state_dict(earlier["loss_scale"])
+        self.policy.note_rollback(earlier["policy"])
+
+    def _decide(self, step: Step, gradients: Gradients, overflows: int) -> Verdict:
+        """After backward. If the verdict is to update, the gradients are ready for that."""
         fault, report, healed = self._pass.describe_fault(gradients, step), None, []
         if fault:
             report = self._incidents.diagnose(step)
@@ -193,8 +196,7 @@ class StepGuard:
             has_cure=bool(report and report.cure and not healed),
         )
         if verdict.updated:
-            verdict.clipped = gradients.unscale_and_clip(self._stability.clip_norm)
-            self._loss_scale.count_good_step()
+            verdict.clipped = self._prepare_update(gradients)
         else:
             step.buffers.restore()
         verdict.report, verdict.healed, verdict.overflows = report, healed, overflows
@@ -203,16 +205,10 @@ class StepGuard:
         self._steps = step.number
         return verdict
 
-    def dry_run(self, step: Step) -> None:
-        """Forward and backward, for the memory that they use. Only the gradients change."""
-        self._pass.run(step)
-        step.buffers.restore()
-
-    def note_rollback(self, earlier: Mapping[str, Any]) -> None:
-        """`earlier` is the checkpoint's `state_dict`. Counts and cures are not undone."""
-        self._steps = earlier["steps"]
-        self._loss_scale.load_state_dict(earlier["loss_scale"])
-        self.policy.note_rollback(earlier["policy"])
+    def _prepare_update(self, gradients: Gradients) -> bool:
+        """Returns whether the gradients were clipped."""
+        self._loss_scale.count_good_step()
+        return gradients.unscale_and_clip(self._stability.clip_norm)
 
     def _without_overflow(self, step: Step, gradients: Gradients) -> tuple[Gradients, int]:
         """Halve the loss scale until the gradients fit fp16, and count the halvings.
@@ -239,6 +235,20 @@ class StepGuard:
             scale.lower()
             gradients, halvings = self._pass.again(step, scale.value), halvings + 1
         return gradients, halvings
+
+
+def check_version(state: Mapping[str, Any]) -> None:
+    if (version := state.get("format_version")) != FORMAT_VERSION:
+        raise InputError(
+            f"This state has format version {version}, and StepGuard reads version "
+            f"{FORMAT_VERSION}. Give it what guard.state_dict() returned, or upgrade."
+        )
+
+
+def raise_if_stopped(verdict: Verdict) -> None:
+    if verdict.action is Action.STOP:
+        advice = f" Stability(heal=True) would apply the cure: {shlex.join(verdict.cure)}"
+        raise verdict.error(advice if verdict.cure else "")
 
 
 def _name_samples(verdict: Verdict, gradients: Gradients) -> None:

@@ -22,6 +22,10 @@ class StepKind(StrEnum):
     """The median of the recent losses has risen far above its best."""
     EMPTY = "empty"
     """No sample counted towards the loss."""
+    OVERFLOW = "overflow"
+    """Only the loss scale was too high. The scaler of another library's loop skips the step."""
+    UNFINISHED = "unfinished"
+    """More micro-batches are to come. Only under Accelerate's gradient accumulation."""
 
 
 class Action(StrEnum):
@@ -32,6 +36,8 @@ class Action(StrEnum):
     ROLL_BACK = "roll_back"
     """Go back to a checkpoint. Only steadytrain's own trainer is told to."""
     STOP = "stop"
+    ACCUMULATE = "accumulate"
+    """Keep the gradients of an unfinished step."""
 
 
 @dataclass
@@ -54,7 +60,7 @@ class Verdict:
     """The cure that was applied before the step was taken again."""
     clipped: bool = False
     overflows: int = 0
-    """How often the loss scale was halved and the step taken again."""
+    """How often the loss scale was lowered."""
     clamped: dict[str, tuple[int, int]] = field(default_factory=dict)
     """By module: the gradient values that were clamped, and the infinite ones among them."""
     samples: int = 0
@@ -75,8 +81,14 @@ class Verdict:
 
     @property
     def skipped(self) -> bool:
-        """A step at which divergence ends in a rollback or a stop is not itself at fault."""
-        return not self.updated and self.kind is not StepKind.DIVERGED
+        """Left out for a fault of its own, which a step that only reveals divergence has not."""
+        blameless = StepKind.DIVERGED, StepKind.OVERFLOW, StepKind.UNFINISHED
+        return not self.updated and self.kind not in blameless
+
+    @property
+    def is_usual(self) -> bool:
+        """Internal. Healthy at the first attempt."""
+        return self.kind is StepKind.HEALTHY and not (self.healed or self.overflows)
 
     @property
     def cure(self) -> list[str]:

@@ -4,6 +4,7 @@ Unlike a pair of hooks, a wrapper can hold a context open, and activation checkp
 again with the module.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, MethodType
@@ -60,8 +61,11 @@ class PatchedForward:
 @lru_cache(maxsize=1000)
 def _forward_for(kind: type[nn.Module]) -> Forward:
     """Has that class's signature, and its own code object, as recompiles are limited for each."""
-    function = FunctionType(PatchedForward.forward.__code__.replace(), globals())
-    vars(function)["__wrapped__"] = kind.forward
+    code = PatchedForward.forward.__code__.replace()
+    function, innermost = FunctionType(code, globals()), FunctionType(code, globals())
+    # Accelerate's `unwrap_model` follows `__wrapped__` to its end, and makes that the forward.
+    vars(function)["__wrapped__"] = innermost
+    vars(innermost)["__signature__"] = inspect.signature(kind.forward)
     return function
 
 
@@ -83,6 +87,10 @@ def patch(module: nn.Module, wrapper: Wrapper) -> Patch:
     forward = PatchedForward.of(module)
     forward.add(wrapper)
     return Patch(forward, wrapper)
+
+
+def is_patched(module: nn.Module) -> bool:
+    return _ATTRIBUTE in vars(module)
 
 
 def is_patchable(module: nn.Module) -> bool:

@@ -1,0 +1,73 @@
+"""The loss of a host: another library's loop, which runs forward and backward itself."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from steadytrain.distributed.wrapped_model import WrappedModel
+from steadytrain.doctor.case import Case
+from steadytrain.doctor.replay import precision_seen
+from steadytrain.guard.batch_copier import BatchCopier, with_new_containers
+from steadytrain.guard.scalar_loss import MicroBatchLoss
+from steadytrain.guard.step import BatchLoss, Step
+from steadytrain.stability.precision import Precision
+
+Scaler = torch.amp.GradScaler
+
+
+class Rerun(NamedTuple):
+    """How the host runs a micro-batch again. Both functions take the batch, and give its loss."""
+
+    forward: Callable[[Any], Tensor]
+    forward_and_backward: Callable[[Any], Tensor]
+    factor: float
+    """What the host multiplies that loss by, besides its loss scale."""
+
+
+class HostLoss(MicroBatchLoss):
+    def __init__(self, model: WrappedModel, scaler: Scaler | None, copier: BatchCopier) -> None:
+        super().__init__(model)
+        self._scaler, self._copier = scaler, copier
+        self._reruns: list[tuple[Rerun, torch.autocast]] = []
+        self._precision: Precision | None = None
+
+    def add(self, rerun: Rerun) -> None:
+        """Under the autocast that the micro-batch ran in, which a replay would otherwise lack."""
+        device = self._model.device.type
+        dtype, is_on = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        self._reruns.append((rerun, torch.autocast(device, dtype, is_on)))
+
+    def forward_and_backward(
+        self, step: Step, number: int, model: WrappedModel, precision: Precision
+    ) -> BatchLoss:
+        if self._scaler:
+            self._scaler.update(step.loss_scale)
+        batch = self._copier.for_another_pass(step.micro_batches[number])
+        rerun, _ = self._reruns[number]
+        return BatchLoss(rerun.forward_and_backward(batch).detach())
+
+    def case(self, step: Step, model: nn.Module, precision: Precision) -> Case:
+        """A host's settings do not tell its precision: on a CPU, they fall back to another."""
+        case = Case(
+            model,
+            [partial(_replayed_loss, *rerun) for rerun in self._reruns],
+            step.micro_batches,
+            precision,
+            step.loss_scale,
+            step.random_starts,
+            factors=step.factors,
+            stability=self._model.flags.stability,
+            needs_autocast=False,
+            can_scale_loss=self._scaler is not None,
+        )
+        self._precision = self._precision or precision_seen(case)
+        return replace(case, precision=self._precision)
+
+
+def _replayed_loss(rerun: Rerun, autocast: torch.autocast, model: nn.Module, batch: Any) -> Tensor:
+    with autocast:
+        return rerun.forward(with_new_containers(batch))
