@@ -145,8 +145,6 @@ def in_lightning(job: Job) -> Ending:
     if scaler:  # asked for 16-mixed on a CPU, it would run bf16
         settings = {"plugins": [MixedPrecision("16-mixed", device, scaler)]}
     rank, size = _place()
-    if size > 1:
-        settings |= {"strategy": "ddp", "num_nodes": size}
     callback = steadytrain.integrations.lightning.GuardCallback
     guard = callback(**job.guard_arguments()) if job.guarded else None
     starts = range(rank * job.batch_size, len(job.rows), size * job.batch_size)
@@ -155,7 +153,8 @@ def in_lightning(job: Job) -> Ending:
     with quiet_lightning():
         trainer = pl.Trainer(
             accelerator=device,
-            devices=1,
+            devices=size,
+            strategy="ddp" if size > 1 else "auto",
             max_epochs=job.epochs,
             accumulate_grad_batches=job.accumulate,
             gradient_clip_val=job.clip,

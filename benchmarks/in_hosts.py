@@ -104,8 +104,6 @@ def print_t5() -> None:
         ("fp32", torch.float32, "fp32", False),
         ("fp16 mixed, unguarded", torch.float16, "fp16", False),
         ("fp16 mixed, heal", torch.float16, "fp16", True),
-        ("fp16 without autocast, unguarded", torch.float16, "fp32", False),
-        ("fp16 without autocast, heal", torch.float16, "fp32", True),
     ]
     for host in HOSTS:
         for name, dtype, precision, guarded in runs:

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from hosts import HOSTS, Job
-from steadytrain import Stability
 
 STEPS, BATCH, ACCUMULATE = 14, 4, 2
 
@@ -60,31 +59,3 @@ def flat_state(model, optimizer):
 
 def incidents(folder):
     return [json.loads(f.read_text()) for f in sorted(folder.glob("incidents/*/report.json"))]
-
-
-def on_two_ranks(folder):
-    """What one of the ranks saw, by host and case."""
-    found, faulty = {}, rows(2)
-    for step, fault in [(3, "nan"), (5, "root"), (STEPS, "spike")]:
-        spoil(faulty, fault, step, ranks=2)
-    cases = {"healed": {"gain": 1e5, "precision": "fp16", "stability": Stability(heal=True)}}
-    cases["healed"] |= {"data": rows(2, 3), "lr": 1e-4}
-    for precision in ("bf16", "fp16"):
-        for name, guarded in [("guarded", True), ("unguarded", False)]:
-            usual = {"precision": precision, "guarded": guarded}
-            cases[f"{precision} {name} healthy"] = usual | {"data": rows(2, 5)}
-            cases[f"{precision} {name} faulty"] = usual | {"data": faulty, "loss_scale": 64.0}
-    for host in HOSTS:
-        for name, settings in cases.items():
-            if "stability" in settings:
-                settings = settings | {"stability": settings["stability"].model_copy()}
-            job, ending, states = run(host, place := folder / host / name, **settings)
-            found[f"{host} {name}"] = {
-                "weights": torch.cat([p.flatten() for p in job.model.parameters()]).tolist(),
-                "is_finite": bool(states[-1].isfinite().all()),
-                "loss_scale": ending.scaler and ending.scaler.get_scale(),
-                "counts": ending.guard and ending.guard.counts,
-                "cures": ending.guard and ending.guard.cures,
-                "reports": [[r["step"], r["cause"], r["samples"]] for r in incidents(place)],
-            }
-    return found

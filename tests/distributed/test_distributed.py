@@ -1,10 +1,7 @@
 """Real processes under torchrun, with DDP and FSDP2."""
 
 import json
-import os
 import shutil
-import socket
-import subprocess
 import sys
 
 import pytest
@@ -13,7 +10,8 @@ from safetensors.torch import load_file
 
 import plain_loops
 from fault_answers import ANSWERS
-from helpers import CRASH_WARNINGS, REPO, Result, assert_same, hook, relative_error, small
+from helpers import REPO, Result, assert_same, hook, relative_error, small
+from launching import finished, on_loopback, torchrun, without_crashes
 from steadytrain.cli import main
 
 ONE_STEP = [*hook("Probe"), "stability.clip_norm=null", "trainer.max_steps=1"]
@@ -75,32 +73,6 @@ def overrides(recipe, tones, name):
         *odd,
         *(SETTINGS | SPEECH_SETTINGS | DIT_SETTINGS)[name],
     ]
-
-
-def torchrun(folder, *arguments, **variables):
-    command = [sys.executable, "-m", "torch.distributed.run", *map(str, arguments)]
-    path = os.pathsep.join([str(REPO / "tests"), str(REPO / "benchmarks")])
-    environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | variables
-    return subprocess.Popen(
-        command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-    )
-
-
-def finished(process):
-    try:
-        return without_crashes(process.communicate(timeout=400)[0].decode())
-    finally:
-        process.terminate()
-
-
-def without_crashes(log):
-    assert not any(warning in log for warning in CRASH_WARNINGS), log
-    return log
-
-
-def on_loopback():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return ["--master-addr=127.0.0.1", f"--master-port={server.getsockname()[1]}"]
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

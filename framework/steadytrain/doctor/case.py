@@ -50,6 +50,8 @@ class Case:
     """Those on which a cure has to hold too."""
     other_seed: int | None = None
     """Draw other random numbers than the step did."""
+    sources: Sequence[str] = ()
+    """Where each row comes from, for batches that name no files."""
     needs_autocast: bool = True
     """False if the loss reaches `precision` itself, by its own autocast or its weights' dtype."""
     can_scale_loss: bool = True
@@ -88,4 +90,5 @@ class Case:
 
     def files(self, rows: Sequence[int]) -> list[str]:
         files = [file for batch in self.micro_batches for file in batches.row_files(batch) or []]
+        files = files or list(self.sources)
         return list(dict.fromkeys(files[row] for row in rows if len(files) == len(self.rows)))

@@ -89,12 +89,11 @@ class Report:
     def __str__(self) -> str:
         if self.cause is None:
             return f"{self.explanation} {self.advice}".strip()
-        blamed = [f"row {s}" if isinstance(s, int) else s for s in self.samples]
         rows = [("Cause", textwrap.fill(f"{self.cause}: {self.explanation}", 88))]
         if self.origin:
             rows += [("Origin", str(self.origin)), ("  in", "\n".join(self.origin.inputs))]
             rows += [("  out", self.origin.output or "")]
-            rows += [("Samples", abridge(blamed, 10) or "none is to blame")]
+            rows += [("Samples", abridge(sample_names(self.samples), 10) or "none is to blame")]
         rows += [("Files", "\n".join(self.files[:10]))]
         rows += [("Cure", shlex.join(self.cure) or "no flag is offered")]
         rows += [
@@ -110,3 +109,7 @@ class Report:
         if self.half_share is None:
             return ""
         return f"{self.half_share:.1%} of matmul FLOPs stay in half precision"
+
+
+def sample_names(samples: list[str | int]) -> list[str]:
+    return [f"row {sample}" if isinstance(sample, int) else sample for sample in samples]

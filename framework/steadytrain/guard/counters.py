@@ -3,7 +3,8 @@
 import logging
 from collections import defaultdict
 
-from steadytrain.errors import printable
+from steadytrain.doctor.report import sample_names
+from steadytrain.errors import abridge, printable
 from steadytrain.guard.verdict import StepKind, Verdict
 from steadytrain.stability.flags import ClampBounds, Stability
 from steadytrain.stability.selection import describe
@@ -50,7 +51,7 @@ class StepCounters:
                 reason += f"; the largest loss is that of {verdict.suspects[0]}"
             self._add("skipped_steps", 1, step, f"skipped as a spike, because {reason}")
         elif verdict.skipped:
-            self._add("skipped_steps", 1, step, f"skipped, because {reason}")
+            self._add("skipped_steps", 1, step, f"skipped, because {reason}{_blamed(verdict)}")
         elif verdict.kind is StepKind.DIVERGED and verdict.updated:
             self._log(f"Step {step}: {reason}. No rollback is possible; try a lower learning rate.")
         self.counts["clipped_steps"] += verdict.clipped
@@ -106,3 +107,12 @@ class StepCounters:
     def _log(self, message: str, level: int = logging.WARNING) -> None:
         if self._logs:
             log.log(level, "%s", printable(message))
+
+
+def _blamed(verdict: Verdict) -> str:
+    """A report is logged once for each kind of fault, and later steps have other samples."""
+    report = verdict.report
+    if not (report and report.samples) or report.samples == verdict.suspects:
+        return ""
+    files = f" ({abridge(report.files, 3)})" if report.files else ""
+    return f"; the doctor blames {abridge(sample_names(report.samples), 3)}{files}"

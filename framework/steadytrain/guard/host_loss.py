@@ -1,6 +1,6 @@
 """The loss of a host: another library's loop, which runs forward and backward itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,6 +26,8 @@ class Rerun(NamedTuple):
     forward_and_backward: Callable[[Any], Tensor]
     factor: float
     """What the host multiplies that loss by, besides its loss scale."""
+    sources: Sequence[str] = ()
+    """Where each row comes from, if the host knows."""
 
 
 class HostLoss(MicroBatchLoss):
@@ -61,6 +63,7 @@ class HostLoss(MicroBatchLoss):
             step.random_starts,
             factors=step.factors,
             stability=self._model.flags.stability,
+            sources=[source for rerun, _ in self._reruns for source in rerun.sources],
             needs_autocast=False,
             can_scale_loss=self._scaler is not None,
         )

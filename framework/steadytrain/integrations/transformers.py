@@ -23,6 +23,7 @@ from transformers.trainer_callback import ExportableState, TrainerCallback  # no
 from transformers.utils import is_sagemaker_mp_enabled  # noqa: E402
 
 from steadytrain.integrations import accelerator as setup  # noqa: E402
+from steadytrain.integrations.dataset_indices import DatasetIndices  # noqa: E402
 from steadytrain.integrations.hosts import USE_DDP, check_optimizer, refuse, wrapped  # noqa: E402
 
 if TYPE_CHECKING:
@@ -68,6 +69,7 @@ class TrainerGuard(TrainerCallback):
         self._runs.use_model(trainer.model)
         setup.put_flags_inside_autocast(trainer.accelerator, trainer.model)
         self._runs.apply_flags()
+        self._indices = DatasetIndices()
         self._since_log: list[Verdict] = []
         self.verdict: Verdict | None = None
         """That of the latest step."""
@@ -97,6 +99,7 @@ class TrainerGuard(TrainerCallback):
         self._since_log, self.verdict = [], None
         # No callback event can skip an update, or knows the arguments of `training_step`.
         self._patches.enter_context(wrapped(trainer, "training_step", self._training_step))
+        self._patches.enter_context(wrapped(trainer, "get_batch_samples", self._read))
         self._patches.enter_context(wrapped(trainer.optimizer, "step", self._update))
         self._patches.enter_context(wrapped(trainer, "log", self._log))
 
@@ -109,6 +112,10 @@ class TrainerGuard(TrainerCallback):
     def _guard(self) -> HostGuard:
         assert self._runs.guard
         return self._runs.guard
+
+    def _read(self, method: Callable[..., Any], batches: Any, *args: Any, **more: Any) -> Any:
+        with self._indices.reading(batches) as noted:
+            return method(noted, *args, **more)
 
     def _training_step(
         self, method: Callable[..., Tensor], model: nn.Module, inputs: Any, *args: Any, **more: Any
@@ -133,7 +140,8 @@ class TrainerGuard(TrainerCallback):
 
         factor = 1 / (count * accelerator.gradient_accumulation_steps)
         self._guard.number_from(self._trainer.state.global_step)
-        rerun = Rerun(forward, forward_and_backward, factor)
+        sources = [f"train_dataset[{index}]" for index in self._indices.of(inputs)]
+        rerun = Rerun(forward, forward_and_backward, factor, sources)
         self._guard.record(inputs, lambda: forward_and_backward(inputs), rerun)
         if accelerator.sync_gradients:
             self.verdict = self._guard.finish_step()
