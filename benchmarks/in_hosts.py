@@ -1,18 +1,19 @@
 """The guard in Accelerate, Lightning and the transformers Trainer: its cost, and a real cure."""
 
 import copy
+import itertools
 import random
 import statistics
 import tempfile
 import time
 from contextlib import nullcontext
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
 import transformers
+from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
 from guard_cost import Task, convnet, llama, mlp
@@ -21,9 +22,9 @@ from sentences import FLAN_T5, draw_batch
 from steadytrain import Stability
 from steadytrain.distributed.cpu_tuning import keep_freed_memory
 from steadytrain.stability.precision import Precision, autocast, fast_matmuls
-from timing import WARM_UP, run_chosen
+from timing import WARM_UP, ratio, run_chosen, seconds
 
-ROUNDS, TIMED_STEPS = 15, 12
+TIMED_STEPS = 200
 T5_STEPS, HELD_OUT_BATCHES = 100, 20
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -45,39 +46,38 @@ def train(host: str, model: nn.Module, batches: list[Any], **settings: Any) -> E
         return HOSTS[host](job)
 
 
-def step_seconds(host: str, task: Task, batches: list[Any], **settings: Any) -> float:
-    ends: list[float] = []
+def stepping(host: str, task: Task, batches: list[Any], **settings: Any) -> greenlet:
+    """A host's loop that takes one step each time that it is switched to."""
+    driver = getcurrent()
+    # As each host does by default: only the transformers Trainer clips.
+    settings |= {"clip": 1.0 if host == "transformers" else None, "lr": 1e-5, "fused": True}
+    return greenlet(
+        lambda: train(host, WithLoss(task), batches, after_step=driver.switch, **settings)
+    )
 
-    def note_time() -> None:
-        if DEVICE.type == "cuda":
-            torch.cuda.synchronize()
-        ends.append(time.perf_counter())
 
-    ending = train(host, WithLoss(task), batches, after_step=note_time, lr=1e-5, **settings)
-    assert not (ending.guard and ending.guard.counts["skipped_steps"])
-    return statistics.median(after - before for before, after in pairwise(ends[WARM_UP - 1 :]))
+def compare(host: str, task: Task, precision: Precision) -> str:
+    """The two loops take turns step by step, which whole runs could not: they differ by 20%."""
+    batches = [{"batch": task[2]()} for _ in range(8)] * (TIMED_STEPS // 4)
+    guarded, plain = (
+        stepping(host, task, batches, precision=precision, guarded=g) for g in (True, False)
+    )
+    found = ratio(
+        lambda _: guarded.switch(), lambda _: plain.switch(), range(WARM_UP + TIMED_STEPS)
+    )
+    usual = statistics.median(seconds(plain.switch) for _ in range(20))
+    guarded.throw()
+    plain.throw()
+    return f"{found} of {1000 * usual:.1f} ms"
 
 
 def print_cost() -> None:
-    """Short guarded and unguarded runs take turns, so that a busy moment weighs on both."""
-    keep_freed_memory()
-    for precision in ("fp32", "bf16"):
-        for make in (mlp, convnet, llama):
-            task = make(4 if DEVICE.type == "cuda" else 1)
-            batches = [{"batch": task[2]()} for _ in range(WARM_UP + TIMED_STEPS)]
-            for host in HOSTS:
-                times: dict[bool, list[float]] = {True: [], False: []}
-                for number in range(ROUNDS):
-                    for guarded in (True, False)[:: 1 if number % 2 else -1]:
-                        settings = {"precision": precision, "guarded": guarded, "fused": True}
-                        times[guarded].append(step_seconds(host, task, batches, **settings))
-                ratios = [a / b for a, b in zip(times[True], times[False], strict=True)]
-                low, median, high = statistics.quantiles(ratios)
-                print(
-                    f"{precision} {make.__name__:8} {host:13} {median:.3f}x (quartiles {low:.2f}-"
-                    f"{high:.2f}) of {1000 * statistics.median(times[False]):.1f} ms",
-                    flush=True,
-                )
+    keep_freed_memory()  # for both loops: page faults would hide the difference in noise
+    precisions: list[Precision] = ["fp32", "bf16"]
+    for precision, make, host in itertools.product(precisions, (mlp, convnet, llama), HOSTS):
+        torch.manual_seed(0)
+        found = compare(host, make(4 if DEVICE.type == "cuda" else 1), precision)
+        print(f"{precision} {make.__name__:8} {host:13} {found}", flush=True)
 
 
 def t5_with_lora(dtype: torch.dtype) -> nn.Module:

@@ -49,7 +49,7 @@ def _about_to_start(batches: Iterator[Any]) -> DataLoader[Any] | None:
     """The loader of a new iterator. After a resume, the Trainer shows that to no callback."""
     if not inspect.isgenerator(batches) or inspect.getgeneratorstate(batches) != "GEN_CREATED":
         return None
-    prepared = inspect.getgeneratorlocals(batches).get("self")
+    prepared: Any = inspect.getgeneratorlocals(batches).get("self")
     loader = prepared.base_dataloader if type(prepared) is DataLoaderShard else None
     if type(loader) is not DataLoader or isinstance(loader.dataset, IterableDataset):
         return None
