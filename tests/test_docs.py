@@ -8,6 +8,7 @@ import pytest
 
 import make_config_reference
 from helpers import REPO
+from hosts import fresh_accelerate
 
 PAGES = [REPO / "README.md", REPO / "CONTRIBUTING.md", *sorted(REPO.glob("docs/*.md"))]
 
@@ -31,7 +32,8 @@ def test_quick_blocks_run(cli, monkeypatch, page):
             Path(file[1]).parent.mkdir(parents=True, exist_ok=True)
             Path(file[1]).write_text(text)
         elif quick and language == "python":
-            exec(text, {"__name__": "example"})
+            with fresh_accelerate():
+                exec(text, {"__name__": "example"})
         for program, *arguments in commands(text) if quick and language == "sh" else ():
             if program == "cd":
                 monkeypatch.chdir(*arguments)

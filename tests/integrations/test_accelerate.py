@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from accelerate import Accelerator, DistributedType
+from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import default_collate
 
@@ -164,3 +165,13 @@ def test_an_optimizer_that_was_not_prepared_is_refused():
     accelerator, model, optimizer = prepared()
     with pytest.raises(InputError, match=r"optimizer that accelerator\.prepare returned"):
         step_guard(accelerator, model, optimizer.optimizer)
+
+
+def test_a_checkpoint_between_micro_batches_has_no_spoiled_buffers(tmp_path):
+    accelerator, model, optimizer = prepared(gradient_accumulation_steps=2)
+    guard = step_guard(accelerator, model, optimizer)
+    spoil(data := rows(steps=1), "nan", 1)
+    guard.step(loss_fn, batches(data)[0])
+    accelerator.save_state(tmp_path)
+    assert load_file(tmp_path / "model.safetensors")["stem.1.running_mean"].isfinite().all()
+    assert guard.step(loss_fn, batches(data)[1]).report.samples == [2]

@@ -124,6 +124,26 @@ def test_hooks_that_change_gradients_run_in_a_healed_step():
     assert (module.net.head.weight == before).tolist() == [[True] + [False] * 7]
 
 
+@pytest.mark.parametrize("event", ["validation", "checkpoint"])
+def test_what_comes_between_micro_batches_meets_no_spoiled_buffers(event):
+    found = []
+
+    class Watched(Module):
+        def validation_step(self, batch, batch_idx):
+            found.append(self.net.stem[1].running_mean.clone())
+
+        def on_train_batch_end(self, *args):
+            if event == "checkpoint":
+                self.trainer.save_checkpoint("now.ckpt")
+                found.append(torch.load("now.ckpt")["state_dict"]["net.stem.1.running_mean"])
+
+    often = {"val_check_interval": 1, "limit_val_batches": int(event == "validation")}
+    run = trainer(guard := GuardCallback(), accumulate_grad_batches=2, **often)
+    run.fit(Watched(), loader("nan"), loader())
+    assert len(found) >= 4 and torch.stack(found).isfinite().all()
+    assert guard.verdict.report.samples == [2]
+
+
 def test_a_step_that_returns_none_is_left_to_lightning():
     class Sometimes(Module):
         def training_step(self, batch, batch_idx):

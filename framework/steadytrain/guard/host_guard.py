@@ -92,6 +92,11 @@ class HostGuard(StepGuard):
         host_loss.add(rerun)
         return loss
 
+    def restore_spoiled_buffers(self) -> None:
+        """Before a validation or checkpoint, which may come between two micro-batches."""
+        if self._open and self._open[0].buffers.spoiled_names():
+            self._open[0].buffers.restore()
+
     def drop_step(self) -> None:
         """For a step that the host will not finish."""
         self._open = None
@@ -99,9 +104,9 @@ class HostGuard(StepGuard):
     def finish_step(self) -> Verdict:
         """The gradients stay scaled. Raises `TrainingError` when the flags say to stop."""
         assert self._open
-        (step, _), self._open = self._open, None
+        (step, loss), self._open = self._open, None
         verdict = self._check(step)
-        if self._scaler and self.loss_scale != step.loss_scale:  # another pass has changed it
+        if self._scaler and loss.has_run_again:  # perhaps at a scale that was only a trial
             self._scaler.update(step.loss_scale)
         if not host_updates(verdict):
             self._parameters.clear_gradients()

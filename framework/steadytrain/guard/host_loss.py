@@ -34,18 +34,20 @@ class HostLoss(MicroBatchLoss):
     def __init__(self, model: WrappedModel, scaler: Scaler | None, copier: BatchCopier) -> None:
         super().__init__(model)
         self._scaler, self._copier = scaler, copier
-        self._reruns: list[tuple[Rerun, torch.autocast]] = []
+        self._reruns: list[tuple[Rerun, Callable[[], torch.autocast]]] = []
         self._precision: Precision | None = None
+        self.has_run_again = False
 
     def add(self, rerun: Rerun) -> None:
         """Under the autocast that the micro-batch ran in, which a replay would otherwise lack."""
         device = self._model.device.type
         dtype, is_on = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-        self._reruns.append((rerun, torch.autocast(device, dtype, is_on)))
+        self._reruns.append((rerun, partial(torch.autocast, device, dtype, is_on)))
 
     def forward_and_backward(
         self, step: Step, number: int, model: WrappedModel, precision: Precision
     ) -> BatchLoss:
+        self.has_run_again = True
         if self._scaler:
             self._scaler.update(step.loss_scale)
         batch = self._copier.for_another_pass(step.micro_batches[number])
@@ -71,6 +73,8 @@ class HostLoss(MicroBatchLoss):
         return replace(case, precision=self._precision)
 
 
-def _replayed_loss(rerun: Rerun, autocast: torch.autocast, model: nn.Module, batch: Any) -> Tensor:
-    with autocast:
+def _replayed_loss(
+    rerun: Rerun, autocast: Callable[[], torch.autocast], model: nn.Module, batch: Any
+) -> Tensor:
+    with autocast():
         return rerun.forward(with_new_containers(batch))

@@ -60,7 +60,7 @@ class _AccelerateGuard(HostGuard):
         for each in optimizers:
             check_optimizer(each)
         _check_prepared(accelerator, model, optimizers)
-        setup.put_flags_inside_autocast(accelerator, model)
+        setup.put_flags_inside_autocast(model)
         super().__init__(model, optimizers, accelerator.scaler, stability, incidents)
         self._accelerator = accelerator
         # Numbered as Accelerate numbers the optimizers' files.
@@ -145,6 +145,7 @@ class _AccelerateGuard(HostGuard):
 
     def _save(self, models: Any, weights: Any, folder: str) -> None:
         accelerator = self._accelerator
+        self.restore_spoiled_buffers()  # `weights` shares their memory
         on_each_node = accelerator.project_configuration.save_on_each_node
         if accelerator.is_local_main_process if on_each_node else accelerator.is_main_process:
             self.save(self._file(folder))

@@ -3,8 +3,9 @@
 from types import MethodType
 from typing import Any
 
+import torch
 from accelerate import Accelerator
-from accelerate.utils import convert_outputs_to_fp32, get_mixed_precision_context_manager
+from accelerate.utils import convert_outputs_to_fp32
 from accelerate.utils.operations import ConvertOutputsToFp32
 from torch import nn
 
@@ -31,20 +32,30 @@ def check_accelerator(accelerator: Accelerator) -> None:
         refuse("fp8 mixed precision", "Use bf16 or fp16.")
 
 
-def put_flags_inside_autocast(accelerator: Accelerator, model: nn.Module) -> None:
+def put_flags_inside_autocast(model: nn.Module) -> None:
     """`prepare` wraps a model's forward in autocast, and casts its outputs to fp32.
 
     Flags that were put around that wrapper would see no autocast, so it is made again around them.
     """
     for module in model.modules():
-        attributes = vars(module)
-        if not isinstance(getattr(module.forward, "__wrapped__", None), ConvertOutputsToFp32):
+        if (autocast := _autocast_around(module.forward)) is None:
             continue
+        attributes = vars(module)
         forward: Any = reserve_forward(module, attributes["_original_forward"])
         if forward:
-            autocast = get_mixed_precision_context_manager(True, accelerator.autocast_handler)
             function = convert_outputs_to_fp32(autocast(forward.__func__))
             attributes.update(forward=MethodType(function, module), _original_forward=forward)
+
+
+def _autocast_around(forward: object) -> torch.autocast | None:
+    """None unless this is the very wrapper that `prepare` made."""
+    wrapper = getattr(forward, "__wrapped__", None)
+    if not isinstance(wrapper, ConvertOutputsToFp32):
+        return None
+    held = (
+        cell.cell_contents for cell in getattr(wrapper.model_forward, "__closure__", None) or ()
+    )
+    return next((value for value in held if isinstance(value, torch.autocast)), None)
 
 
 def mark_skipped(optimizer: Any, is_skipped: bool) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import update_wrapper
+from types import MethodType
 from typing import Any, NoReturn
 
 from steadytrain.errors import InputError
@@ -21,15 +22,17 @@ def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[N
     attributes, method = vars(owner), getattr(owner, name)
     had_own = name in attributes
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(_: object, /, *args: Any, **kwargs: Any) -> Any:
         return wrapper(method, *args, **kwargs) if is_active else method(*args, **kwargs)
 
-    attributes[name], is_active = update_wrapper(call, method), True
+    # A method, since torch's schedulers take `optimizer.step` apart.
+    bound = MethodType(update_wrapper(call, getattr(method, "__func__", method)), owner)
+    attributes[name], is_active = bound, True
     try:
         yield
     finally:
         is_active = False
-        if attributes.get(name) is call:  # other code may have wrapped it since
+        if attributes.get(name) is bound:  # other code may have wrapped it since
             del attributes[name]
             if had_own:
                 attributes[name] = method

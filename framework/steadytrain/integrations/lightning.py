@@ -96,9 +96,17 @@ class GuardCallback(Callback):
         self.on_train_end(trainer, pl_module)
 
     def on_validation_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if self._runs.guard:
+            self._runs.guard.restore_spoiled_buffers()
         self._runs.apply_flags()
 
     on_test_start = on_predict_start = on_validation_start
+
+    def on_save_checkpoint(
+        self, trainer: "Trainer", pl_module: "LightningModule", checkpoint: dict[str, Any]
+    ) -> None:
+        if self._runs.guard:
+            self._runs.guard.restore_spoiled_buffers()  # `checkpoint` shares their memory
 
     def _guard(self, trainer: "Trainer") -> HostGuard:
         """Lightning's tuners replace the optimizer in the middle of a run."""

@@ -1,9 +1,9 @@
 """The step guard in the `Trainer` of transformers, and in its subclasses."""
 
 import math
-import statistics
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -67,10 +67,10 @@ class TrainerGuard(TrainerCallback):
         self._trainer = trainer
         self._runs, self._patches = HostRuns(stability, incidents), ExitStack()
         self._runs.use_model(trainer.model)
-        setup.put_flags_inside_autocast(trainer.accelerator, trainer.model)
+        setup.put_flags_inside_autocast(trainer.model)
         self._runs.apply_flags()
         self._indices = DatasetIndices()
-        self._since_log: list[Verdict] = []
+        self._since_log = _LossesSinceLog()
         self.verdict: Verdict | None = None
         """That of the latest step."""
 
@@ -93,10 +93,10 @@ class TrainerGuard(TrainerCallback):
         for callback in trainer.callback_handler.callbacks:
             if isinstance(callback, StepGuardState):
                 callback.runs = runs
-        setup.put_flags_inside_autocast(trainer.accelerator, trainer.model)
+        setup.put_flags_inside_autocast(trainer.model)
         parts = trainer.model_wrapped, trainer.optimizer, trainer.accelerator.scaler
         runs.start(*parts, state.global_step, checks_whole_model=True)
-        self._since_log, self.verdict = [], None
+        self._since_log, self.verdict = _LossesSinceLog(), None
         # No callback event can skip an update, or knows the arguments of `training_step`.
         self._patches.enter_context(wrapped(trainer, "training_step", self._training_step))
         self._patches.enter_context(wrapped(trainer, "get_batch_samples", self._read))
@@ -145,7 +145,7 @@ class TrainerGuard(TrainerCallback):
         self._guard.record(inputs, lambda: forward_and_backward(inputs), rerun)
         if accelerator.sync_gradients:
             self.verdict = self._guard.finish_step()
-            self._since_log.append(self.verdict)
+            self._since_log.add(self.verdict)
         return shares[0]
 
     def _update(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -159,17 +159,29 @@ class TrainerGuard(TrainerCallback):
         return None
 
     def _log(self, log: Callable[..., None], logs: dict[str, Any], *args: Any, **more: Any) -> None:
-        if "loss" in logs and self._since_log:
-            verdicts, self._since_log = self._since_log, []
-            # The Trainer puts the mean so far in place of a NaN, and knows only of first passes.
-            if any(verdict.healed or not math.isfinite(verdict.loss) for verdict in verdicts):
-                finite = [verdict.loss for verdict in verdicts if math.isfinite(verdict.loss)]
-                logs["loss"] = statistics.fmean(finite) if finite else math.nan
-            if verdicts[-1].skipped and "grad_norm" in logs:  # its gradients had been cleared
-                logs["grad_norm"] = verdicts[-1].grad_norm
+        if "loss" in logs and self.verdict:
+            losses, self._since_log = self._since_log, _LossesSinceLog()
+            if losses.differ_from_the_trainers:
+                logs["loss"] = losses.total / losses.count if losses.count else math.nan
+            if self.verdict.skipped and "grad_norm" in logs:  # its gradients had been cleared
+                logs["grad_norm"] = self.verdict.grad_norm
         if "loss" in logs or "train_loss" in logs:
             logs.update(self._guard.logged_counts())
         log(logs, *args, **more)
+
+
+@dataclass
+class _LossesSinceLog:
+    """The Trainer counts a NaN as the mean so far, or as zero, and sees only first passes."""
+
+    total: float = 0.0
+    count: int = 0
+    differ_from_the_trainers: bool = False
+
+    def add(self, verdict: Verdict) -> None:
+        if is_finite := math.isfinite(verdict.loss):
+            self.total, self.count = self.total + verdict.loss, self.count + 1
+        self.differ_from_the_trainers |= bool(verdict.healed) or not is_finite
 
 
 class _ReachedBackward(BaseException):

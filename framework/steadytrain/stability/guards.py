@@ -1,5 +1,6 @@
 """Apply the flags to any model, say what they reached, and undo them."""
 
+import copy
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -134,7 +135,7 @@ class Guards:
             setattr(*self._overwritten.pop())
 
     def _apply_changes(self) -> None:
-        flags = self.stability.model_dump(include=APPLIED_FLAGS)
+        flags = {flag: getattr(self.stability, flag) for flag in APPLIED_FLAGS}
         if flags == self._attached_flags:
             return
         counted = self.zeroed_samples
@@ -147,7 +148,7 @@ class Guards:
             raise
         if self._ctc:
             self._ctc.count = counted
-        self._attached_flags = flags
+        self._attached_flags = copy.deepcopy(flags)
 
     def _detach(self) -> None:
         if Guards.of(self._model) is self:
