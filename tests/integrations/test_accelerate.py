@@ -156,7 +156,7 @@ def test_counts_do_not_move_the_step_of_wandb():
 )
 def test_what_is_not_supported_is_refused_by_name(monkeypatch, key, value, message):
     parts = prepared()
-    monkeypatch.setattr(Accelerator, key, value)
+    monkeypatch.setattr(Accelerator, key, value, raising=False)  # older versions lack one
     with pytest.raises(InputError, match=message):
         step_guard(*parts)
 

@@ -144,6 +144,16 @@ def test_what_comes_between_micro_batches_meets_no_spoiled_buffers(event):
     assert guard.verdict.report.samples == [2]
 
 
+def test_weight_averaging_measures_batch_norm_on_the_good_batches(caplog):
+    module, averaging = Module(), pl.callbacks.StochasticWeightAveraging(1e-4, 1)
+    trainer(GuardCallback(), averaging, max_epochs=2).fit(module, loader("nan"))
+    linear, norm, _ = module.net.stem
+    good = torch.cat([batch["x"] for batch in loader("nan") if batch["x"].isfinite().all()])
+    # Lightning ends that epoch with one more small update.
+    torch.testing.assert_close(norm.running_mean, linear(good).mean(0), atol=1e-3, rtol=0)
+    assert "A batch was left out of net.stem.1.running_mean" in caplog.text
+
+
 def test_a_step_that_returns_none_is_left_to_lightning():
     class Sometimes(Module):
         def training_step(self, batch, batch_idx):

@@ -1,7 +1,9 @@
 """The guard inside another library's loop, which keeps its scaler, backward pass and update."""
 
+import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from torch import Tensor, nn
 
 from steadytrain.distributed.wrapped_model import WrappedModel
 from steadytrain.doctor.cures import stabilize
+from steadytrain.errors import abridge
 from steadytrain.guard import arguments
 from steadytrain.guard.batch_copier import with_new_containers
 from steadytrain.guard.gradients import Gradients
@@ -18,9 +21,12 @@ from steadytrain.guard.step import BatchLoss, Step
 from steadytrain.guard.step_guard import StepGuard, raise_if_stopped
 from steadytrain.guard.verdict import Action, StepKind, Verdict
 from steadytrain.seeding import RandomState
+from steadytrain.stability.buffers import BufferSnapshot
 from steadytrain.stability.flags import Stability
 from steadytrain.stability.patching import Forward, PatchedForward, is_patched
 from steadytrain.storage import read_json, write_json
+
+log = logging.getLogger(__name__)
 
 _ALWAYS_LOGGED = ("skipped_steps", "spikes", "healed_steps")
 
@@ -96,6 +102,15 @@ class HostGuard(StepGuard):
         """Before a validation or checkpoint, which may come between two micro-batches."""
         if self._open and self._open[0].buffers.spoiled_names():
             self._open[0].buffers.restore()
+
+    @contextmanager
+    def outside_a_step(self) -> Iterator[None]:
+        """Around a forward pass that no update follows, where only buffers can be harmed."""
+        buffers = BufferSnapshot(self._model.module)
+        yield
+        if names := buffers.spoiled_names():
+            buffers.restore()
+            log.warning("A batch was left out of %s, which it made not finite.", abridge(names, 3))
 
     def drop_step(self) -> None:
         """For a step that the host will not finish."""

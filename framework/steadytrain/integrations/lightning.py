@@ -122,6 +122,9 @@ class GuardCallback(Callback):
         self, trainer: "Trainer", training_step: Callable[..., Any], batch: Any, *more: Any
     ) -> Any:
         guard, module = self._guard(trainer), trainer.lightning_module
+        if trainer.fit_loop._skip_backward:  # the epoch in which SWA only measures BatchNorm
+            with guard.outside_a_step():
+                return training_step(batch, *more)
         divisor, attributes = trainer.accumulate_grad_batches, dict(vars(module))
         if trainer.fit_loop.epoch_loop.batch_idx % divisor == 0:  # where Lightning zeroes gradients
             guard.drop_step()
