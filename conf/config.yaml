@@ -3,7 +3,8 @@ defaults:
   - _self_
   - stability: default
   - recipe: null
-  - experiment@_global_: null
+  - experiment: null
+  - hparams_search: null
 
 seed: 0
 

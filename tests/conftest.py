@@ -63,7 +63,7 @@ def _seeded():
 def _no_charts(request, monkeypatch):
     """Drawing takes longer than most of these runs do."""
     if not request.node.get_closest_marker("charts"):
-        monkeypatch.setattr("steadytrain.html_report.charts.Chart.svg", lambda chart, last_step: "")
+        monkeypatch.setattr("steadytrain.html_report.charts._drawn", lambda title, draw: "")
 
 
 @pytest.fixture(scope="session")

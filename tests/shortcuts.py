@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from steadytrain.config import files
+from steadytrain.config.groups import SHIPPED_CONF
 
 
 def take_shortcuts():
@@ -18,10 +19,14 @@ def take_shortcuts():
     os.fsync = lambda descriptor: None  # it matters only when the machine itself goes down
     compose, composed = files._composed, {}
 
-    def once_for_each_choice(picks, folder):
-        own = {(f.relative_to(folder), f.read_text()) for f in Path(folder).rglob("*.yaml")}
-        if (key := (*picks, frozenset(own))) not in composed:
-            composed[key] = compose(picks, folder)
-        return copy.deepcopy(composed[key])
+    def once_for_each_choice(loader, name, picks):
+        folders = [source.path for source in loader.get_sources() if source.scheme() == "file"]
+        if folders != [str(SHIPPED_CONF)] or any(pick.startswith("hydra.") for pick in picks):
+            return compose(loader, name, picks)
+        if (key := (name, *picks)) not in composed:
+            composed[key] = compose(loader, name, picks)
+        config, written = copy.deepcopy(composed[key])
+        config.hydra.runtime.cwd = str(Path.cwd())
+        return config, written
 
     files._composed = once_for_each_choice

@@ -17,7 +17,6 @@ from steadytrain import Config, Section
 from steadytrain.config.compose import compose
 from steadytrain.config.groups import SHIPPED_CONF, group_options
 from steadytrain.config.keys import recipe_keys
-from steadytrain.config.overrides import expand_sweep
 from steadytrain.inference.recipe_options import RecipeOptions, flag
 from steadytrain.recipe import load_recipe
 
@@ -169,21 +168,6 @@ def test_the_shipped_path_keys_are_found_by_type():
     shared = paths("recipe=speech_dit")
     assert paths("recipe=dit") - shared == {"vae.pretrained"}
     assert paths("recipe=asr_ctc", "model=wav2vec2") - shared == {"model.pretrained", "decoding.lm"}
-
-
-@pytest.mark.parametrize(
-    ("text", "choices"),
-    [
-        ("a=1e-3, 2", ["1e-3", "2"]),
-        ("a=null,[-1,5]", ["null", "[-1,5]"]),
-        ("a=range(1,3)", ["1", "2"]),
-        ("a=[x y,é]", ["[x y,é]"]),
-        ("a='x,y'", ["'x,y'"]),
-        ("a=take(1),take(2)", ["take(1)", "take(2)"]),
-    ],
-)
-def test_a_sweep_is_split_without_a_schema(text, choices):
-    assert expand_sweep([text]) == [[f"a={choice}"] for choice in choices]
 
 
 def test_a_recipes_options(cli, toy):

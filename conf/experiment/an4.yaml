@@ -1,3 +1,4 @@
+# @package _global_
 defaults:
   - override /recipe: asr_ctc
   - override /data: an4

@@ -1,3 +1,4 @@
+# @package _global_
 defaults:
   - override /recipe: dit
   - override /model: dit_mini

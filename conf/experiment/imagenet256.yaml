@@ -1,3 +1,4 @@
+# @package _global_
 # DiT-XL/2 on Stable Diffusion's latents, by flow matching, for the 400,000 steps at which papers
 # compare models. Not yet trained to the end, and so not tuned.
 defaults:

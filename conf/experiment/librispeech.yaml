@@ -1,3 +1,4 @@
+# @package _global_
 # Conformer (L) with CTC, for about 100 epochs. Not yet trained to the end, and so not tuned.
 defaults:
   - override /recipe: asr_ctc

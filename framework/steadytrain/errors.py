@@ -76,9 +76,12 @@ def import_extra(module: str, extra: str, user: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(
-            f"{user} needs {module.partition('.')[0]} ({error}). Install steadytrain's "
-            f"'{extra}' extra, in a clone with: pip install '.[{extra}]'"
+            f"{user} needs {module.partition('.')[0]} ({error}). {install_advice(extra)}"
         ) from None
+
+
+def install_advice(extra: str) -> str:
+    return f"Install steadytrain's '{extra}' extra, in a clone with: pip install '.[{extra}]'"
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

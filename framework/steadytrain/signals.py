@@ -1,9 +1,10 @@
 """Signals that ask a run to save and stop."""
 
+import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
@@ -16,6 +17,7 @@ _ALWAYS = _existing("SIGINT", "SIGTERM", "SIGUSR1")
 # Only where they would end the process: nohup ignores SIGHUP, and a launcher may use the others.
 _IF_FATAL = _existing("SIGHUP", "SIGQUIT", "SIGUSR2", "SIGXCPU", "SIGALRM", "SIGVTALRM", "SIGPWR")
 _ECHO_SECONDS = 1.0  # a launcher passes on the Ctrl-C that the terminal has also sent
+_PROCESS, _PARENT = os.getpid(), os.getppid()
 
 
 class Stopped(BaseException):
@@ -27,16 +29,31 @@ class StopSignals:
 
     active: ClassVar["StopSignals | None"] = None
 
-    def __init__(self) -> None:
-        self.received: str | None = None
+    def __init__(self, also: Sequence[signal.Signals] = ()) -> None:
+        """`also` are taken over from whatever handles them."""
+        self._also = list(also)
+        self._has_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
+        self._received: str | None = None
         self.raises = False
         self._interrupted_at: float | None = None
         self._handlers: dict[int, Any] = {}
 
+    @property
+    def received(self) -> str | None:
+        """A signal that torchrun does not handle kills it, and never reaches its workers."""
+        # A forked process, such as a loader worker, has another parent.
+        is_orphan = self._has_torchrun and os.getpid() == _PROCESS and os.getppid() != _PARENT
+        return self._received or ("the end of torchrun" if is_orphan else None)
+
+    @received.setter
+    def received(self, name: str | None) -> None:
+        self._received = name
+
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             fatal = [number for number in _IF_FATAL if signal.getsignal(number) == signal.SIG_DFL]
-            self._handlers = {n: signal.signal(n, self._note) for n in _ALWAYS + fatal}
+            taken = {*_ALWAYS, *fatal, *self._also}
+            self._handlers = {number: signal.signal(number, self._note) for number in taken}
             StopSignals.active = self
         return self
 
@@ -58,8 +75,8 @@ class StopSignals:
 
 
 def stop_if_signalled() -> None:
-    if StopSignals.active and StopSignals.active.received:
-        raise Stopped(StopSignals.active.received)
+    if StopSignals.active and (received := StopSignals.active.received):
+        raise Stopped(received)
 
 
 @contextmanager

@@ -16,8 +16,8 @@ GROUPS = group_options(SHIPPED_CONF)
 FIRST_FOUR = ["fp32_residual", "fp32_modulation", "fp32_norm", "zero_infinity"]
 
 
-def config(*overrides, config_dir=None):
-    return load_recipe(compose(overrides, config_dir)).config
+def config(*overrides):
+    return load_recipe(compose(overrides)).config
 
 
 @pytest.mark.parametrize(

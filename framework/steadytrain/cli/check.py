@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from steadytrain.cli.options import path_argument
+from steadytrain.cli.options import add_config_options, config_options
 from steadytrain.errors import InputError, printable
 
 if TYPE_CHECKING:
@@ -22,9 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.epilog = "example:\n  steadytrain check recipe=asr_ctc data.train=train.csv"
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for train")
     parser.add_argument("--json", action="store_true", help="print one JSON object, by split")
-    parser.add_argument(
-        "--config-dir", type=path_argument, metavar="DIR", help="add your own config groups"
-    )
+    add_config_options(parser)
 
 
 def run(args: Namespace) -> int:
@@ -32,7 +30,7 @@ def run(args: Namespace) -> int:
     from steadytrain.config.compose import compose
     from steadytrain.recipe import load_recipe
 
-    found = check_data(load_recipe(compose(args.overrides, args.config_dir)))
+    found = check_data(load_recipe(compose(args.overrides, config_options(args))))
     if args.json:
         print(json.dumps({split: _as_json(inspection) for split, inspection in found.items()}))
     else:

@@ -1,10 +1,15 @@
 """Options that several commands share."""
 
+import functools
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from steadytrain.paths import local_path, path_fault
+
+if TYPE_CHECKING:
+    from steadytrain.config.files import ConfigOptions
 
 
 def path_argument(text: str) -> Path:
@@ -17,6 +22,26 @@ def add_force(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--force", action="store_true", help="also replace files that this command did not write"
     )
+
+
+def add_config_options(parser: ArgumentParser) -> None:
+    add = functools.partial(parser.add_argument, type=path_argument, metavar="DIR")
+    add("-cd", "--config-dir", help="add your own config groups")
+    add("-cp", "--config-path", help="the same, and its files replace shipped ones")
+    add(
+        "-cn",
+        "--config-name",
+        type=str,
+        default="config",
+        metavar="NAME",
+        help="the primary config",
+    )
+
+
+def config_options(args: Namespace) -> "ConfigOptions":
+    from steadytrain.config.files import ConfigOptions
+
+    return ConfigOptions(args.config_dir, args.config_path, args.config_name)
 
 
 def as_overrides(args: Namespace, keys: Mapping[str, str]) -> list[str]:

@@ -1,50 +1,93 @@
 """The YAML files that a command can pick from, and their merging by Hydra."""
 
+import copy
 import logging
 import os
 import re
-import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
 
-import hydra
 import yaml
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from steadytrain.config.groups import SHIPPED_CONF, group_options
+from steadytrain.config.hydra_state import hydra_1_3
 from steadytrain.config.projects import project_folders
-from steadytrain.errors import InputError
-from steadytrain.text_files import whole_text
+from steadytrain.config.sources import Repository
+from steadytrain.errors import InputError, install_advice
 
 log = logging.getLogger(__name__)
 
 _FAILURES = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError)
 _USUAL_FOLDER = Path("conf")
+_EXTRAS = {
+    "hydra/launcher/joblib": "joblib",
+    "hydra/launcher/submitit_local": "submitit",
+    "hydra/launcher/submitit_slurm": "submitit",
+    "hydra/sweeper/optuna": "optuna",
+}
+
+
+@dataclass(frozen=True)
+class ConfigOptions:
+    """Hydra's --config-dir, --config-path and --config-name."""
+
+    config_dir: Path | None = None
+    config_path: Path | None = None
+    config_name: str = "config"
+
+    def __post_init__(self) -> None:
+        for option, folder in (("dir", self.config_dir), ("path", self.config_path)):
+            if folder and not folder.is_dir():
+                raise InputError(f"--config-{option} {folder} is not a folder.")
+
+    @property
+    def has_own_primary(self) -> bool:
+        name = f"{self.config_name.removesuffix('.yaml')}.yaml"
+        return name != "config.yaml" or bool(
+            self.config_path and (self.config_path / name).exists()
+        )
 
 
 class ConfigFiles:
-    """Of two files with one name, the first wins: shipped, `config_dir`, then projects."""
+    """Of two files with one name, the first wins: config_path, shipped, config_dir, projects."""
 
-    def __init__(self, config_dir: Path | None = None, chosen: Sequence[str] = ()) -> None:
+    def __init__(self, options: ConfigOptions | None = None, chosen: Sequence[str] = ()) -> None:
         """Of the projects, those that hold a `chosen` file come first."""
-        if config_dir and not config_dir.is_dir():
-            raise InputError(f"--config-dir {config_dir} is not a folder.")
+        self._options = options = options or ConfigOptions()
         projects = project_folders()
         projects.sort(key=lambda conf: not any(os.path.lexists(conf / name) for name in chosen))
-        folders = [*filter(None, [config_dir]), *projects]
-        self.groups = group_options(SHIPPED_CONF, *folders)
+        first = [*filter(None, [options.config_path])]
+        later = [*filter(None, [options.config_dir]), *projects]
+        self.groups = group_options(*first, SHIPPED_CONF, *later)
         self._own: dict[Path, Path] = {}
-        for folder in folders:
+        for folder in [*first, *later]:
             for file in sorted(folder.glob("**/[!.]*.yaml")):
-                self._add(file.relative_to(folder), file)
-        self._reads_usual_folder = any(f.resolve() == _USUAL_FOLDER.resolve() for f in folders)
+                self._add(file.relative_to(folder), file, replaces_shipped=folder in first)
+        self._reads_usual_folder = _USUAL_FOLDER.resolve() in map(Path.resolve, [*first, *later])
+        with hydra_1_3():
+            self.loader = ConfigLoaderImpl(search_path := _search_path(options, projects))
+            self.loader.repository = Repository(search_path, chosen)
+        self._merged: dict[tuple[str, ...], tuple[DictConfig, list[str]]] = {}
+
+    def options(self, group: str, searchpath: Sequence[str] = ()) -> list[str]:
+        """Empty if it is no group. `searchpath` has any override of hydra.searchpath."""
+        if "." in group:
+            return []
+        with hydra_1_3(), _explained():
+            listed = self.loader.get_group_options(
+                group, config_name=self._options.config_name, overrides=list(searchpath)
+            )
+        return sorted({*listed, *self.groups.get(group, ())})
 
     def unread(self, group: str, option: str) -> Path | None:
         """The file in ./conf that a user may expect this option to be, though it is not."""
@@ -54,70 +97,72 @@ class ConfigFiles:
             return None
         return None if _are_alike(file, self._own.get(name, SHIPPED_CONF / name)) else file
 
-    def merge(self, picks: Sequence[str]) -> dict[str, Any]:
-        with tempfile.TemporaryDirectory() as copy:
-            # Hydra reads only plain UTF-8, and misses a file's header after a byte-order mark.
-            for name, file in self._own.items():
-                Path(copy, name).parent.mkdir(parents=True, exist_ok=True)
-                try:
-                    Path(copy, name).write_text(
-                        _for_hydra(name, whole_text(file)), encoding="utf-8"
-                    )
-                except InputError as error:
-                    log.warning("%s", error)  # this run may not use the file
-            try:
-                return _composed(list(picks), copy)
-            except _FAILURES as error:
-                reason = str(error).partition("Config search path")[0].strip()
-                for name, file in self._own.items():
-                    reason = reason.replace(str(Path(copy, name)), str(file))
-                raise InputError(f"Cannot compose the config: {reason}") from None
+    def merge(self, picks: Sequence[str]) -> tuple[DictConfig, list[str]]:
+        """The config with its `hydra` node, and the picks as Hydra wants them written.
 
-    def _add(self, name: Path, file: Path) -> None:
+        A queued job gets this object with its results, so later edits to files do not change it.
+        """
+        if (key := tuple(picks)) not in self._merged:
+            with hydra_1_3(), _explained():
+                self._merged[key] = _composed(self.loader, self._options.config_name, list(picks))
+        return copy.deepcopy(self._merged[key])
+
+    def _add(self, name: Path, file: Path, replaces_shipped: bool) -> None:
         shipped = SHIPPED_CONF / name
-        winner = shipped if shipped.exists() else self._own.setdefault(name, file)
+        is_shipped = shipped.exists() and not replaces_shipped and name not in self._own
+        winner = shipped if is_shipped else self._own.setdefault(name, file)
         if not _are_alike(file, winner):
             whose = "a shipped config" if winner == shipped else winner
             log.warning("%s is ignored: %s has the same name. Rename it.", file, whose)
+
+
+def refuse_missing_plugin(name: str | None) -> None:
+    """`name`, such as hydra/sweeper/optuna, is a config that was not found."""
+    if name in _EXTRAS:
+        pick = "=".join(name.rsplit("/", 1))
+        raise InputError(f"{pick} needs its Hydra plugin. {install_advice(_EXTRAS[name])}")
 
 
 def _are_alike(file: Path, other: Path) -> bool:
     return file == other or (other.is_file() and file.read_bytes() == other.read_bytes())
 
 
-def _for_hydra(name: Path, text: str) -> str:
-    """A recipe sets keys of the whole config, and Hydra looks for that header only on line 1."""
-    if name.parts[0] != "recipe" or text.startswith("# @package"):
-        return text
-    try:
-        yaml.safe_load(text)
-    except yaml.YAMLError:
-        return text  # so that the message has the right line
-    return f"# @package _global_\n{text}"
+def _search_path(options: ConfigOptions, projects: Sequence[Path]) -> ConfigSearchPath:
+    path = create_config_search_path(f"file://{(options.config_path or SHIPPED_CONF).absolute()}")
+    later = [("steadytrain", options.config_path and SHIPPED_CONF)]
+    later += [("command-line", options.config_dir), *(("project", conf) for conf in projects)]
+    for provider, folder in later:
+        if folder:
+            path.prepend(provider, f"file://{folder.absolute()}", SearchPathQuery("schema"))
+    return path
 
 
 @contextmanager
-def _own_hydra() -> Iterator[None]:
-    """The caller may be a Hydra application itself."""
-    callers = GlobalHydra.instance().hydra
-    GlobalHydra.instance().clear()
+def _explained() -> Iterator[None]:
     try:
-        with hydra.initialize_config_dir(str(SHIPPED_CONF), version_base="1.3"):
+        with warnings.catch_warnings(action="ignore"):
             yield
-    finally:
-        GlobalHydra.instance().hydra = callers
+    except InputError:
+        raise
+    except _FAILURES as error:
+        if isinstance(error, MissingConfigException):
+            refuse_missing_plugin(error.missing_cfg_file)
+        reason = str(error).partition("Config search path")[0].strip()
+        cause = error.__cause__ or error.__context__
+        if isinstance(cause, OmegaConfBaseException) and "\n" not in reason:
+            reason = ": ".join(filter(None, [reason, str(cause).splitlines()[0]]))
+        raise InputError(f"Cannot compose the config: {reason}") from None
 
 
-def _composed(picks: list[str], folder: str) -> dict[str, Any]:
-    location = QuotedString(f"file://{folder}", Quote.single).with_quotes()
+def _composed(
+    loader: ConfigLoaderImpl, name: str, picks: list[str]
+) -> tuple[DictConfig, list[str]]:
     try:
-        with warnings.catch_warnings(action="ignore"), _own_hydra():
-            composed = hydra.compose("config", [*picks, f"hydra.searchpath=[{location}]"])
+        return loader.load_configuration(name, picks, RunMode.RUN), picks
     except HydraException as error:
-        # Hydra wants a + before a group for which the recipe has no default.
-        unlisted = re.match(r"Could not override '([^']+)'", str(error))
+        # Hydra wants a + before a group that the defaults list lacks.
+        unlisted = re.match(r"Could not override '([^'.]+)'\. No match", str(error))
         fixed = [f"+{p}" if unlisted and p.startswith(f"{unlisted[1]}=") else p for p in picks]
         if fixed == picks:
             raise
-        return _composed(fixed, folder)
-    return cast(dict[str, Any], OmegaConf.to_container(composed))
+        return _composed(loader, name, fixed)

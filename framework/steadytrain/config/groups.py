@@ -3,8 +3,12 @@
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[1]
-# A wheel holds conf/ inside the package. A checkout's own is read in place, so edits apply at once.
-SHIPPED_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+# A wheel holds conf/ inside the package. A checkout has a symlink there, which Windows may not
+# make. Its conf/ is read in place, so edits apply at once.
+_INSIDE = _PACKAGE / "conf"
+SHIPPED_CONF = _INSIDE.resolve() if _INSIDE.is_dir() else _PACKAGE.parents[1] / "conf"
+WHOLE_RUN_GROUPS = ("recipe", "experiment", "hparams_search")
+"""Their files set keys of the whole config, and name its recipe."""
 
 
 def group_options(*folders: Path) -> dict[str, list[str]]:

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -25,6 +24,7 @@ _DISPLACES = {
 # Every recipe has these. Its other path keys are found by their types.
 _SHARED_PATH_KEYS = {"run.dir", "data.train", "data.valid", "data.test", "data.root"}
 _SHARED_PATH_KEYS |= {"data.old_prefix", "data.new_prefix", "run.init_from"}
+_SHARED_PATH_KEYS |= {"hydra.run.dir", "hydra.sweep.dir"}
 
 
 def parse(text: str) -> Override:
@@ -46,14 +46,27 @@ def parse_checked(text: str, is_path: bool = False) -> Override:
             raise InputError(f"{key} is empty. Give a path, or null.")
         if value != "null" and value[0] not in "'\"":
             text = f"{key}={_as_typed(value)}"
-    if (override := _parsed_or_explained(text)).is_sweep_override():
+    if (override := parse_as_hydra(text)).is_sweep_override():
         raise InputError(f"{text} lists several values. Add --multirun, or write a list as [a,b].")
     return override
 
 
-def expand_sweep(texts: Sequence[str]) -> list[list[str]]:
-    """The overrides of each job of a sweep."""
-    return [list(job) for job in itertools.product(*map(_choices, texts))]
+def parse_as_hydra(text: str) -> Override:
+    """No value is taken for a path, and it may be a sweep."""
+    key, _, value = text.partition("=")
+    try:
+        return copy.deepcopy(_parsed(text, key, value))
+    except Exception as error:  # the parser lets through whatever its functions raise
+        reason = str(error).splitlines()[0] if isinstance(error, HydraException) else "bad syntax"
+        raise InputError(
+            f"Cannot read the override {text} ({reason}). Quote a value that has special "
+            f"characters, as \"{key}='...'\"."
+        ) from None
+
+
+def is_for_hydra(text: str) -> bool:
+    """Whether it sets one of Hydra's own keys or groups."""
+    return bool(re.match(r"[+~]*hydra[./=]", text))
 
 
 def apply(values: Mapping[str, Any], overrides: Sequence[Override]) -> dict[str, Any]:
@@ -103,30 +116,6 @@ def unescaped(text: str) -> str:
     return re.sub(r"(\\*)\1\\\$\{", r"\1${", text)
 
 
-def _choices(text: str) -> list[str]:
-    """Plain choices stay as typed, because only each job's schema knows which are paths."""
-    key, _, value = text.partition("=")
-    if os.path.lexists(value):
-        return [text]
-    if len(items := value.split(",")) > 1 and all(map(_is_whole_value, items)):
-        return [f"{key}={item.strip()}" for item in items]
-    try:
-        override = _parsed_or_explained(text)
-    except InputError:  # it is a path, or composing the job will report it
-        return [text]
-    if not override.is_sweep_override():
-        return [text]
-    if not (override.is_choice_sweep() or override.is_range_sweep()):
-        raise InputError(f"Cannot sweep over {text}. List the values, or use range().")
-    return [f"{override.get_key_element()}={item}" for item in override.sweep_string_iterator()]
-
-
-def _is_whole_value(item: str) -> bool:
-    """False if the comma beside it is escaped, quoted or inside brackets."""
-    is_balanced = all(item.count(left) == item.count(right) for left, right in ("()", "[]", "{}"))
-    return is_balanced and not item.lstrip().startswith(("'", '"')) and not item.endswith("\\")
-
-
 def _as_typed(path: str) -> str:
     """A path is text, even if it holds brackets or commas or looks like a number."""
     if os.path.lexists(path) or not (path.startswith("[") and path.endswith("]")):
@@ -134,18 +123,6 @@ def _as_typed(path: str) -> str:
     if "'" in path or '"' in path or "],[" in path or path == "[]":
         return path
     return f"[{','.join(_quoted_path(item.strip()) for item in path[1:-1].split(','))}]"
-
-
-def _parsed_or_explained(text: str) -> Override:
-    key, _, value = text.partition("=")
-    try:
-        return copy.deepcopy(_parsed(text, key, value))
-    except Exception as error:  # the parser lets through whatever its functions raise
-        reason = str(error).splitlines()[0] if isinstance(error, HydraException) else "bad syntax"
-        raise InputError(
-            f"Cannot read the override {text} ({reason}). Quote a value that has special "
-            f"characters, as \"{key}='...'\"."
-        ) from None
 
 
 @functools.lru_cache(1000)  # each is parsed several times, and the grammar is slow

@@ -20,7 +20,7 @@ def pick_device(config: ParallelConfig) -> torch.device:
         if device.index is not None or processes > gpus:
             raise InputError(
                 f"Each of this node's {processes} processes needs its own GPU, and torch finds "
-                f"{gpus}. Lower --nproc-per-node, and set trainer.device to auto or cpu."
+                f"{gpus}. Start fewer on each node, and set trainer.device to auto or cpu."
             )
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     if device.type == "cuda":

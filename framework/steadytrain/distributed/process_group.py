@@ -1,4 +1,4 @@
-"""Join the processes that torchrun started."""
+"""Join the processes that torchrun or Slurm started."""
 
 import os
 import time
@@ -16,7 +16,7 @@ from steadytrain.distributed.ranks import ALONE, Ranks, in_contact
 
 @contextmanager
 def joined(config: ParallelConfig) -> Iterator[Ranks]:
-    """Join the other processes that torchrun started, if it did."""
+    """Join the other processes that torchrun's variables describe, if there are any."""
     if distributed.is_available() and distributed.is_initialized():
         yield Ranks.of(None, pick_device(config))
         return
@@ -40,6 +40,16 @@ def joined(config: ParallelConfig) -> Iterator[Ranks]:
     # FSDP keeps gloo's threads alive. One that frees the last message while Python exits aborts
     # the process (pytorch issue 190489), and torch offers no way to wait for it.
     time.sleep(0.2)
+
+
+@contextmanager
+def all_have(text: str, config: ParallelConfig) -> Iterator[bool]:
+    """Whether each process gives the same text. This needs no device, and makes no group."""
+    with in_contact():
+        store, rank, size = _fresh_store(timedelta(minutes=config.timeout_minutes))
+        store.set(f"text{rank}", text)
+        texts = set(store.multi_get([f"text{other}" for other in range(size)]))
+    yield len(texts) == 1  # the store lives in rank 0, which must keep it for the others
 
 
 def _fresh_store(timeout: timedelta) -> "tuple[distributed.Store, int, int]":

@@ -1,8 +1,8 @@
-"""Line charts as SVG. Titles and legends are in the page, so no user text gets into the SVG."""
+"""Charts as SVG. Titles and legends are in the page, so no user text gets into the SVG."""
 
 import io
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -40,34 +40,70 @@ class Chart:
     """By colour, the steps at which to draw a rule."""
     may_be_log: bool = True
 
-    @_quiet_matplotlib()
     def svg(self, last_step: int) -> str:
-        from matplotlib import rc_context, ticker
-        from matplotlib.figure import Figure
+        return _drawn(self.title, lambda axes: self._draw(axes, max(last_step, 1)))
 
-        style: Any = {"svg.fonttype": "none", "svg.hashsalt": self.title, "font.size": 9}
-        with rc_context(style | {"text.usetex": False}):
-            axes = Figure((4.4, 2.5)).add_axes((0.16, 0.11, 0.8, 0.85))
-            for line in self.lines:
-                marker = "." if len(line.points) <= _FEW_POINTS else ""
-                axes.plot(*_thinned(line.points).T, color=line.colour, marker=marker, lw=1.3)
-            for colour, steps in self.marks.items():
-                slots = {step * _MOST_MARKS // max(last_step, 1): step for step in steps}
-                across = axes.get_xaxis_transform()
-                axes.vlines(list(slots.values()), 0, 1, colour, transform=across, lw=1, alpha=0.6)
-            values = [value for line in self.lines for _, value in line.points]
-            if self.may_be_log and max(values) > 100 * min(values) > 0:
-                axes.set_yscale("log")
-            axes.minorticks_off()
-            axes.yaxis.set_major_formatter("{x:.5g}")
-            axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-            axes.set_xlim(0, max(last_step, 1) * 1.02)
-            axes.grid(color="#e8e8e8")
-            axes.set_axisbelow(True)
-            axes.spines[["top", "right"]].set_visible(False)
-            text, no_metadata = io.StringIO(), dict.fromkeys(["Creator", "Date", "Format", "Type"])
-            axes.figure.savefig(text, format="svg", metadata=no_metadata)  # type: ignore[union-attr]
-        return text.getvalue()[text.getvalue().index("<svg") :]
+    def _draw(self, axes: Any, last_step: int) -> None:
+        from matplotlib import ticker
+
+        for line in self.lines:
+            marker = "." if len(line.points) <= _FEW_POINTS else ""
+            axes.plot(*_thinned(line.points).T, color=line.colour, marker=marker, lw=1.3)
+        for colour, steps in self.marks.items():
+            slots = {step * _MOST_MARKS // last_step: step for step in steps}
+            across = axes.get_xaxis_transform()
+            axes.vlines(list(slots.values()), 0, 1, colour, transform=across, lw=1, alpha=0.6)
+        if self.may_be_log and _spans(100, [v for line in self.lines for _, v in line.points]):
+            axes.set_yscale("log")
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+        axes.set_xlim(0, last_step * 1.02)
+
+
+@dataclass
+class Scatter:
+    """Scores by the value of a config key."""
+
+    title: str
+    points: Sequence[tuple[float, float | None]]
+    """One without a score is a cross on the top edge."""
+
+    def svg(self) -> str:
+        return _drawn(self.title, self._draw)
+
+    def _draw(self, axes: Any) -> None:
+        scored = [(value, score) for value, score in self.points if score is not None]
+        failed = [value for value, score in self.points if score is None]
+        axes.plot(*zip(*scored, strict=True), "o", color=_COLOURS[0], markersize=4)
+        across = axes.get_xaxis_transform()
+        axes.plot(failed, [0.97] * len(failed), "x", color=_COLOURS[3], transform=across)
+        if _spans(20, [value for value, _ in self.points]):
+            axes.set_xscale("log")
+        if _spans(100, [score for _, score in scored]):
+            axes.set_yscale("log")
+
+
+@_quiet_matplotlib()
+def _drawn(title: str, draw: Callable[[Any], None]) -> str:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    style: Any = {"svg.fonttype": "none", "svg.hashsalt": title, "font.size": 9}
+    with rc_context(style | {"text.usetex": False}):
+        figure = Figure((4.4, 2.5))
+        draw(axes := figure.add_axes((0.16, 0.11, 0.8, 0.85)))
+        axes.minorticks_off()
+        axes.xaxis.set_major_formatter("{x:.7g}")
+        axes.yaxis.set_major_formatter("{x:.5g}")
+        axes.grid(color="#e8e8e8")
+        axes.set_axisbelow(True)
+        axes.spines[["top", "right"]].set_visible(False)
+        text, no_metadata = io.StringIO(), dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        figure.savefig(text, format="svg", metadata=no_metadata)
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def _spans(factor: float, values: Sequence[float]) -> bool:
+    return max(values) > factor * min(values) > 0
 
 
 def colour(number: int) -> str:

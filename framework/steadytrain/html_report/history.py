@@ -1,6 +1,7 @@
 """Read what a run folder holds. The run may be going on, or have been killed."""
 
 import json
+import logging
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,9 +12,12 @@ from typing import Any
 from steadytrain.errors import InputError
 from steadytrain.guard.incident_folder import REPORT_FILE, IncidentFolder
 from steadytrain.storage import read_json
-from steadytrain.store.run_folder import RunFolder
+from steadytrain.store.run_folder import RunFolder, badness
+
+log = logging.getLogger(__name__)
 
 MAX_RUNS = 100
+_HYDRAS_FILES = ("multirun.yaml", "optimization_results.yaml")
 
 
 @dataclass
@@ -60,9 +64,7 @@ def run_folders(paths: Sequence[Path]) -> list[Path]:
     """A folder that is no run stands for the runs in it, as a sweep's does."""
     found: list[Path] = []
     for path in paths:
-        inside = sorted(path.glob("*/config.yaml"), key=lambda file: (len(str(file)), file))
-        candidates = [path] if _is_run(path) else [file.parent for file in inside]
-        if not (runs := list(filter(_is_run, candidates))):
+        if not (runs := [path] if _is_run(path) else _runs_in(path)):
             raise InputError(f"{path} holds no run. Give a run's folder, or a sweep's.")
         found += (run.resolve() for run in runs)
     if len(found := list(dict.fromkeys(found))) > MAX_RUNS:
@@ -81,6 +83,16 @@ def read_records(path: Path) -> list[dict[str, Any]]:
         with suppress(ValueError):  # a line that a crash has spoiled
             records.append(json.loads(line))
     return records
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    is_sweep = any((folder / name).is_file() for name in _HYDRAS_FILES)
+    files = folder.glob("**/config.yaml" if is_sweep else "*/config.yaml")  # subdir may be nested
+    runs = list(filter(_is_run, (file.parent for file in files)))
+    if is_sweep and len(runs) > MAX_RUNS:
+        log.warning("%s has %d runs. The report shows the best %d.", folder, len(runs), MAX_RUNS)
+        runs = sorted(runs, key=lambda run: badness(RunFolder(run).stored_summary()))[:MAX_RUNS]
+    return sorted(runs, key=lambda run: (len(str(run)), run))
 
 
 def _is_run(path: Path) -> bool:

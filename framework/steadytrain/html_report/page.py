@@ -15,6 +15,7 @@ from steadytrain.errors import printable
 from steadytrain.html_report import samples
 from steadytrain.html_report.charts import Chart, Line, colour
 from steadytrain.html_report.history import History, read_histories
+from steadytrain.html_report.ranking import ranking
 from steadytrain.html_report.recipe_charts import recipe_charts
 from steadytrain.storage import write_text
 
@@ -51,7 +52,8 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
         charts=[chart for chart in _charts(runs) if chart.lines],
         last_step=max(steps, default=0),
         marks={kind: c for kind, c in _MARKS.items() if any(_steps(run, kind) for run in runs)},
-        differences=_differences(runs),
+        differences=(differences := _differences(runs)),
+        ranking=ranking(runs, differences),
         metric_names=list(dict.fromkeys(key for run in runs for key in run.summary["metrics"])),
     )
     out.parent.mkdir(parents=True, exist_ok=True)

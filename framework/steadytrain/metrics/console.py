@@ -1,6 +1,7 @@
 """A live bar on a terminal, and plain lines everywhere else."""
 
 import logging
+import multiprocessing
 import sys
 from collections.abc import Mapping
 
@@ -22,7 +23,8 @@ _ON_EACH_LINE = ("train/loss", "train/grad_norm", "train/lr", "train/loss_scale"
 class ProgressDisplay:
     def __init__(self, max_steps: int | None, share_done: float) -> None:
         self._max_steps = max_steps
-        self._is_live = sys.stderr.isatty()
+        # Parallel jobs, such as joblib's, would draw over each other's bars.
+        self._is_live = sys.stderr.isatty() and multiprocessing.parent_process() is None
         self._bar = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(),

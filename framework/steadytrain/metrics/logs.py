@@ -19,12 +19,14 @@ def _line(record: logging.LogRecord) -> str:
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if not getattr(record, "file_only", False):
+        # Asked each time, because a task of Slurm becomes a rank only later.
+        level = logging.INFO if is_main_process() else logging.ERROR
+        if record.levelno >= level and not getattr(record, "file_only", False):
             print(_line(record), file=sys.stderr, flush=True)  # a live bar redirects sys.stderr
 
 
 def is_main_process() -> bool:
-    """Of those that torchrun started, the one that speaks and writes."""
+    """Of the ranks, the one that speaks and writes."""
     return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
 
 
@@ -33,7 +35,6 @@ def console_log(prints: bool = True) -> Iterator[None]:
     """Without `prints`, lines reach only the program's own handlers, and the run's log."""
     root, handler = logging.getLogger(), _ConsoleHandler()
     level = root.level
-    handler.setLevel(logging.INFO if is_main_process() else logging.ERROR)
     root.setLevel(min(level, logging.INFO))
     if prints:
         root.addHandler(handler)
@@ -61,6 +62,11 @@ class RunLog(logging.Handler):
 
     def write_to(self, path: Path) -> None:
         self._path = path
+        handlers = logging.getLogger().handlers
+        # Hydra logs a script named train.py to this very file.
+        if str(path) in (getattr(handler, "baseFilename", None) for handler in handlers):
+            logging.getLogger().removeHandler(self)
+            self._waiting.clear()
 
     def record(self, error: Exception) -> None:
         """For an error that the command line will show. One that we did not expect is in full."""

@@ -18,15 +18,25 @@ LOCK_FILE = ".lock"
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Creates and locks the folder, and removes it again if nothing else was written to it."""
+def made_folder(folder: Path) -> Iterator[None]:
+    """Creates the folder, and removes it again if nothing was written to it."""
     made = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
-    with ExitStack() as stack:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
+    with _writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            for path in made:
+                path.rmdir()
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """As `made_folder`, and no other process can lock it meanwhile."""
+    with made_folder(folder), ExitStack() as stack:
+        with _writing_to(folder):
             file = stack.enter_context((folder / LOCK_FILE).open("a+", encoding="utf-8"))
-        except OSError as error:
-            raise InputError(f"Cannot write to {folder}: {error.strerror}. Fix run.dir.") from None
         _acquire(file, folder)
         try:
             yield
@@ -34,8 +44,14 @@ def locked(folder: Path) -> Iterator[None]:
             if [path.name for path in folder.glob("*")] == [LOCK_FILE]:
                 with suppress(OSError):
                     (folder / LOCK_FILE).unlink()
-                    for path in made:
-                        path.rmdir()
+
+
+@contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Fix run.dir.") from None
 
 
 def is_lock_file(file: Path) -> bool:

@@ -1,10 +1,10 @@
 """The folder that a run owns."""
 
 import logging
+import math
 import os
 import re
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +36,9 @@ _PART_OF_A_RUN = re.compile(r"/(checkpoints|incidents)/((damaged-)?step-[\d-]+|b
 _OF_A_STEP = "step-" + "[0-9]" * 8 + "*"
 
 
-def new_run_dir(name: str) -> Path:
+def unused_folder(stem: Path) -> Path:
     if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
         raise InputError("Set run.dir, or a restart by torchrun would begin a new run.")
-    stem = Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}").absolute()
     path, number = stem, 1
     while path.exists():
         number += 1
@@ -160,6 +159,20 @@ class RunFolder:
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_json(summary, self.summary)
+
+
+def monitored(summary: Mapping[str, Any]) -> float | None:
+    """A finished run's monitored metric. Release 0.1.0 did not store which that is."""
+    return (
+        summary["metrics"].get(summary.get("monitor")) if summary["status"] == "finished" else None
+    )
+
+
+def badness(summary: Mapping[str, Any] | None) -> float:
+    """Sorts runs from the best to those that have no score."""
+    if not summary or (score := monitored(summary)) is None:
+        return math.inf
+    return -score if summary["higher_is_better"] else score
 
 
 def is_report(file: Path) -> bool:

@@ -1,22 +1,32 @@
 """Start, resume or recognise as finished the run that a config describes."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hydra.types import RunMode
+
 from steadytrain.config.changes import changes
 from steadytrain.distributed.device import using_device
 from steadytrain.distributed.process_group import joined
 from steadytrain.distributed.ranks import ALONE, Ranks
+from steadytrain.distributed.requeueing import HydraJob, hydra_job
 from steadytrain.environment import environment_kept
 from steadytrain.errors import InputError
 from steadytrain.failures import explained
 from steadytrain.html_report.history import read_records
 from steadytrain.html_report.page import write_report
-from steadytrain.jobs import RecipeGiven, assign_folders, load_job
+from steadytrain.jobs import (
+    JobLoader,
+    RecipeGiven,
+    current_overrides,
+    default_folder,
+    load_composed,
+    python_job,
+)
 from steadytrain.metrics.logs import RunLog, console_log
 from steadytrain.metrics.streams import outliving_the_console
 from steadytrain.metrics.wandb import WandbMirror
@@ -25,9 +35,9 @@ from steadytrain.schema import Config
 from steadytrain.signals import StopSignals
 from steadytrain.stability.backends import without_cudnn_attention
 from steadytrain.store.lock import locked
-from steadytrain.store.run_folder import RunFolder, is_report
+from steadytrain.store.run_folder import RunFolder, is_report, monitored, unused_folder
 from steadytrain.training.progress import Progress
-from steadytrain.training.trainer import TrainingLoop
+from steadytrain.training.trainer import TrainingLoop, monitor_of
 
 log = logging.getLogger(__name__)
 
@@ -42,26 +52,72 @@ class RunResult:
     history: list[dict[str, Any]] = field(repr=False)
     """The rows of metrics.jsonl."""
 
+    @property
+    def score(self) -> float | None:
+        """The recipe's monitored validation metric, for a sweeper. None without validation."""
+        return monitored(self.summary)
+
 
 def train(
-    *overrides: str, recipe: RecipeGiven = None, config_dir: Path | str | None = None
+    *overrides: str | Mapping[Any, Any],
+    recipe: RecipeGiven = None,
+    config_dir: Path | str | None = None,
 ) -> RunResult:
     """Train or resume as `steadytrain train` does. Its errors are raised.
 
-    `recipe` is a name, or a class that then needs no YAML file. Beside "recipe=NAME", a class takes
-    that recipe's settings. A signal saves the run, and raises KeyboardInterrupt.
+    The first argument may be a config that your own Hydra application has composed. `recipe` is a
+    name, or a class that then needs no YAML file. Beside "recipe=NAME", a class takes that recipe's
+    settings. A signal saves the run, and raises KeyboardInterrupt.
     """
     prints = not logging.getLogger().handlers
     with outliving_the_console(), console_log(prints), environment_kept():
-        job = load_job(overrides, config_dir, recipe)
-        recorded = [f"recipe={recipe}", *overrides] if isinstance(recipe, str) else overrides
-        with joined(job.config.trainer) as ranks:
-            assign_folders([job], [overrides], False, ranks)
-            folder = RunFolder(job.config.run.dir)
-            summary = launch(job, folder, ranks, recorded)
+        if overrides and isinstance(config := overrides[0], Mapping):
+            if config_dir is not None:
+                raise InputError("A config is composed already, so leave out config_dir.")
+            folder, summary = _train_composed(config, overrides[1:], recipe)
+        else:
+            folder, summary = _train_overrides(*python_job(overrides, config_dir, recipe))
     if summary["status"] == "interrupted":  # so that a loop over runs stops too
         raise KeyboardInterrupt(f"The run is saved. To go on, give run.dir={folder.path}")
     return RunResult(folder.path, summary, read_records(folder.metrics))
+
+
+def _train_overrides(jobs: JobLoader, overrides: list[str]) -> tuple[RunFolder, dict[str, Any]]:
+    first = jobs.load(overrides)
+    if first.config.hydra.mode == RunMode.MULTIRUN:
+        raise InputError("train() runs one job. Add hydra.mode=RUN, or use the command line.")
+    with joined(first.recipe.config.trainer) as ranks:
+        jobs.agree_on_folders(first, ranks)
+        recipe = jobs.load(overrides).placed()
+        folder = RunFolder(recipe.config.run.dir)
+        folder.check_fits(recipe.config)
+        return folder, launch(recipe, folder, ranks, overrides)
+
+
+def _train_composed(
+    config: Mapping[Any, Any], overrides: Sequence[Any], recipe_class: RecipeGiven
+) -> tuple[RunFolder, dict[str, Any]]:
+    recipe = load_composed(config, overrides, recipe_class)
+    run, default = recipe.config.run, default_folder(recipe.config.recipe.name)
+    with hydra_job(recipe.config.trainer) as job:
+        run.dir = Path(job.ranks.share(str(run.dir or unused_folder(default))))
+        folder = RunFolder(run.dir)
+        folder.check_fits(recipe.config)
+        return folder, launch_job(recipe, folder, job, [*current_overrides(), *overrides])
+
+
+def launch_job(
+    recipe: Recipe[Any],
+    folder: RunFolder,
+    job: HydraJob,
+    overrides: Sequence[str],
+    owns_process: bool = False,
+) -> dict[str, Any]:
+    """As `launch`, and a job that its scheduler stops is requeued."""
+    summary = launch(recipe, folder, job.ranks, overrides, owns_process, job.signals())
+    if summary["status"] == "interrupted":
+        job.requeue_after(summary["stopped_on"])
+    return summary
 
 
 def launch(
@@ -70,11 +126,12 @@ def launch(
     ranks: Ranks = ALONE,
     overrides: Sequence[str] = (),
     owns_process: bool = False,
+    signals: StopSignals | None = None,
 ) -> dict[str, Any]:
     """Returns what summary.json holds. `overrides` are only recorded."""
     config = recipe.config
     if finished := ranks.share(_finished(config, folder) if ranks.is_main else None):
-        return finished
+        return monitor_of(recipe) | finished
     with RunLog() as run_log, using_device(config.trainer), ExitStack() as held:
         try:
             if ranks.is_main:
@@ -83,7 +140,7 @@ def launch(
             loop = TrainingLoop(recipe, folder, ranks, owns_process)
             if loop.has_varying_shapes:
                 held.enter_context(without_cudnn_attention())
-            with StopSignals() as signals:
+            with signals or StopSignals() as stop_signals:
                 if ranks.is_main:
                     if config.wandb.project:
                         mirror = WandbMirror(config.wandb, config.to_values(), folder.summary)
@@ -91,7 +148,7 @@ def launch(
                     folder.open(config, overrides, loop.warm_starts)
                     run_log.write_to(folder.log)
                     held.callback(_report_if_ended, folder)
-                return loop.run(signals)
+                return loop.run(stop_signals)
         except Exception as error:
             explanation = explained(error, config)
             run_log.record(explanation or error)

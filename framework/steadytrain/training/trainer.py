@@ -120,7 +120,7 @@ class TrainingLoop:
                 self._save(prune=True)
             opening = "Saved" if self.step else "At"
             log.info("%s step %d, and stopped on %s.", opening, self.step, signal)
-            return self._write_summary("interrupted")
+            return self._write_summary("interrupted", stopped_on=str(signal))
         except (Exception, SystemExit) as error:
             self._fail(error)
             raise
@@ -241,7 +241,7 @@ class TrainingLoop:
         except Exception as failure:
             log.warning("Step %d could not be saved: %s", self.step, describe(failure))
         try:
-            self._write_summary("failed", describe(explained(error, self.config) or error))
+            self._write_summary("failed", error=describe(explained(error, self.config) or error))
         except OSError as failure:
             log.warning("%s could not be written: %s", self._folder.summary, failure.strerror)
 
@@ -249,7 +249,7 @@ class TrainingLoop:
         self.recorder.sync()
         self._checkpointer.save(prune)
 
-    def _write_summary(self, status: str, error: str | None = None) -> dict[str, Any]:
+    def _write_summary(self, status: str, **cause: str) -> dict[str, Any]:
         self._counters.log_totals(self.step)
         progress, preview = self._progress, self._evaluator.preview
         scores = list(self._evaluator.scores.values()) if status == "finished" else []
@@ -259,13 +259,14 @@ class TrainingLoop:
             "minutes": progress.minutes,
             "epochs": progress.epochs,
             "metrics": finite({key: value for s in scores for key, value in s.metrics.items()}),
+            **monitor_of(self.recipe),
             **self.counts,
             "healed": self._stepper.guard.cures,
             "best_step": progress.best_step,
             "averaged_steps": self._checkpointer.averaged_steps,
             "examples": scores[-1].examples if scores else [],
             "preview": preview and preview.relative_to(self.run_dir).as_posix(),
-        } | ({"error": error} if error else {})
+        } | cause
         if self._ranks.is_main:
             self._folder.write_summary(summary)
         return summary
@@ -298,6 +299,11 @@ class TrainingLoop:
         parallel.flags.log_reach()
         opening = f"Resuming after step {self.step} in" if self.step else "Run:"
         log.info("%s %s", opening, self.run_dir)
+
+
+def monitor_of(recipe: Recipe[Any]) -> dict[str, Any]:
+    """For summary.json, so that runs can be ranked without their recipe's code."""
+    return {"monitor": f"valid/{recipe.monitor}", "higher_is_better": recipe.higher_is_better}
 
 
 def _no_model(reason: str) -> TrainingError:

@@ -1,0 +1,1 @@
+"""The config groups. A Hydra application adds them as pkg://steadytrain.conf."""

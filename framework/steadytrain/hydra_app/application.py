@@ -1,0 +1,119 @@
+"""One `steadytrain train` command: a run or a sweep, on this process's ranks."""
+
+import hashlib
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from hydra._internal.hydra import Hydra
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from steadytrain.config.compose import Composer, naming_the_key
+from steadytrain.config.files import ConfigOptions
+from steadytrain.config.hydra_state import hydra_1_3
+from steadytrain.config.overrides import is_for_hydra
+from steadytrain.config.projects import make_importable
+from steadytrain.config.sweeps import is_sweep
+from steadytrain.distributed.config import ParallelConfig
+from steadytrain.distributed.process_group import all_have, joined
+from steadytrain.distributed.ranks import Ranks
+from steadytrain.distributed.slurm import as_rank, task_variables
+from steadytrain.errors import InputError
+from steadytrain.hydra_app.sweep import Sweep
+from steadytrain.hydra_app.task import Abort, Task
+from steadytrain.jobs import JobLoader
+from steadytrain.store.lock import made_folder
+from steadytrain.store.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+_NEEDS_MULTIRUN = re.compile(r"\+*hydra/(launcher|sweeper)=(?!basic$)")
+
+
+class Application:
+    def __init__(
+        self, overrides: Sequence[str], options: ConfigOptions, multirun: bool, force: bool
+    ) -> None:
+        self.overrides = list(overrides)
+        self.jobs = JobLoader(overrides, options, in_sweep=multirun, force=force)
+        self.sweep: Sweep | None = None
+        if multirun or _mode(self.jobs.composer, overrides) == RunMode.MULTIRUN:
+            self.jobs.composer.stored = None
+            self.sweep = Sweep(self.jobs, overrides)
+
+    def run(self) -> int:
+        """Returns the exit status."""
+        first = self.sweep.check_jobs() if self.sweep else self.jobs.load(self.overrides)
+        with self._ranks(first.recipe.config.trainer) as ranks, self.hydra() as hydra:
+            self.jobs.agree_on_folders(first, ranks)
+            _find_callbacks(first.config)
+            try:
+                return self.sweep.run(ranks) if self.sweep else self._run_one(hydra, ranks)
+            except Abort as abort:
+                if abort.error:
+                    raise abort.error from abort.error.__cause__
+                raise
+
+    @contextmanager
+    def hydra(self) -> Iterator[Hydra]:
+        """Hydra's logging replaces the root logger's handlers, so those are restored too."""
+        state, root = GlobalHydra.instance(), logging.getLogger()
+        callers, handlers, level = state.hydra, root.handlers[:], root.level
+        try:
+            with hydra_1_3(), naming_the_key():
+                state.hydra = Hydra("steadytrain", self.jobs.composer)
+                yield state.hydra
+        except HydraException as error:  # as from a plugin's or a callback's settings
+            raise InputError(f"Hydra cannot go on: {error}") from None
+        finally:
+            state.hydra, root.handlers = callers, handlers
+            root.setLevel(level)
+
+    def _run_one(self, hydra: Hydra, ranks: Ranks) -> int:
+        for text in filter(_NEEDS_MULTIRUN.match, self.overrides):
+            log.warning("%s has no effect without --multirun. This run starts here.", text)
+        recipe = self.jobs.load(self.overrides).placed()
+        folder = RunFolder(recipe.config.run.dir)
+        folder.check_fits(recipe.config)
+        task = Task(self.jobs, self.overrides, recipe.higher_is_better, has_ranks=ranks.size > 1)
+        with made_folder(folder.path):
+            name = self.jobs.composer.options.config_name
+            return int(hydra.run(name, task, self.overrides).return_value.status)
+
+    @contextmanager
+    def _ranks(self, config: ParallelConfig) -> Iterator[Ranks]:
+        """Tasks of srun with one command train together. With different ones, each is alone."""
+        with ExitStack() as stack:
+            if variables := task_variables():
+                with as_rank(variables):
+                    size = variables["WORLD_SIZE"]
+                    log.info("Waiting for srun's %s tasks. To train alone, set WORLD_SIZE=1.", size)
+                    agree = stack.enter_context(all_have(self._fingerprint(), config))
+                if agree:
+                    stack.enter_context(as_rank(variables))
+                else:
+                    log.info("The tasks have different overrides, so each trains alone.")
+            yield stack.enter_context(joined(config))
+
+    def _fingerprint(self) -> str:
+        text = repr((self.overrides, self.jobs.composer.options))
+        text += repr([os.environ.get(name) for name in re.findall(r"oc\.env:(\w+)", text)])
+        return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _mode(composer: Composer, overrides: Sequence[str]) -> RunMode | None:
+    """A config file may ask for a sweep. The job's own keys cannot, and may not parse yet."""
+    fixed = [t for t in overrides if is_for_hydra(t) or not is_sweep(t)]
+    return composer.files_only(fixed).hydra.mode
+
+
+def _find_callbacks(config: DictConfig) -> None:
+    """A console script does not import from the working folder by itself."""
+    for callback in config.hydra.callbacks.values():
+        if isinstance(callback, DictConfig) and (target := callback.get("_target_")):
+            make_importable(str(target))

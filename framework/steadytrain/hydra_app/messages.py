@@ -1,0 +1,37 @@
+"""What `steadytrain train` prints when a job ends."""
+
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def closing_words(summary: dict[str, Any], run_dir: Path, next_command: list[str]) -> str:
+    counted = ["skipped_steps", "spikes", "rollbacks"]
+    counted += ["zeroed_samples", "unreadable_samples", "clamped_values"]
+    figures = summary["metrics"] | {name: summary[name] for name in counted if summary[name]}
+    width = max(map(len, figures), default=0)
+    lines = [f"Finished {summary['step']} steps in {summary['minutes']:.1f} minutes: {run_dir}"]
+    lines += [f"  {name:<{width}}  {round(value, 4)}" for name, value in figures.items()]
+    lines += [f"  healed at step {h['step']}: {shlex.join(h['cure'])}" for h in summary["healed"]]
+    if summary["examples"]:
+        lines += ["", *(f"  {line}" for line in summary["examples"])]
+    if summary["preview"]:
+        lines += ["", f"Samples: {run_dir / summary['preview']}"]
+    if (run_dir / "report.html").is_file():
+        lines += ["", f"Report: {run_dir / 'report.html'}"]
+    return "\n".join([*lines, "", f"Next: {command_line(*next_command)}"])
+
+
+def command_line(*arguments: str) -> str:
+    """Ready to paste, also where the virtual environment is not active."""
+    program = Path(sys.argv[0])
+    is_off_path = program.name == "steadytrain" and not shutil.which("steadytrain")
+    return shlex.join(
+        [str(short_path(program.absolute())) if is_off_path else "steadytrain", *arguments]
+    )
+
+
+def short_path(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

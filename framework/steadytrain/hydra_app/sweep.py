@@ -1,0 +1,230 @@
+"""A sweep: Hydra's sweeper proposes jobs, its launcher runs them, and this checks and reports."""
+
+import logging
+import math
+import shlex
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.callbacks import Callbacks
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, JobStatus, configure_log
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig
+
+from steadytrain.config.compose import naming_the_key
+from steadytrain.config.overrides import escaped, is_for_hydra, parse_as_hydra
+from steadytrain.config.sweeps import for_sweeper, sample_jobs
+from steadytrain.distributed.ranks import ALONE, Ranks
+from steadytrain.errors import InputError, MachineError, TrainingError
+from steadytrain.hydra_app.messages import command_line, short_path
+from steadytrain.hydra_app.task import Abort, JobResult, Task
+from steadytrain.jobs import Job, JobLoader
+from steadytrain.store.lock import made_folder
+from steadytrain.store.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+Batch = Sequence[Sequence[str]]
+
+
+class Sweep:
+    def __init__(self, jobs: JobLoader, overrides: Sequence[str]) -> None:
+        self._jobs, composer = jobs, jobs.composer
+        self._overrides = for_sweeper(overrides, composer)
+        self.for_hydra = [*filter(is_for_hydra, self._overrides), "hydra.mode=MULTIRUN"]
+        own = [text for text in self._overrides if not is_for_hydra(text)]
+        config = self.whole_config()
+        sweeper = config.hydra.sweeper
+        with naming_the_key():
+            in_files = [f"{key}={value}" for key, value in (sweeper.get("params") or {}).items()]
+        self._params = for_sweeper([*in_files, *self._overrides], composer)[: len(in_files)]
+        self._space = list({t.partition("=")[0]: t for t in [*self._params, *own]}.values())
+        self._swept = {
+            o.key_or_group for o in map(parse_as_hydra, self._space) if o.is_sweep_override()
+        }
+        self.is_grid = sweeper._target_.endswith(".BasicSweeper")
+        self._is_in_process = config.hydra.launcher._target_.endswith(".BasicLauncher")
+        self._folders: dict[Path, tuple[int, list[str]]] = {}
+        self._results: dict[int, tuple[JobResult, Sequence[str]]] = {}
+        self._ranks = ALONE
+
+    def whole_config(self) -> DictConfig:
+        """As the sweeper gets it: no swept key is set."""
+        overrides = [*self._overrides, "hydra.mode=MULTIRUN"]
+        return self._jobs.composer.load_configuration(None, overrides, RunMode.MULTIRUN)
+
+    def known_jobs(self) -> list[list[str]]:
+        """All those of a grid. For a search, trials that cover each choice."""
+        if not self.is_grid:
+            return list(sample_jobs(self._space))
+        overrides = list(map(parse_as_hydra, self._space))
+        for override in overrides:
+            if override.is_interval_sweep():
+                raise InputError(
+                    f"{override.input_line} needs a search. Add hydra/sweeper=optuna, or list the "
+                    "values."
+                )
+        return BasicSweeper.split_arguments(overrides, None)[0]
+
+    def load(self, overrides: Sequence[str], number: int) -> Job:
+        return self._jobs.load([*self.for_hydra, *overrides], number)
+
+    def check_jobs(self) -> Job:
+        """Finds a mistake before any job starts. Returns the first."""
+        first, *others = self.known_jobs()
+        job = self.load(first, 0)
+        for number, overrides in enumerate(others, 1):
+            self.load(overrides, number)
+        return job
+
+    def run(self, ranks: Ranks) -> int:
+        """Returns the exit status."""
+        self._ranks, known = ranks, self.known_jobs()
+        first = self.load(known[0], 0)
+        config = self._config_for(first)
+        if self.is_grid:
+            self._check_folders(known, 0)
+        maximizes = _set_direction(config.hydra.sweeper, first.recipe.higher_is_better)
+        task = Task(self._jobs, None, maximizes, self._is_in_process, ranks.size > 1)
+        configure_log(config.hydra.hydra_logging, config.hydra.verbose)
+        context = HydraContext(self._jobs.composer, Callbacks(config))
+        try:
+            with made_folder(first.root):
+                (self._lead if ranks.is_main else self._follow)(config, context, task)
+        except Abort as abort:
+            if abort.error:
+                raise
+        if ranks.is_main:
+            self._log_ending(first, maximizes)
+        return self._status()
+
+    def _config_for(self, first: Job) -> DictConfig:
+        config = self.whole_config()
+        config.hydra.sweep.dir = escaped(str(first.root))
+        if self._params:
+            config.hydra.sweeper.params = dict(text.split("=", 1) for text in self._params)
+        if self._ranks.size > 1 and not self._is_in_process:
+            raise InputError(
+                "This launcher starts its own processes. Run it without torchrun or srun."
+            )
+        if config.hydra.launcher._target_.endswith(".SlurmLauncher") and not shutil.which("sbatch"):
+            raise InputError(
+                "There is no sbatch command here. Launch from the cluster, or try "
+                "hydra/launcher=submitit_local."
+            )
+        return config
+
+    def _lead(self, config: DictConfig, context: HydraContext, task: Task) -> None:
+        """As `Hydra.multirun`, except that each batch of jobs passes through `launch`."""
+        name = self._jobs.composer.options.config_name
+        context.callbacks.on_multirun_start(config=config, config_name=name)
+        sweeper = Plugins.instance().instantiate_sweeper(
+            hydra_context=context, task_function=task, config=config
+        )
+        holder: Any = getattr(sweeper, "sweeper", sweeper)  # most plugins hide their implementation
+        self._launcher, holder.launcher = holder.launcher, self
+        sweeper.sweep(arguments=[text for text in self._overrides if not is_for_hydra(text)])
+        self._ranks.share(None)
+        context.callbacks.on_multirun_end(config=config, config_name=name)
+
+    def _follow(self, config: DictConfig, context: HydraContext, task: Task) -> None:
+        """Only rank 0 has a sweeper, or each rank would draw its own trials."""
+        self._launcher = Plugins.instance().instantiate_launcher(context, task, config)
+        while shared := self._ranks.share(None):
+            self._launch(*shared)
+
+    def launch(self, job_overrides: Batch, initial_job_idx: int) -> Sequence[JobReturn]:
+        """The sweeper calls this in place of the launcher's method."""
+        return self._launch(*self._ranks.share([list(map(list, job_overrides)), initial_job_idx]))
+
+    def _launch(self, batch: Batch, first: int) -> Sequence[JobReturn]:
+        self._check_folders(batch, first)
+        with _launcher_failures():
+            returns = self._launcher.launch(batch, initial_job_idx=first)
+        for number, (overrides, job) in enumerate(zip(batch, returns, strict=True), first):
+            if job.status == JobStatus.COMPLETED:
+                self._results[number] = job.return_value, overrides
+                if not self._is_in_process:  # its own lines may have gone to a file
+                    _log_result(number, job.return_value)
+        if any(result.is_interrupted for result, _ in self._results.values()):
+            raise Abort
+        return returns
+
+    def _check_folders(self, batch: Batch, first: int) -> None:
+        """A job's folder must not hold the run of other values, as after reordering a sweep."""
+        checked = list(self._folders.values())
+        for number, overrides in enumerate(map(list, batch), first):
+            job = None
+            if (number, overrides) not in checked:
+                with suppress(InputError):  # a trial with impossible values will fail by itself
+                    job = self.load(overrides, number)
+            if job is None:
+                continue
+            other, _ = self._folders.setdefault(job.folder, (number, overrides))
+            if other != number:
+                raise InputError(
+                    f"Jobs {other} and {number} would share {job.folder}. Add "
+                    "${hydra.job.num} to hydra.sweep.subdir."
+                )
+            RunFolder(job.folder).check_fits(job.placed().config, also_fixed=self._swept)
+
+    def _log_ending(self, first: Job, maximizes: bool) -> None:
+        scored = [number for number, (score, _) in self._results.items() if math.isfinite(score)]
+        monitor = f"valid/{first.recipe.monitor}"
+        if scored and not self._swept & {"recipe", "experiment"}:
+            best = (max if maximizes else min)(scored, key=lambda n: self._results[n][0])
+            score, overrides = self._results[best]
+            values = [t for t in overrides if parse_as_hydra(t).key_or_group in self._swept]
+            log.info("Best: job %d, %s %.4g  %s", best, monitor, score, shlex.join(values))
+        elif self._results and not (scored or self.is_grid):
+            log.error("No trial finished with a %s, so the search has no result.", monitor)
+        if any(RunFolder(folder).config.is_file() for folder in self._folders):
+            log.info("To compare the jobs: %s", command_line("report", str(short_path(first.root))))
+
+    def _status(self) -> int:
+        """A search expects some trials to fail."""
+        results = [result for result, _ in self._results.values()]
+        status = max((result.status for result in results), default=0)
+        if self.is_grid or not results or any(result.is_interrupted for result in results):
+            return status
+        return 0 if any(map(math.isfinite, results)) else status or TrainingError.exit_status
+
+
+def _set_direction(sweeper: DictConfig, higher_is_better: bool) -> bool:
+    """Whether the sweeper maximizes. Optuna's follows the recipe, unless the user has set it."""
+    direction = sweeper.get("direction")
+    if direction is None:
+        return higher_is_better
+    if isinstance(direction, Enum):  # the plugin's default; a user's value is text
+        sweeper.direction = "maximize" if higher_is_better else "minimize"
+    elif direction not in ("maximize", "minimize"):
+        raise InputError(
+            "A job returns one metric. Set hydra.sweeper.direction to minimize or maximize."
+        )
+    return bool(sweeper.direction == "maximize")
+
+
+def _log_result(number: int, result: JobResult) -> None:
+    if result.error:
+        log.error("Job %d failed: %s", number, result.error)
+    elif result.is_interrupted:
+        log.info("Job %d was stopped, and is saved.", number)
+    else:
+        log.info("Job %d finished%s.", number, f" with {result:.4g}" * math.isfinite(result))
+
+
+@contextmanager
+def _launcher_failures() -> Iterator[None]:
+    """Such as a job that Slurm refuses or cancels, or a worker that is killed."""
+    try:
+        yield
+    except Exception as error:
+        if type(error).__module__.partition(".")[0] not in ("submitit", "joblib"):
+            raise
+        raise MachineError(f"The launcher reports: {error}") from None
