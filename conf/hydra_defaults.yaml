@@ -19,5 +19,8 @@ hydra/launcher/submitit_slurm:
   additional_parameters:
     requeue: true # some clusters turn this off by default
 
-hydra/launcher/submitit_local:
-  max_num_timeout: 100
+# OmegaConf crashes on an override that merges keys into null.
+hydra/sweeper/basic:
+  params: {}
+hydra/sweeper/optuna:
+  params: {}

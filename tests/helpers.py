@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,6 +45,13 @@ def tone_words(text, rate=16_000):
 def write_manifest(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def write_files(texts):
+    for name, text in texts.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(textwrap.dedent(text), encoding="utf-8")
+    importlib.invalidate_caches()
 
 
 def read_rows(path):

@@ -177,6 +177,14 @@ class Signal(Hook):
                 os.kill(process.pid, self.number)
 
 
+class SignalParent(Signal):
+    """Sends a signal to whatever started this process."""
+
+    def on_step(self, trainer, result):
+        if (trainer.step + 1, trainer.rank) == (self.step, self.rank):
+            os.kill(os.getppid(), self.number)
+
+
 class Wreck(Hook):
     """Scales all weights after a step: the first time it is reached, or every time."""
 

@@ -22,7 +22,7 @@ from steadytrain.config.compose import (
 )
 from steadytrain.config.files import ConfigOptions
 from steadytrain.config.groups import WHOLE_RUN_GROUPS
-from steadytrain.config.hydra_state import as_job, hydra_1_3, runtime_path
+from steadytrain.config.hydra_state import as_job, hydra_1_3, is_in_job, runtime_path
 from steadytrain.config.overrides import parse, unescaped
 from steadytrain.config.sources import HYDRA_DEFAULTS
 from steadytrain.config.trust import refuse_bundled_code, remember_own_code
@@ -143,14 +143,14 @@ def load_composed(
     with in_launch_folder():
         recipe = load_recipe(values := amend(values, overrides))
         remember_own_code(values)
-    if HydraConfig.initialized():
+    if is_in_job():
         recipe.config.run.dir = current_folder(recipe)
     return recipe
 
 
 def in_launch_folder() -> AbstractContextManager[None]:
     """Paths are relative to where the command was typed, even under `hydra.job.chdir`."""
-    if not HydraConfig.initialized():
+    if not is_in_job():
         return nullcontext()
     return chdir(runtime_path(HydraConfig.get(), "cwd"))
 
@@ -163,7 +163,7 @@ def current_folder(recipe: Recipe[Any]) -> Path:
 
 def current_overrides() -> list[str]:
     """Of the job that Hydra is running, if any."""
-    if not HydraConfig.initialized():
+    if not is_in_job():
         return []
     return cast(list[str], OmegaConf.to_container(HydraConfig.get().overrides.task))
 

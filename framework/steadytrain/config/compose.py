@@ -66,7 +66,11 @@ class Composer(ConfigLoaderImpl):
         vars(self).update(vars(self.files_for(texts).loader))
 
     def files_for(self, texts: Sequence[str]) -> ConfigFiles:
-        picks = (grammar.parse(t) for t in texts if _key(t).partition("@")[0] in WHOLE_RUN_GROUPS)
+        picks = (
+            grammar.parse(t)
+            for t in texts
+            if grammar.key_of(t).partition("@")[0] in WHOLE_RUN_GROUPS
+        )
         names = (f"{o.key_or_group}/{str(o.value()).removesuffix('.yaml')}.yaml" for o in picks)
         if (chosen := tuple(names)) not in self._files:
             with without_repeats(self.said):
@@ -138,7 +142,7 @@ class Composer(ConfigLoaderImpl):
             values.setdefault("recipe", {"name": self._recipe_class.rpartition(".")[2]})
             values["recipe"]["_target_"] = self._recipe_class
         is_chosen = "recipe" in values or any(
-            _key(pick) in WHOLE_RUN_GROUPS for pick in found.for_hydra
+            grammar.key_of(pick) in WHOLE_RUN_GROUPS for pick in found.for_hydra
         )
         if is_job and self.needs_recipe and not is_chosen:
             settings = [override for _, override in found.settings]
@@ -257,10 +261,6 @@ def _checked(settings: Settings, draft: Mapping[str, Any]) -> list[Override]:
 
 def _path_keys(draft: Mapping[str, Any]) -> set[str]:
     return {name for name, key in recipe_keys(draft).items() if key.is_path}
-
-
-def _key(text: str) -> str:
-    return text.partition("=")[0].lstrip("+")
 
 
 def _no_recipe(settings: Sequence[Override], groups: Mapping[str, list[str]]) -> str:

@@ -1,6 +1,7 @@
 """The YAML files that a command can pick from, and their merging by Hydra."""
 
 import copy
+import difflib
 import logging
 import os
 import re
@@ -9,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -16,9 +18,10 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from steadytrain.config.changes import flatten
 from steadytrain.config.groups import SHIPPED_CONF, group_options
 from steadytrain.config.hydra_state import hydra_1_3
 from steadytrain.config.projects import project_folders
@@ -77,17 +80,19 @@ class ConfigFiles:
         with hydra_1_3():
             self.loader = ConfigLoaderImpl(search_path := _search_path(options, projects))
             self.loader.repository = Repository(search_path, chosen)
+        self._listed: dict[tuple[str, ...], list[str]] = {}
         self._merged: dict[tuple[str, ...], tuple[DictConfig, list[str]]] = {}
 
     def options(self, group: str, searchpath: Sequence[str] = ()) -> list[str]:
         """Empty if it is no group. `searchpath` has any override of hydra.searchpath."""
         if "." in group:
             return []
-        with hydra_1_3(), _explained():
-            listed = self.loader.get_group_options(
-                group, config_name=self._options.config_name, overrides=list(searchpath)
-            )
-        return sorted({*listed, *self.groups.get(group, ())})
+        if (key := (group, *searchpath)) not in self._listed:
+            with hydra_1_3(), _explained():
+                self._listed[key] = self.loader.get_group_options(
+                    group, config_name=self._options.config_name, overrides=list(searchpath)
+                )
+        return sorted({*self._listed[key], *self.groups.get(group, ())})
 
     def unread(self, group: str, option: str) -> Path | None:
         """The file in ./conf that a user may expect this option to be, though it is not."""
@@ -160,9 +165,23 @@ def _composed(
     try:
         return loader.load_configuration(name, picks, RunMode.RUN), picks
     except HydraException as error:
+        if unknown := re.match(r"Could not override '(hydra\.[^']+)'", str(error)):
+            raise InputError(_unknown_key(loader, name, picks, unknown[1])) from None
         # Hydra wants a + before a group that the defaults list lacks.
         unlisted = re.match(r"Could not override '([^'.]+)'\. No match", str(error))
         fixed = [f"+{p}" if unlisted and p.startswith(f"{unlisted[1]}=") else p for p in picks]
         if fixed == picks:
             raise
         return _composed(loader, name, fixed)
+
+
+def _unknown_key(loader: ConfigLoaderImpl, name: str, picks: list[str], key: str) -> str:
+    others = [pick for pick in picks if not pick.startswith(f"{key}=")]
+    values: Any = OmegaConf.to_container(_composed(loader, name, others)[0])
+    known = [known for known, _ in flatten(values)]
+    if nearest := difflib.get_close_matches(key, known, n=1, cutoff=0.9):
+        return f"Unknown config key '{key}'. Did you mean '{nearest[0]}'?"
+    return (
+        f"Unknown config key '{key}'. Pick the hydra/launcher or hydra/sweeper that has it or, to "
+        f"add a key, write +{key}=..."
+    )

@@ -51,6 +51,11 @@ def as_job(config: DictConfig, number: int | None = None) -> Iterator[None]:
         current.cfg = callers
 
 
+def is_in_job() -> bool:
+    """A caller may also set `HydraConfig` by hand, with no job and so no folder."""
+    return HydraConfig.initialized() and "output_dir" in HydraConfig.get().runtime  # type: ignore[operator]
+
+
 def runtime_path(hydra: Any, key: str) -> Path:
     """`cwd` or `output_dir`. Hydra stores them unescaped, so they must not be interpolated."""
     values: Any = OmegaConf.to_container(hydra.runtime)

@@ -34,7 +34,10 @@ def parse(text: str) -> Override:
     except InputError:
         if not text.partition("=")[2]:
             raise
+    try:
         return parse_checked(text, is_path=True)
+    except InputError:  # a sweep over lists or quoted values
+        return parse_as_hydra(text)
 
 
 def parse_checked(text: str, is_path: bool = False) -> Override:
@@ -62,6 +65,10 @@ def parse_as_hydra(text: str) -> Override:
             f"Cannot read the override {text} ({reason}). Quote a value that has special "
             f"characters, as \"{key}='...'\"."
         ) from None
+
+
+def key_of(text: str) -> str:
+    return text.partition("=")[0].lstrip("+")
 
 
 def is_for_hydra(text: str) -> bool:

@@ -102,7 +102,7 @@ def _function_sweep(text: str) -> Override | None:
 
 
 def _joined(text: str, values: Sequence[str], paths: set[str]) -> str:
-    is_path = text.partition("=")[0].lstrip("+") in paths
+    is_path = grammar.key_of(text) in paths
     return _with_value(text, ",".join(_quoted(_with_value(text, v), is_path) for v in values))
 
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig
@@ -23,7 +24,7 @@ from steadytrain.distributed.config import ParallelConfig
 from steadytrain.distributed.process_group import all_have, joined
 from steadytrain.distributed.ranks import Ranks
 from steadytrain.distributed.slurm import as_rank, task_variables
-from steadytrain.errors import InputError
+from steadytrain.errors import InputError, describe
 from steadytrain.hydra_app.sweep import Sweep
 from steadytrain.hydra_app.task import Abort, Task
 from steadytrain.jobs import JobLoader
@@ -64,14 +65,20 @@ class Application:
         """Hydra's logging replaces the root logger's handlers, so those are restored too."""
         state, root = GlobalHydra.instance(), logging.getLogger()
         callers, handlers, level = state.hydra, root.handlers[:], root.level
+        job = HydraConfig.instance().cfg
         try:
             with hydra_1_3(), naming_the_key():
                 state.hydra = Hydra("steadytrain", self.jobs.composer)
                 yield state.hydra
         except HydraException as error:  # as from a plugin's or a callback's settings
-            raise InputError(f"Hydra cannot go on: {error}") from None
+            cause: BaseException = error
+            while cause.__cause__:
+                cause = cause.__cause__
+            reason = f"\nThe cause: {describe(cause)}" if cause is not error else ""
+            raise InputError(f"Hydra cannot go on: {error}{reason}") from None
         finally:
             state.hydra, root.handlers = callers, handlers
+            HydraConfig.instance().cfg = job
             root.setLevel(level)
 
     def _run_one(self, hydra: Hydra, ranks: Ranks) -> int:

@@ -15,10 +15,9 @@ from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus, configure_log
 from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
-from steadytrain.config.compose import naming_the_key
-from steadytrain.config.overrides import escaped, is_for_hydra, parse_as_hydra
+from steadytrain.config.overrides import escaped, is_for_hydra, key_of, parse_as_hydra
 from steadytrain.config.sweeps import for_sweeper, sample_jobs
 from steadytrain.distributed.ranks import ALONE, Ranks
 from steadytrain.errors import InputError, MachineError, TrainingError
@@ -36,15 +35,16 @@ Batch = Sequence[Sequence[str]]
 class Sweep:
     def __init__(self, jobs: JobLoader, overrides: Sequence[str]) -> None:
         self._jobs, composer = jobs, jobs.composer
-        self._overrides = for_sweeper(overrides, composer)
-        self.for_hydra = [*filter(is_for_hydra, self._overrides), "hydra.mode=MULTIRUN"]
-        own = [text for text in self._overrides if not is_for_hydra(text)]
+        written = for_sweeper(overrides, composer)
+        self.for_hydra = [*filter(is_for_hydra, written), "hydra.mode=MULTIRUN"]
+        # The last value of a key wins. Optuna would prefer a fixed one to a range.
+        self._typed = {key_of(text): text for text in written if not is_for_hydra(text)}
         config = self.whole_config()
         sweeper = config.hydra.sweeper
-        with naming_the_key():
-            in_files = [f"{key}={value}" for key, value in (sweeper.get("params") or {}).items()]
-        self._params = for_sweeper([*in_files, *self._overrides], composer)[: len(in_files)]
-        self._space = list({t.partition("=")[0]: t for t in [*self._params, *own]}.values())
+        params = OmegaConf.to_container(sweeper).get("params") or {}  # type: ignore[union-attr]
+        in_files = [f"{k}={value}" for k, value in params.items() if key_of(k) not in self._typed]
+        self._params = for_sweeper([*in_files, *overrides], composer)[: len(in_files)]
+        self._space = [*self._params, *self._typed.values()]
         self._swept = {
             o.key_or_group for o in map(parse_as_hydra, self._space) if o.is_sweep_override()
         }
@@ -56,7 +56,7 @@ class Sweep:
 
     def whole_config(self) -> DictConfig:
         """As the sweeper gets it: no swept key is set."""
-        overrides = [*self._overrides, "hydra.mode=MULTIRUN"]
+        overrides = [*self.for_hydra, *self._typed.values()]
         return self._jobs.composer.load_configuration(None, overrides, RunMode.MULTIRUN)
 
     def known_jobs(self) -> list[list[str]]:
@@ -107,8 +107,8 @@ class Sweep:
     def _config_for(self, first: Job) -> DictConfig:
         config = self.whole_config()
         config.hydra.sweep.dir = escaped(str(first.root))
-        if self._params:
-            config.hydra.sweeper.params = dict(text.split("=", 1) for text in self._params)
+        if "params" in config.hydra.sweeper:
+            config.hydra.sweeper.params = dict(t.split("=", 1) for t in self._params) or None
         if self._ranks.size > 1 and not self._is_in_process:
             raise InputError(
                 "This launcher starts its own processes. Run it without torchrun or srun."
@@ -124,12 +124,13 @@ class Sweep:
         """As `Hydra.multirun`, except that each batch of jobs passes through `launch`."""
         name = self._jobs.composer.options.config_name
         context.callbacks.on_multirun_start(config=config, config_name=name)
+        logging.getLogger("alembic").setLevel(logging.WARNING)  # it logs each import of Optuna's
         sweeper = Plugins.instance().instantiate_sweeper(
             hydra_context=context, task_function=task, config=config
         )
         holder: Any = getattr(sweeper, "sweeper", sweeper)  # most plugins hide their implementation
         self._launcher, holder.launcher = holder.launcher, self
-        sweeper.sweep(arguments=[text for text in self._overrides if not is_for_hydra(text)])
+        sweeper.sweep(arguments=list(self._typed.values()))
         self._ranks.share(None)
         context.callbacks.on_multirun_end(config=config, config_name=name)
 
