@@ -12,20 +12,15 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from steadytrain.config.compose import (
-    Composer,
-    StoredRun,
-    amend,
-    is_default_folder,
-    job_values,
-    naming_the_key,
-)
+from steadytrain.config.compose import Composer, is_default_folder
 from steadytrain.config.files import ConfigOptions
 from steadytrain.config.groups import WHOLE_RUN_GROUPS
 from steadytrain.config.hydra_state import as_job, hydra_1_3, is_in_job, runtime_path
 from steadytrain.config.overrides import parse, unescaped
 from steadytrain.config.sources import HYDRA_DEFAULTS
+from steadytrain.config.stored import StoredRun, amend
 from steadytrain.config.trust import refuse_bundled_code, remember_own_code
+from steadytrain.config.values import job_values, naming_the_key
 from steadytrain.config.warnings_once import without_repeats
 from steadytrain.distributed.ranks import Ranks
 from steadytrain.errors import InputError

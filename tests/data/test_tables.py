@@ -9,7 +9,7 @@ import soundfile
 from PIL import Image
 
 from steadytrain import InputError
-from steadytrain.config.compose import read_yaml
+from steadytrain.config.stored import read_yaml
 from steadytrain.data import ImageDataConfig, SpeechDataConfig, read_images, read_speech
 
 

@@ -1,43 +1,30 @@
-"""From YAML files and overrides to a config, and from that to plain values."""
+"""From YAML files and overrides to a config."""
 
-import functools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra._internal.defaults_list import DefaultsList
 from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf import DictConfig, open_dict
 
 from steadytrain.config import overrides as grammar
 from steadytrain.config.files import ConfigFiles, ConfigOptions
 from steadytrain.config.groups import WHOLE_RUN_GROUPS
 from steadytrain.config.hydra_state import as_job, stop_clock
-from steadytrain.config.keys import recipe_keys
-from steadytrain.config.picks import SortedOverrides, sort_overrides
+from steadytrain.config.picks import SortedOverrides, parsed_by_schema, path_keys, sort_overrides
 from steadytrain.config.sources import HYDRA_DEFAULTS
-from steadytrain.config.trust import refuse_bundled_code
+from steadytrain.config.stored import StoredRun, amended
+from steadytrain.config.values import job_part, job_values, naming_the_key, unresolved
 from steadytrain.config.warnings_once import without_repeats
 from steadytrain.errors import InputError, suggest
-from steadytrain.text_files import whole_text
 
 _FOLLOWS_HYDRA = re.compile(r"\$\{hydra[:.](runtime\.output_dir|run\.dir|sweep\.)")
-Settings = Sequence[tuple[str, Override]]
-
-
-@dataclass(frozen=True)
-class StoredRun:
-    values: Mapping[str, Any]
-    folder: Path
 
 
 class Composer(ConfigLoaderImpl):
@@ -97,11 +84,11 @@ class Composer(ConfigLoaderImpl):
         if self.stored:
             own = [text for text in fixed if not grammar.is_for_hydra(text)]
             with without_repeats(self.said):
-                values = _amended(self.stored.values, own, self.options, self.stored.folder)
+                values = amended(self.stored.values, own, self.options, self.stored.folder)
         else:
             values = self._picked(config, found, is_job)
             draft = grammar.apply(values, [override for _, override in found.settings])
-            values = grammar.apply(values, _checked(found.settings, draft))
+            values = grammar.apply(values, parsed_by_schema(found.settings, draft))
         with naming_the_key(), open_dict(config):
             for key in config.keys() - {"hydra"}:
                 del config[key]
@@ -127,7 +114,7 @@ class Composer(ConfigLoaderImpl):
         """Of the schema that these overrides select."""
         config, found = self._merged(texts)
         settings = [override for _, override in found.settings]
-        return _path_keys(grammar.apply(_job_part(config), settings))
+        return path_keys(grammar.apply(job_part(config), settings))
 
     def _merged(self, texts: Sequence[str]) -> tuple[DictConfig, SortedOverrides]:
         files = self.files_for(texts)
@@ -137,7 +124,7 @@ class Composer(ConfigLoaderImpl):
         return config, found
 
     def _picked(self, config: DictConfig, found: SortedOverrides, is_job: bool) -> dict[str, Any]:
-        values = _job_part(config)
+        values = job_part(config)
         if self._recipe_class:
             values.setdefault("recipe", {"name": self._recipe_class.rpartition(".")[2]})
             values["recipe"]["_target_"] = self._recipe_class
@@ -162,7 +149,7 @@ class Composer(ConfigLoaderImpl):
                 node.dir = given
             elif self.new_folder and is_default_folder(config, kind):
                 node.dir = grammar.escaped(self.new_folder)
-            node.dir = os.path.expanduser(_unresolved(node)["dir"])  # noqa: PTH111
+            node.dir = os.path.expanduser(unresolved(node)["dir"])  # noqa: PTH111
 
 
 def compose(texts: Sequence[str], options: ConfigOptions | None = None) -> dict[str, Any]:
@@ -171,73 +158,10 @@ def compose(texts: Sequence[str], options: ConfigOptions | None = None) -> dict[
         return job_values(config)
 
 
-def amend(
-    stored: Mapping[str, Any], texts: Sequence[str], opened: Path | None = None
-) -> dict[str, Any]:
-    """A run's stored config with overrides set on it. Only the overrides are interpolated.
-
-    This imports the recipe, unless its code came in `opened`, the folder that held `stored`.
-    """
-    values = _amended(stored, texts, ConfigOptions(), opened)
-    with naming_the_key():
-        return _resolved(OmegaConf.create(values))
-
-
-def job_values(config: DictConfig) -> dict[str, Any]:
-    """Resolved, and without Hydra's own node."""
-    if "hydra" not in config:
-        return _resolved(config)
-    job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-    OmegaConf.copy_cache(config, job)
-    return _resolved(job)
-
-
 def is_default_folder(config: DictConfig, kind: str) -> bool:
     """Whether nothing has set the folder of this kind, `run` or `sweep`."""
     default = HYDRA_DEFAULTS["hydra/output/default"][kind]["dir"]
-    return bool(_unresolved(config.hydra[kind])["dir"] == default)
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        return cast(dict[str, Any], dict(yaml.safe_load(whole_text(path))))
-    except InputError:
-        raise
-    except (yaml.YAMLError, TypeError, ValueError) as error:
-        raise InputError(f"Cannot read {path}: {error}. Fix it or use another run.dir.") from None
-
-
-@contextmanager
-def naming_the_key() -> Iterator[None]:
-    """Around reading a config, whose interpolations may fail."""
-    try:
-        yield
-    except MissingMandatoryValue as error:
-        raise InputError(f"{error.full_key} needs a value. Add {error.full_key}=...") from None
-    except OmegaConfBaseException as error:
-        raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-
-
-def _amended(
-    stored: Mapping[str, Any], texts: Sequence[str], options: ConfigOptions, opened: Path | None
-) -> dict[str, Any]:
-    if "hydra" in stored:  # it could name callbacks, which Hydra would import
-        raise InputError("A stored config cannot have the key 'hydra'. Remove it from the file.")
-    values, settings = grammar.escaped(stored), []
-    files = functools.cache(lambda: ConfigFiles(ConfigOptions(options.config_dir)))  # seldom needed
-    for text in texts:
-        override = grammar.parse(text)
-        key = override.key_or_group
-        if "." in key or not (picks := sort_overrides([text], files()).for_hydra):
-            settings.append((text, override))
-        elif key == "stability":
-            values["stability"] = _job_part(files().merge(picks)[0])["stability"]
-        else:
-            raise InputError(f"A stored run cannot take {text}. Set single keys.")
-    draft = grammar.apply(stored, [override for _, override in settings])
-    if opened:
-        refuse_bundled_code({**stored, "hooks": {}}, draft, opened)  # no hook is imported here
-    return grammar.apply(values, _checked(settings, draft))
+    return bool(unresolved(config.hydra[kind])["dir"] == default)
 
 
 def _record(hydra: DictConfig, texts: Sequence[str]) -> None:
@@ -251,16 +175,6 @@ def _record(hydra: DictConfig, texts: Sequence[str]) -> None:
     hydra.job.override_dirname = get_overrides_dirname(
         overrides, [*style.exclude_keys, "run.dir"], style.item_sep, style.kv_sep
     )
-
-
-def _checked(settings: Settings, draft: Mapping[str, Any]) -> list[Override]:
-    """The settings, parsed again now that `draft` names the schema, and so the path keys."""
-    paths = _path_keys(draft)
-    return [grammar.parse_checked(text, first.key_or_group in paths) for text, first in settings]
-
-
-def _path_keys(draft: Mapping[str, Any]) -> set[str]:
-    return {name for name, key in recipe_keys(draft).items() if key.is_path}
 
 
 def _no_recipe(settings: Sequence[Override], groups: Mapping[str, list[str]]) -> str:
@@ -281,17 +195,3 @@ def _no_recipe(settings: Sequence[Override], groups: Mapping[str, list[str]]) ->
         f"{lead}Choose what to train: recipe={'|'.join(groups['recipe'])} "
         f"or experiment={'|'.join(groups['experiment'])}."
     )
-
-
-def _job_part(config: DictConfig) -> dict[str, Any]:
-    return {key: value for key, value in _unresolved(config).items() if key != "hydra"}
-
-
-def _unresolved(config: DictConfig) -> dict[str, Any]:
-    return cast(dict[str, Any], OmegaConf.to_container(config))
-
-
-def _resolved(config: DictConfig) -> dict[str, Any]:
-    with naming_the_key():
-        values = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    return cast(dict[str, Any], values)

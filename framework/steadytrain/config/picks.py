@@ -1,13 +1,15 @@
 """Which overrides pick config files, which set Hydra's keys, and which set a job's."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from hydra.core.override_parser.types import Override
 
 from steadytrain.config import overrides as grammar
 from steadytrain.config.files import ConfigFiles, refuse_missing_plugin
+from steadytrain.config.keys import recipe_keys
 from steadytrain.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
@@ -38,6 +40,18 @@ def sort_overrides(texts: Sequence[str], files: ConfigFiles) -> SortedOverrides:
         else:
             found.settings.append((text, override))
     return found
+
+
+def parsed_by_schema(
+    settings: Sequence[tuple[str, Override]], draft: Mapping[str, Any]
+) -> list[Override]:
+    """The settings, parsed again now that `draft` names the schema, and so the path keys."""
+    paths = path_keys(draft)
+    return [grammar.parse_checked(text, first.key_or_group in paths) for text, first in settings]
+
+
+def path_keys(draft: Mapping[str, Any]) -> set[str]:
+    return {name for name, key in recipe_keys(draft).items() if key.is_path}
 
 
 def searchpath_among(texts: Sequence[str]) -> list[str]:

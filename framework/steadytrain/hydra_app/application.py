@@ -14,18 +14,20 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from steadytrain.config.compose import Composer, naming_the_key
+from steadytrain.config.compose import Composer
 from steadytrain.config.files import ConfigOptions
 from steadytrain.config.hydra_state import hydra_1_3
 from steadytrain.config.overrides import is_for_hydra
 from steadytrain.config.projects import make_importable
 from steadytrain.config.sweeps import is_sweep
+from steadytrain.config.values import naming_the_key
 from steadytrain.distributed.config import ParallelConfig
 from steadytrain.distributed.process_group import all_have, joined
 from steadytrain.distributed.ranks import Ranks
 from steadytrain.distributed.slurm import as_rank, task_variables
 from steadytrain.errors import InputError, describe
 from steadytrain.hydra_app.sweep import Sweep
+from steadytrain.hydra_app.sweep_plan import SweepPlan
 from steadytrain.hydra_app.task import Abort, Task
 from steadytrain.jobs import JobLoader
 from steadytrain.store.lock import made_folder
@@ -42,10 +44,10 @@ class Application:
     ) -> None:
         self.overrides = list(overrides)
         self.jobs = JobLoader(overrides, options, in_sweep=multirun, force=force)
-        self.sweep: Sweep | None = None
+        self.sweep: SweepPlan | None = None
         if multirun or _mode(self.jobs.composer, overrides) == RunMode.MULTIRUN:
             self.jobs.composer.stored = None
-            self.sweep = Sweep(self.jobs, overrides)
+            self.sweep = SweepPlan(self.jobs, overrides)
 
     def run(self) -> int:
         """Returns the exit status."""
@@ -54,7 +56,7 @@ class Application:
             self.jobs.agree_on_folders(first, ranks)
             _find_callbacks(first.config)
             try:
-                return self.sweep.run(ranks) if self.sweep else self._run_one(hydra, ranks)
+                return Sweep(self.sweep, ranks).run() if self.sweep else self._run_one(hydra, ranks)
             except Abort as abort:
                 if abort.error:
                     raise abort.error from abort.error.__cause__

@@ -7,8 +7,8 @@ import yaml
 from hydra._internal.hydra import Hydra
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from steadytrain.config.compose import naming_the_key
 from steadytrain.config.hydra_state import as_job
+from steadytrain.config.values import naming_the_key
 from steadytrain.errors import InputError, suggest
 from steadytrain.hydra_app.application import Application
 

@@ -11,19 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from hydra._internal.callbacks import Callbacks
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus, configure_log
-from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig, OmegaConf
+from hydra.types import HydraContext
+from omegaconf import DictConfig
 
-from steadytrain.config.overrides import escaped, is_for_hydra, key_of, parse_as_hydra
-from steadytrain.config.sweeps import for_sweeper, sample_jobs
-from steadytrain.distributed.ranks import ALONE, Ranks
+from steadytrain.config.overrides import escaped, parse_as_hydra
+from steadytrain.distributed.ranks import Ranks
 from steadytrain.errors import InputError, MachineError, TrainingError
 from steadytrain.hydra_app.messages import command_line, short_path
+from steadytrain.hydra_app.sweep_plan import SweepPlan
 from steadytrain.hydra_app.task import Abort, JobResult, Task
-from steadytrain.jobs import Job, JobLoader
+from steadytrain.jobs import Job
 from steadytrain.store.lock import made_folder
 from steadytrain.store.run_folder import RunFolder
 
@@ -33,65 +32,20 @@ Batch = Sequence[Sequence[str]]
 
 
 class Sweep:
-    def __init__(self, jobs: JobLoader, overrides: Sequence[str]) -> None:
-        self._jobs, composer = jobs, jobs.composer
-        written = for_sweeper(overrides, composer)
-        self.for_hydra = [*filter(is_for_hydra, written), "hydra.mode=MULTIRUN"]
-        # The last value of a key wins. Optuna would prefer a fixed one to a range.
-        self._typed = {key_of(text): text for text in written if not is_for_hydra(text)}
-        config = self.whole_config()
-        sweeper = config.hydra.sweeper
-        params = OmegaConf.to_container(sweeper).get("params") or {}  # type: ignore[union-attr]
-        in_files = [f"{k}={value}" for k, value in params.items() if key_of(k) not in self._typed]
-        self._params = for_sweeper([*in_files, *overrides], composer)[: len(in_files)]
-        self._space = [*self._params, *self._typed.values()]
-        self._swept = {
-            o.key_or_group for o in map(parse_as_hydra, self._space) if o.is_sweep_override()
-        }
-        self.is_grid = sweeper._target_.endswith(".BasicSweeper")
-        self._is_in_process = config.hydra.launcher._target_.endswith(".BasicLauncher")
+    def __init__(self, plan: SweepPlan, ranks: Ranks) -> None:
+        self._plan, self._jobs, self._ranks = plan, plan.jobs, ranks
         self._folders: dict[Path, tuple[int, list[str]]] = {}
         self._results: dict[int, tuple[JobResult, Sequence[str]]] = {}
-        self._ranks = ALONE
 
-    def whole_config(self) -> DictConfig:
-        """As the sweeper gets it: no swept key is set."""
-        overrides = [*self.for_hydra, *self._typed.values()]
-        return self._jobs.composer.load_configuration(None, overrides, RunMode.MULTIRUN)
-
-    def known_jobs(self) -> list[list[str]]:
-        """All those of a grid. For a search, trials that cover each choice."""
-        if not self.is_grid:
-            return list(sample_jobs(self._space))
-        overrides = list(map(parse_as_hydra, self._space))
-        for override in overrides:
-            if override.is_interval_sweep():
-                raise InputError(
-                    f"{override.input_line} needs a search. Add hydra/sweeper=optuna, or list the "
-                    "values."
-                )
-        return BasicSweeper.split_arguments(overrides, None)[0]
-
-    def load(self, overrides: Sequence[str], number: int) -> Job:
-        return self._jobs.load([*self.for_hydra, *overrides], number)
-
-    def check_jobs(self) -> Job:
-        """Finds a mistake before any job starts. Returns the first."""
-        first, *others = self.known_jobs()
-        job = self.load(first, 0)
-        for number, overrides in enumerate(others, 1):
-            self.load(overrides, number)
-        return job
-
-    def run(self, ranks: Ranks) -> int:
+    def run(self) -> int:
         """Returns the exit status."""
-        self._ranks, known = ranks, self.known_jobs()
-        first = self.load(known[0], 0)
+        ranks, known = self._ranks, self._plan.known_jobs()
+        first = self._plan.load(known[0], 0)
         config = self._config_for(first)
-        if self.is_grid:
+        if self._plan.is_grid:
             self._check_folders(known, 0)
         maximizes = _set_direction(config.hydra.sweeper, first.recipe.higher_is_better)
-        task = Task(self._jobs, None, maximizes, self._is_in_process, ranks.size > 1)
+        task = Task(self._jobs, None, maximizes, self._plan.is_in_process, ranks.size > 1)
         configure_log(config.hydra.hydra_logging, config.hydra.verbose)
         context = HydraContext(self._jobs.composer, Callbacks(config))
         try:
@@ -105,11 +59,11 @@ class Sweep:
         return self._status()
 
     def _config_for(self, first: Job) -> DictConfig:
-        config = self.whole_config()
+        config = self._plan.whole_config()
         config.hydra.sweep.dir = escaped(str(first.root))
         if "params" in config.hydra.sweeper:
-            config.hydra.sweeper.params = dict(t.split("=", 1) for t in self._params) or None
-        if self._ranks.size > 1 and not self._is_in_process:
+            config.hydra.sweeper.params = dict(t.split("=", 1) for t in self._plan.params) or None
+        if self._ranks.size > 1 and not self._plan.is_in_process:
             raise InputError(
                 "This launcher starts its own processes. Run it without torchrun or srun."
             )
@@ -130,7 +84,7 @@ class Sweep:
         )
         holder: Any = getattr(sweeper, "sweeper", sweeper)  # most plugins hide their implementation
         self._launcher, holder.launcher = holder.launcher, self
-        sweeper.sweep(arguments=list(self._typed.values()))
+        sweeper.sweep(arguments=self._plan.typed)
         self._ranks.share(None)
         context.callbacks.on_multirun_end(config=config, config_name=name)
 
@@ -151,7 +105,7 @@ class Sweep:
         for number, (overrides, job) in enumerate(zip(batch, returns, strict=True), first):
             if job.status == JobStatus.COMPLETED:
                 self._results[number] = job.return_value, overrides
-                if not self._is_in_process:  # its own lines may have gone to a file
+                if not self._plan.is_in_process:  # its own lines may have gone to a file
                     _log_result(number, job.return_value)
         if any(result.is_interrupted for result, _ in self._results.values()):
             raise Abort
@@ -164,7 +118,7 @@ class Sweep:
             job = None
             if (number, overrides) not in checked:
                 with suppress(InputError):  # a trial with impossible values will fail by itself
-                    job = self.load(overrides, number)
+                    job = self._plan.load(overrides, number)
             if job is None:
                 continue
             other, _ = self._folders.setdefault(job.folder, (number, overrides))
@@ -173,17 +127,17 @@ class Sweep:
                     f"Jobs {other} and {number} would share {job.folder}. Add "
                     "${hydra.job.num} to hydra.sweep.subdir."
                 )
-            RunFolder(job.folder).check_fits(job.placed().config, also_fixed=self._swept)
+            RunFolder(job.folder).check_fits(job.placed().config, also_fixed=self._plan.swept)
 
     def _log_ending(self, first: Job, maximizes: bool) -> None:
         scored = [number for number, (score, _) in self._results.items() if math.isfinite(score)]
         monitor = f"valid/{first.recipe.monitor}"
-        if scored and not self._swept & {"recipe", "experiment"}:
+        if scored and not self._plan.swept & {"recipe", "experiment"}:
             best = (max if maximizes else min)(scored, key=lambda n: self._results[n][0])
             score, overrides = self._results[best]
-            values = [t for t in overrides if parse_as_hydra(t).key_or_group in self._swept]
+            values = [t for t in overrides if parse_as_hydra(t).key_or_group in self._plan.swept]
             log.info("Best: job %d, %s %.4g  %s", best, monitor, score, shlex.join(values))
-        elif self._results and not (scored or self.is_grid):
+        elif self._results and not (scored or self._plan.is_grid):
             log.error("No trial finished with a %s, so the search has no result.", monitor)
         if any(RunFolder(folder).config.is_file() for folder in self._folders):
             log.info("To compare the jobs: %s", command_line("report", str(short_path(first.root))))
@@ -192,7 +146,7 @@ class Sweep:
         """A search expects some trials to fail."""
         results = [result for result, _ in self._results.values()]
         status = max((result.status for result in results), default=0)
-        if self.is_grid or not results or any(result.is_interrupted for result in results):
+        if self._plan.is_grid or not results or any(result.is_interrupted for result in results):
             return status
         return 0 if any(map(math.isfinite, results)) else status or TrainingError.exit_status
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from steadytrain.config.compose import amend
+from steadytrain.config.stored import amend
 from steadytrain.config.trust import refuse_bundled_code
 from steadytrain.storage import Weights
 from steadytrain.store.onnx_model import OnnxModel

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from steadytrain.config.changes import refuse_changes
-from steadytrain.config.compose import read_yaml
+from steadytrain.config.stored import read_yaml
 from steadytrain.errors import InputError, describe
 from steadytrain.outputs import Outputs
 from steadytrain.schema import Config

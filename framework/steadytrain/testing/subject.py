@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from steadytrain.batching.dataset import Batch
 from steadytrain.batching.splits import load_splits
-from steadytrain.config.compose import amend
+from steadytrain.config.stored import amend
 from steadytrain.distributed.parallel_model import ParallelModel
 from steadytrain.recipe import Recipe, load_recipe
 from steadytrain.recipe_loss import guarded_losses
