@@ -11,13 +11,15 @@ from hatchling.builders.wheel import WheelBuilder
 from helpers import REPO
 
 PROGRAM = """
-import steadytrain, steadytrain_recipes
+import hydra, steadytrain, steadytrain_recipes
 from steadytrain.cli import main
 assert all("site" in package.__file__.split("/") for package in (steadytrain, steadytrain_recipes))
 for recipe in ("asr_ctc", "dit", "speech_dit"):
     short = ["trainer.max_steps=2", "model.width=32", "model.depth=1"]
     short += ["sampling.steps=2"] * (recipe != "asr_ctc")
     assert main(["train", f"recipe={recipe}", f"run.dir={recipe}", *short]) == 0
+with hydra.initialize_config_module("steadytrain.conf", version_base="1.3"):
+    assert hydra.compose("config", ["recipe=dit"]).recipe.name == "dit"
 assert main(["new", "mine", "--dir", "."]) == 0
 assert main(["train", "recipe=mine", "trainer.max_steps=2"]) == 0
 """

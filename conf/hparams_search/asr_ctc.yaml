@@ -11,7 +11,6 @@ hydra:
     n_jobs: 1 # trials proposed at once; raise it with a parallel launcher
     sampler:
       seed: 0 # the same command then proposes the same trials, and so resumes the search
-      n_startup_trials: 8
     params:
       optim.lr: tag(log, interval(5e-4, 3e-2))
       optim.weight_decay: tag(log, interval(0.01, 0.5))

@@ -1,24 +1,20 @@
 """From overrides to recipes that are ready to launch, each with its folder."""
 
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, chdir, nullcontext
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from steadytrain.config.compose import Composer, is_default_folder
 from steadytrain.config.files import ConfigOptions
 from steadytrain.config.groups import WHOLE_RUN_GROUPS
-from steadytrain.config.hydra_state import as_job, hydra_1_3, is_in_job, runtime_path
+from steadytrain.config.hydra_state import as_job, runtime_path
 from steadytrain.config.overrides import parse, unescaped
-from steadytrain.config.sources import HYDRA_DEFAULTS
-from steadytrain.config.stored import StoredRun, amend
+from steadytrain.config.stored import StoredRun
 from steadytrain.config.trust import refuse_bundled_code, remember_own_code
 from steadytrain.config.values import job_values, naming_the_key
 from steadytrain.config.warnings_once import without_repeats
@@ -64,7 +60,7 @@ class JobLoader:
         """If no recipe is chosen and `run.dir` holds a run, the job has its stored config."""
         resumes = not (in_sweep or recipe_class or options.has_own_primary)
         stored = _stored_run(overrides) if resumes else None
-        path = None if recipe_class is None else _path_of(recipe_class)
+        path = None if recipe_class is None else dotted_path(recipe_class)
         self.composer, self._force = Composer(options, overrides, path, stored), force
 
     def load(self, overrides: Sequence[str], number: int | None = None) -> Job:
@@ -106,68 +102,11 @@ def python_job(
     overrides: Sequence[Any], config_dir: Path | str | None, recipe: RecipeGiven
 ) -> tuple[JobLoader, list[str]]:
     """From the arguments of `steadytrain.train`: a loader, and the overrides to give it."""
-    _check_are_text(overrides)
+    check_are_text(overrides)
     options = ConfigOptions(None if config_dir is None else local_path(config_dir))
     if isinstance(recipe, str):
         overrides, recipe = [f"recipe={recipe}", *overrides], None
     return JobLoader(overrides, options, recipe), list(overrides)
-
-
-def load_composed(
-    config: Mapping[str, Any], overrides: Sequence[Any], recipe_class: RecipeGiven
-) -> Recipe[Any]:
-    """The recipe of a config that the user's own Hydra application has composed."""
-    _check_are_text(overrides)
-    if isinstance(recipe_class, str):
-        raise InputError("A composed config names its recipe. Pick it in the defaults list.")
-    with naming_the_key():
-        values = job_values(
-            config if isinstance(config, DictConfig) else OmegaConf.create({**config})
-        )
-    if recipe_class is not None:
-        path = _path_of(recipe_class)
-        values["recipe"] = {
-            "name": recipe_class.__name__,
-            **values.get("recipe", {}),
-            "_target_": path,
-        }
-    if "recipe" not in values:
-        raise InputError(
-            "The config has no recipe. Add one to its defaults list, as 'recipe: NAME'."
-        )
-    with in_launch_folder():
-        recipe = load_recipe(values := amend(values, overrides))
-        remember_own_code(values)
-    if is_in_job():
-        recipe.config.run.dir = current_folder(recipe)
-    return recipe
-
-
-def in_launch_folder() -> AbstractContextManager[None]:
-    """Paths are relative to where the command was typed, even under `hydra.job.chdir`."""
-    if not is_in_job():
-        return nullcontext()
-    return chdir(runtime_path(HydraConfig.get(), "cwd"))
-
-
-def current_folder(recipe: Recipe[Any]) -> Path:
-    """For the job that Hydra is running."""
-    hydra = HydraConfig.get()
-    return job_folder(recipe, hydra, in_sweep=hydra.mode == RunMode.MULTIRUN)
-
-
-def current_overrides() -> list[str]:
-    """Of the job that Hydra is running, if any."""
-    if not is_in_job():
-        return []
-    return cast(list[str], OmegaConf.to_container(HydraConfig.get().overrides.task))
-
-
-def default_folder(recipe_name: str) -> Path:
-    """Outside Hydra, where it would put a new run."""
-    folders = {"recipe": {"name": recipe_name}, **HYDRA_DEFAULTS["hydra/output/default"]}
-    with hydra_1_3():
-        return Path(OmegaConf.create(folders).run.dir).absolute()
 
 
 def job_folder(recipe: Recipe[Any], hydra: Any, in_sweep: bool) -> Path:
@@ -190,7 +129,7 @@ def _stored_run(overrides: Sequence[str]) -> StoredRun | None:
     return None
 
 
-def _check_are_text(overrides: Sequence[Any]) -> None:
+def check_are_text(overrides: Sequence[Any]) -> None:
     for override in overrides:
         if not isinstance(override, str):
             raise InputError(
@@ -199,7 +138,7 @@ def _check_are_text(overrides: Sequence[Any]) -> None:
             )
 
 
-def _path_of(recipe: object) -> str:
+def dotted_path(recipe: object) -> str:
     if not (isinstance(recipe, type) and issubclass(recipe, Recipe)):
         raise InputError("recipe= takes a recipe's name, or a subclass of steadytrain.Recipe.")
     if recipe.__qualname__ != recipe.__name__:

@@ -86,7 +86,7 @@ def test_chdir_keeps_typed_paths_and_hydras_files_can_be_asked_for(cli, tones):
     assert "data.train=here.jsonl" in yaml.safe_load(
         (run.dir / ".hydra/overrides.yaml").read_text()
     )
-    assert Path("here.jsonl").exists()
+    assert "Report: run1/report.html" in run.out
 
 
 def test_a_callback_gets_the_monitored_metric(train):
@@ -199,7 +199,8 @@ def test_a_missing_plugin_names_its_extra(cli, monkeypatch):
 
 
 def test_a_launcher_without_multirun_is_not_dropped_in_silence(train):
-    assert "no effect without --multirun" in train("hydra/launcher=submitit_slurm").err
+    write_files({"own/experiment/big.yaml": "defaults: [{override /hydra/launcher: joblib}]"})
+    assert "joblib has no effect without --multirun" in train("experiment=big", "-cd", "own").err
 
 
 def test_a_warning_about_the_files_is_given_once(train):

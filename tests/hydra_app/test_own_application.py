@@ -25,12 +25,13 @@ def script(cli, tones):
     return [f"++{text}" for text in [*small("dit", tones)[1:], "trainer.max_steps=4"]]
 
 
-def run_script(*arguments):
+def run_script(*arguments, status=0):
     """In a process of its own, because Hydra takes over logging."""
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(REPO / "tests")}
     command = [sys.executable, "my_app/train.py", *arguments]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == status, done.stderr
+    return done.stderr
 
 
 def test_it_trains_in_hydras_folder_as_the_command_does(cli, script):
@@ -50,6 +51,12 @@ def test_its_search_is_requeued_by_submitit(script):
     assert (
         yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())["best_value"] == score
     )
+
+
+def test_its_sweep_never_reports_another_jobs_run(cli, script):
+    cli.train("dit", "stability.heal=true", into="sweep/0")
+    refusal = run_script("-m", *script, "optim.lr=0.1", "+run.dir=sweep", status=1)
+    assert "optim.lr was 0.005 and is now 0.1" in refusal
 
 
 def test_a_config_from_the_compose_api(script, tmp_path):

@@ -42,6 +42,11 @@ def summaries(sweep):
         ("wandb.name=é=1,a b,s${seed}", "wandb.name", ["é=1", "a b", "s0"]),
         ("data.train=take(1),1e3,é [2]", "data.train", ["/take(1)", "/1e3", "/é [2]"]),
         ("vae.pretrained=1e3,it's", "vae.pretrained", ["1e3", "it's"]),
+        (
+            "trainer.device=cuda:${hydra:job.num},cuda:${hydra:job.num}",
+            "trainer.device",
+            ["0", "1"],
+        ),
         ("~ema.decay", "ema.decay", ["None"]),
     ],
 )
@@ -75,7 +80,7 @@ def test_hydra_sweep_dir_and_subdir_place_the_jobs(cli, tones, tmp_path):
 
 def test_a_jobs_own_run_dir_holds_its_number(cli, tones):
     settings = [*small("dit", tones), "trainer.max_steps=1", "seed=1,2", "run.dir=s${seed}", "-m"]
-    assert cli("train", *settings).status == 0
+    assert "steadytrain report s1 s2" in cli("train", *settings).err
     assert (stored("s1/0")["seed"], stored("s2/1")["seed"]) == (1, 2)
 
 
@@ -97,6 +102,12 @@ def test_a_job_with_bad_data_leaves_no_folder_and_the_others_run(cli, tones):
         (["-m", "fp16"], "KEY=VALUE"),
         (["-m", "hydra.job.name=a,b"], "its own settings"),
         (["-m", "seed=1,2", "hydra.sweep.subdir=same"], "would share"),
+        (["-m", "hydra.launcher=joblib"], "Pick one as hydra/launcher=joblib"),
+        (["-m", "seed=1,2", "hydra.sweeper.max_batch_size=0"], "at least 1"),
+        ([*OPTUNA, "seed=interval(1,9)"], "write int(interval(A,B))"),
+        ([*OPTUNA, "optim.lr=tag(log,interval(0,0.01))"], "must be larger than 0"),
+        ([*OPTUNA, "optim.lr=interval(0.1,0.2)", "run.dir=r/${optim.lr}"], "needs one folder"),
+        ([*OPTUNA, "seed=1,2", "run.dir=a,b"], "needs one folder"),
         ([*OPTUNA, "optim.lrr=interval(1e-4,1e-2)"], "Did you mean 'optim.lr'?"),
         ([*OPTUNA, "trainer.precision=choice(fp32,bf16,fp61)"], "Did you mean 'fp16'?"),
         ([*OPTUNA, "+hydra.sweeper.params={sed:'1,2'}"], "Did you mean 'seed'?"),
@@ -156,13 +167,14 @@ def test_a_search_follows_the_recipes_direction(cli):
     assert sorted(trial["status"] for trial in trials) == ["failed", "finished", "finished"]
     assert stored("search", "optimization_results.yaml")["best_params"] == {"optim.lr": 1e-2}
     assert cli("report", "search").status == 0
-    assert "<pre>optim.lr=0.01 </pre>" in Path("search/report.html").read_text()
+    assert "<pre>optim.lr=0.01</pre>" in Path("search/report.html").read_text()
 
 
 def test_a_seeded_search_resumes_and_another_is_refused(cli):
     def search(*overrides):
         return cli.train("dit", "hparams_search=dit", *overrides, steps=2, into="search")
 
+    assert search("hydra/sweeper/sampler=random", "--cfg", "job").status == 0
     first = search("hydra.sweeper.n_trials=2")
     written = (first.dir / "1/summary.json").stat().st_mtime_ns
     longer = search("hydra.sweeper.n_trials=3")
@@ -172,6 +184,19 @@ def test_a_seeded_search_resumes_and_another_is_refused(cli):
     assert stored(first.dir / "2")["optim"]["lr"] == 5e-3  # a typed value fixes a searched key
     other = search("hydra.sweeper.sampler.seed=1")
     assert other.status == 2 and "does not fit the run" in other.err
+
+
+def test_a_custom_search_space_never_reports_another_trials_run(cli, tones):
+    space = "def extend(config, trial):\n    trial.suggest_float('ema.decay', 0.5, 0.9)"
+    write_files({"space.py": space})
+    settings = [
+        *OPTUNA,
+        "hydra.sweeper.custom_search_space=space.extend",
+        "hydra.sweeper.n_trials=1",
+    ]
+    assert re.search("Best: job 0.* ema.decay=", cli.train("dit", *settings, into="search").err)
+    other = cli.train("dit", *settings, "hydra.sweeper.sampler.seed=1", into="search")
+    assert other.status == 2 and "holds another search" in other.err
 
 
 def test_a_search_can_keep_its_study_in_a_database(cli, tmp_path):

@@ -110,6 +110,12 @@ class ConfigFiles:
         if (key := tuple(picks)) not in self._merged:
             with hydra_1_3(), _explained():
                 self._merged[key] = _composed(self.loader, self._options.config_name, list(picks))
+        for group in ("launcher", "sweeper"):
+            if not isinstance(value := self._merged[key][0].hydra[group], DictConfig):
+                raise InputError(
+                    f"hydra.{group} is a section. Pick one as hydra/{group}={value}, or in a "
+                    f"defaults list as 'override /hydra/{group}: {value}'."
+                )
         return copy.deepcopy(self._merged[key])
 
     def _add(self, name: Path, file: Path, replaces_shipped: bool) -> None:

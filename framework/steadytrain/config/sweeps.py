@@ -39,8 +39,10 @@ def sample_jobs(texts: Sequence[str]) -> Iterator[list[str]]:
 def _samples(text: str) -> list[str]:
     override = grammar.parse_as_hydra(text)
     if isinstance(sweep := override.value(), IntervalSweep):  # an end may be just out of bounds
-        middle = ((sweep.start or 0) + (sweep.end or 0)) / 2
-        return [_with_value(text, str(int(middle) if isinstance(sweep.start, int) else middle))]
+        low, high = sweep.start or 0, sweep.end or 0
+        # Just off the middle, so that a key for whole numbers refuses an interval of floats.
+        inside = (low + high) // 2 if isinstance(low, int) else low + 0.4999999 * (high - low)
+        return [_with_value(text, str(inside))]
     if not override.is_sweep_override():
         return [text]
     values = itertools.islice(

@@ -22,6 +22,11 @@ class Ranking:
     """Best first: each run's `number`, `score`, and `values` of the keys."""
     charts: list[Scatter]
 
+    @property
+    def best_overrides(self) -> list[str]:
+        pairs = zip(self.keys, self.rows[0]["values"], strict=True)
+        return [f"{key}={value}" for key, value in pairs if value != ""]  # its config may lack one
+
 
 def ranking(runs: Sequence[History], varied: Mapping[str, Any]) -> Ranking | None:
     """None unless there are several runs with one monitored metric, and one has finished."""

@@ -35,8 +35,6 @@ from steadytrain.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-_NEEDS_MULTIRUN = re.compile(r"\+*hydra/(launcher|sweeper)=(?!basic$)")
-
 
 class Application:
     def __init__(
@@ -54,7 +52,7 @@ class Application:
         first = self.sweep.check_jobs() if self.sweep else self.jobs.load(self.overrides)
         with self._ranks(first.recipe.config.trainer) as ranks, self.hydra() as hydra:
             self.jobs.agree_on_folders(first, ranks)
-            _find_callbacks(first.config)
+            _find_users_code(first.config)
             try:
                 return Sweep(self.sweep, ranks).run() if self.sweep else self._run_one(hydra, ranks)
             except Abort as abort:
@@ -84,9 +82,9 @@ class Application:
             root.setLevel(level)
 
     def _run_one(self, hydra: Hydra, ranks: Ranks) -> int:
-        for text in filter(_NEEDS_MULTIRUN.match, self.overrides):
-            log.warning("%s has no effect without --multirun. This run starts here.", text)
-        recipe = self.jobs.load(self.overrides).placed()
+        job = self.jobs.load(self.overrides)
+        _warn_of_unused_plugins(job.config.hydra)
+        recipe = job.placed()
         folder = RunFolder(recipe.config.run.dir)
         folder.check_fits(recipe.config)
         task = Task(self.jobs, self.overrides, recipe.higher_is_better, has_ranks=ranks.size > 1)
@@ -121,8 +119,22 @@ def _mode(composer: Composer, overrides: Sequence[str]) -> RunMode | None:
     return composer.files_only(fixed).hydra.mode
 
 
-def _find_callbacks(config: DictConfig) -> None:
+def _warn_of_unused_plugins(hydra: DictConfig) -> None:
+    picks = (
+        (group, hydra.runtime.choices.get(group, "basic"))
+        for group in ("hydra/launcher", "hydra/sweeper")
+    )
+    unused = [f"{group}={option}" for group, option in picks if option != "basic"]
+    for setting in unused or ["hydra.sweeper.params"] * bool(hydra.sweeper.get("params")):
+        log.warning("%s has no effect without --multirun. One run starts here.", setting)
+
+
+def _find_users_code(config: DictConfig) -> None:
     """A console script does not import from the working folder by itself."""
-    for callback in config.hydra.callbacks.values():
-        if isinstance(callback, DictConfig) and (target := callback.get("_target_")):
-            make_importable(str(target))
+    callbacks = [c for c in config.hydra.callbacks.values() if isinstance(c, DictConfig)]
+    names = [
+        config.hydra.sweeper.get("custom_search_space"),
+        *(c.get("_target_") for c in callbacks),
+    ]
+    for name in filter(None, names):
+        make_importable(str(name))

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from steadytrain.current_job import in_launch_folder
+
 
 def closing_words(summary: dict[str, Any], run_dir: Path, next_command: list[str]) -> str:
     counted = ["skipped_steps", "spikes", "rollbacks"]
@@ -19,7 +21,9 @@ def closing_words(summary: dict[str, Any], run_dir: Path, next_command: list[str
         lines += ["", *(f"  {line}" for line in summary["examples"])]
     if summary["preview"]:
         lines += ["", f"Samples: {run_dir / summary['preview']}"]
-    if (run_dir / "report.html").is_file():
+    with in_launch_folder():
+        has_report = (run_dir / "report.html").is_file()
+    if has_report:
         lines += ["", f"Report: {run_dir / 'report.html'}"]
     return "\n".join([*lines, "", f"Next: {command_line(*next_command)}"])
 
@@ -34,4 +38,5 @@ def command_line(*arguments: str) -> str:
 
 
 def short_path(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    with in_launch_folder():
+        return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

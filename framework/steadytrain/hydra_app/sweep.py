@@ -13,12 +13,13 @@ from typing import Any
 from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus, configure_log
+from hydra.errors import HydraException
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
-from steadytrain.config.overrides import escaped, parse_as_hydra
+from steadytrain.config.overrides import escaped, key_of
 from steadytrain.distributed.ranks import Ranks
-from steadytrain.errors import InputError, MachineError, TrainingError
+from steadytrain.errors import InputError, MachineError, SteadytrainError, TrainingError, describe
 from steadytrain.hydra_app.messages import command_line, short_path
 from steadytrain.hydra_app.sweep_plan import SweepPlan
 from steadytrain.hydra_app.task import Abort, JobResult, Task
@@ -34,22 +35,24 @@ Batch = Sequence[Sequence[str]]
 class Sweep:
     def __init__(self, plan: SweepPlan, ranks: Ranks) -> None:
         self._plan, self._jobs, self._ranks = plan, plan.jobs, ranks
+        self._first = plan.load(plan.known_jobs()[0], 0)
+        self._has_launched = False
+        self._roots: dict[Path, None] = {}
         self._folders: dict[Path, tuple[int, list[str]]] = {}
         self._results: dict[int, tuple[JobResult, Sequence[str]]] = {}
 
     def run(self) -> int:
         """Returns the exit status."""
-        ranks, known = self._ranks, self._plan.known_jobs()
-        first = self._plan.load(known[0], 0)
+        ranks, first = self._ranks, self._first
         config = self._config_for(first)
         if self._plan.is_grid:
-            self._check_folders(known, 0)
+            self._check_folders(self._plan.known_jobs(), 0)
         maximizes = _set_direction(config.hydra.sweeper, first.recipe.higher_is_better)
         task = Task(self._jobs, None, maximizes, self._plan.is_in_process, ranks.size > 1)
         configure_log(config.hydra.hydra_logging, config.hydra.verbose)
         context = HydraContext(self._jobs.composer, Callbacks(config))
         try:
-            with made_folder(first.root):
+            with made_folder(first.root), self._plugin_failures():
                 (self._lead if ranks.is_main else self._follow)(config, context, task)
         except Abort as abort:
             if abort.error:
@@ -100,8 +103,9 @@ class Sweep:
 
     def _launch(self, batch: Batch, first: int) -> Sequence[JobReturn]:
         self._check_folders(batch, first)
-        with _launcher_failures():
-            returns = self._launcher.launch(batch, initial_job_idx=first)
+        self._has_launched |= self._plan.is_in_process
+        returns = self._launcher.launch(batch, initial_job_idx=first)
+        self._has_launched = True
         for number, (overrides, job) in enumerate(zip(batch, returns, strict=True), first):
             if job.status == JobStatus.COMPLETED:
                 self._results[number] = job.return_value, overrides
@@ -121,13 +125,42 @@ class Sweep:
                     job = self._plan.load(overrides, number)
             if job is None:
                 continue
+            self._plan.check_root(job, self._first.root)
+            self._roots[job.root] = None
             other, _ = self._folders.setdefault(job.folder, (number, overrides))
             if other != number:
                 raise InputError(
                     f"Jobs {other} and {number} would share {job.folder}. Add "
                     "${hydra.job.num} to hydra.sweep.subdir."
                 )
-            RunFolder(job.folder).check_fits(job.placed().config, also_fixed=self._plan.swept)
+            try:
+                RunFolder(job.folder).check_fits(
+                    job.placed().config, self._plan.swept_in(overrides)
+                )
+            except InputError as error:
+                if self._plan.is_grid or not RunFolder(job.folder).config.is_file():
+                    raise
+                raise InputError(
+                    f"{error}\n{job.root} holds another search. A search resumes only with the "
+                    "same ranges and hydra.sweeper.sampler.seed."
+                ) from None
+
+    @contextmanager
+    def _plugin_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except (SteadytrainError, HydraException):
+            raise
+        except Exception as error:
+            # Such as a job that Slurm refuses or cancels, or a worker that is killed.
+            if type(error).__module__.partition(".")[0] in ("submitit", "joblib"):
+                raise MachineError(f"The launcher reports: {error}") from None
+            if self._has_launched or isinstance(error, OSError):
+                raise
+            raise InputError(
+                f"The sweeper or launcher failed: {describe(error)}\nCheck the ranges, and the "
+                "keys under hydra.sweeper and hydra.launcher."
+            ) from None
 
     def _log_ending(self, first: Job, maximizes: bool) -> None:
         scored = [number for number, (score, _) in self._results.items() if math.isfinite(score)]
@@ -135,12 +168,13 @@ class Sweep:
         if scored and not self._plan.swept & {"recipe", "experiment"}:
             best = (max if maximizes else min)(scored, key=lambda n: self._results[n][0])
             score, overrides = self._results[best]
-            values = [t for t in overrides if parse_as_hydra(t).key_or_group in self._plan.swept]
+            values = [t for t in overrides if key_of(t) in self._plan.swept_in(overrides)]
             log.info("Best: job %d, %s %.4g  %s", best, monitor, score, shlex.join(values))
         elif self._results and not (scored or self._plan.is_grid):
             log.error("No trial finished with a %s, so the search has no result.", monitor)
         if any(RunFolder(folder).config.is_file() for folder in self._folders):
-            log.info("To compare the jobs: %s", command_line("report", str(short_path(first.root))))
+            roots = [str(short_path(root)) for root in self._roots if root.is_dir()]
+            log.info("To compare the jobs: %s", command_line("report", *roots))
 
     def _status(self) -> int:
         """A search expects some trials to fail."""
@@ -172,14 +206,3 @@ def _log_result(number: int, result: JobResult) -> None:
         log.info("Job %d was stopped, and is saved.", number)
     else:
         log.info("Job %d finished%s.", number, f" with {result:.4g}" * math.isfinite(result))
-
-
-@contextmanager
-def _launcher_failures() -> Iterator[None]:
-    """Such as a job that Slurm refuses or cancels, or a worker that is killed."""
-    try:
-        yield
-    except Exception as error:
-        if type(error).__module__.partition(".")[0] not in ("submitit", "joblib"):
-            raise
-        raise MachineError(f"The launcher reports: {error}") from None

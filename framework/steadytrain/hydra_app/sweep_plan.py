@@ -1,6 +1,7 @@
 """What a sweep varies, and the jobs that are known before it starts."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.types import RunMode
@@ -8,8 +9,12 @@ from omegaconf import DictConfig, OmegaConf
 
 from steadytrain.config.overrides import is_for_hydra, key_of, parse_as_hydra
 from steadytrain.config.sweeps import for_sweeper, sample_jobs
+from steadytrain.config.values import naming_the_key
 from steadytrain.errors import InputError
 from steadytrain.jobs import Job, JobLoader
+
+_COUNTS = ["sweeper.n_trials", "sweeper.n_jobs", "sweeper.max_batch_size"]
+_COUNTS += ["launcher.nodes", "launcher.tasks_per_node"]
 
 
 class SweepPlan:
@@ -21,6 +26,8 @@ class SweepPlan:
         typed = {key_of(text): text for text in written if not is_for_hydra(text)}
         self.typed = list(typed.values())
         config = self.whole_config()
+        with naming_the_key():
+            _check_counts(config.hydra)
         sweeper = config.hydra.sweeper
         params = OmegaConf.to_container(sweeper).get("params") or {}  # type: ignore[union-attr]
         in_files = [f"{k}={value}" for k, value in params.items() if key_of(k) not in typed]
@@ -57,7 +64,33 @@ class SweepPlan:
     def check_jobs(self) -> Job:
         """Finds a mistake before any job starts. Returns the first."""
         first, *others = self.known_jobs()
-        job = self.load(first, 0)
+        try:
+            job = self.load(first, 0)
+        except InputError as error:
+            if self.is_grid or "a number with a fractional part" not in str(error):
+                raise
+            raise InputError(
+                f"{error} To search whole numbers, write int(interval(A,B))."
+            ) from None
         for number, overrides in enumerate(others, 1):
-            self.load(overrides, number)
+            self.check_root(self.load(overrides, number), job.root)
         return job
+
+    def check_root(self, job: Job, root: Path) -> None:
+        if job.root != root and not self.is_grid and not job.has_new_folder:
+            raise InputError(
+                f"A search needs one folder, and its trials would go to {root} and {job.root}. "
+                "Name trials with hydra.sweep.subdir, and put a path with a comma in quotes."
+            )
+
+    def swept_in(self, overrides: Sequence[str]) -> set[str]:
+        """A sweeper may add keys, as from Optuna's `custom_search_space`."""
+        added = set(map(key_of, overrides)) - set(map(key_of, self._space))
+        return self.swept | added
+
+
+def _check_counts(hydra: DictConfig) -> None:
+    """The plugins do not, and fail in ways that name no key."""
+    for key in _COUNTS:
+        if (count := OmegaConf.select(hydra, key)) is not None and count < 1:
+            raise InputError(f"hydra.{key}={count} is not valid: it should be at least 1.")

@@ -10,6 +10,12 @@ from typing import Any
 from hydra.types import RunMode
 
 from steadytrain.config.changes import changes
+from steadytrain.current_job import (
+    current_overrides,
+    default_folder,
+    load_composed,
+    maybe_swept_keys,
+)
 from steadytrain.distributed.device import using_device
 from steadytrain.distributed.process_group import joined
 from steadytrain.distributed.ranks import ALONE, Ranks
@@ -19,14 +25,7 @@ from steadytrain.errors import InputError
 from steadytrain.failures import explained
 from steadytrain.html_report.history import read_records
 from steadytrain.html_report.page import write_report
-from steadytrain.jobs import (
-    JobLoader,
-    RecipeGiven,
-    current_overrides,
-    default_folder,
-    load_composed,
-    python_job,
-)
+from steadytrain.jobs import JobLoader, RecipeGiven, python_job
 from steadytrain.metrics.logs import RunLog, console_log
 from steadytrain.metrics.streams import outliving_the_console
 from steadytrain.metrics.wandb import WandbMirror
@@ -102,7 +101,7 @@ def _train_composed(
     with hydra_job(recipe.config.trainer) as job:
         run.dir = Path(job.ranks.share(str(run.dir or unused_folder(default))))
         folder = RunFolder(run.dir)
-        folder.check_fits(recipe.config)
+        folder.check_fits(recipe.config, also_fixed=maybe_swept_keys())
         return folder, launch_job(recipe, folder, job, [*current_overrides(), *overrides])
 
 
