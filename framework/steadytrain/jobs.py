@@ -1,7 +1,7 @@
 """From overrides to recipes that are ready to launch, each with its folder."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -41,9 +41,11 @@ class Job:
     has_new_folder: bool
     """Nothing says where it goes."""
 
-    def placed(self) -> Recipe[Any]:
+    def checked_folder(self, also_fixed: Iterable[str] = ()) -> RunFolder:
+        """Sets `run.dir` to it, and refuses one that holds another run."""
         self.recipe.config.run.dir = self.folder
-        return self.recipe
+        (folder := RunFolder(self.folder)).check_fits(self.recipe.config, also_fixed)
+        return folder
 
 
 class JobLoader:

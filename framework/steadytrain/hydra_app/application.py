@@ -31,7 +31,6 @@ from steadytrain.hydra_app.sweep_plan import SweepPlan
 from steadytrain.hydra_app.task import Abort, Task
 from steadytrain.jobs import JobLoader
 from steadytrain.store.lock import made_folder
-from steadytrain.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -84,11 +83,9 @@ class Application:
     def _run_one(self, hydra: Hydra, ranks: Ranks) -> int:
         job = self.jobs.load(self.overrides)
         _warn_of_unused_plugins(job.config.hydra)
-        recipe = job.placed()
-        folder = RunFolder(recipe.config.run.dir)
-        folder.check_fits(recipe.config)
-        task = Task(self.jobs, self.overrides, recipe.higher_is_better, has_ranks=ranks.size > 1)
-        with made_folder(folder.path):
+        maximizes = job.recipe.higher_is_better
+        task = Task(self.jobs, self.overrides, maximizes, has_ranks=ranks.size > 1)
+        with made_folder(job.checked_folder().path):
             name = self.jobs.composer.options.config_name
             return int(hydra.run(name, task, self.overrides).return_value.status)
 

@@ -5,7 +5,7 @@ import math
 import shlex
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from steadytrain.hydra_app.task import Abort, JobResult, Task
 from steadytrain.jobs import Job
 from steadytrain.store.lock import made_folder
 from steadytrain.store.run_folder import RunFolder
+from steadytrain.training.trainer import monitor_of
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class Sweep:
             if abort.error:
                 raise
         if ranks.is_main:
-            self._log_ending(first, maximizes)
+            self._log_ending(maximizes)
         return self._status()
 
     def _config_for(self, first: Job) -> DictConfig:
@@ -119,11 +120,11 @@ class Sweep:
         """A job's folder must not hold the run of other values, as after reordering a sweep."""
         checked = list(self._folders.values())
         for number, overrides in enumerate(map(list, batch), first):
-            job = None
-            if (number, overrides) not in checked:
-                with suppress(InputError):  # a trial with impossible values will fail by itself
-                    job = self._plan.load(overrides, number)
-            if job is None:
+            if (number, overrides) in checked:
+                continue
+            try:
+                job = self._plan.load(overrides, number)
+            except InputError:  # a trial with impossible values will fail by itself
                 continue
             self._plan.check_root(job, self._first.root)
             self._roots[job.root] = None
@@ -134,9 +135,7 @@ class Sweep:
                     "${hydra.job.num} to hydra.sweep.subdir."
                 )
             try:
-                RunFolder(job.folder).check_fits(
-                    job.placed().config, self._plan.swept_in(overrides)
-                )
+                job.checked_folder(also_fixed=self._plan.swept_in(overrides))
             except InputError as error:
                 if self._plan.is_grid or not RunFolder(job.folder).config.is_file():
                     raise
@@ -162,9 +161,9 @@ class Sweep:
                 "keys under hydra.sweeper and hydra.launcher."
             ) from None
 
-    def _log_ending(self, first: Job, maximizes: bool) -> None:
+    def _log_ending(self, maximizes: bool) -> None:
         scored = [number for number, (score, _) in self._results.items() if math.isfinite(score)]
-        monitor = f"valid/{first.recipe.monitor}"
+        monitor = monitor_of(self._first.recipe)["monitor"]
         if scored and not self._plan.swept & {"recipe", "experiment"}:
             best = (max if maximizes else min)(scored, key=lambda n: self._results[n][0])
             score, overrides = self._results[best]

@@ -87,10 +87,9 @@ def _train_overrides(jobs: JobLoader, overrides: list[str]) -> tuple[RunFolder, 
         raise InputError("train() runs one job. Add hydra.mode=RUN, or use the command line.")
     with joined(first.recipe.config.trainer) as ranks:
         jobs.agree_on_folders(first, ranks)
-        recipe = jobs.load(overrides).placed()
-        folder = RunFolder(recipe.config.run.dir)
-        folder.check_fits(recipe.config)
-        return folder, launch(recipe, folder, ranks, overrides)
+        job = jobs.load(overrides)
+        folder = job.checked_folder()
+        return folder, launch(job.recipe, folder, ranks, overrides)
 
 
 def _train_composed(
