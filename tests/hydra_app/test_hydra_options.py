@@ -136,6 +136,13 @@ def test_a_runs_stored_config_is_a_primary_config(cli):
     assert summary("again")["metrics"] == run.summary["metrics"]
 
 
+def test_a_stored_run_takes_a_preset_from_the_config_path(cli):
+    write_files({"own/stability/loose.yaml": "clip_norm: 9"})
+    run = cli.train("dit", steps=1)
+    shown = cli("train", f"run.dir={run.dir}", "-cp", "own", "stability=loose", "-c", "job")
+    assert yaml.safe_load(shown.out)["stability"]["clip_norm"] == 9
+
+
 def test_cfg(cli, train, tmp_path):
     assert train("--cfg", "job", "--resolve").out == train("--cfg", "job").out
     assert train("-c", "job", "-p", "optim.lr").out == "0.005\n"

@@ -36,6 +36,8 @@ def summaries(sweep):
         ("optim.lr=1e-3, 2", "optim.lr", ["0.001", "2.0"]),
         ("stability.clip_norm=null,5", "stability.clip_norm", ["None", "5.0"]),
         ("optim.betas=[0.1,0.2],[0.3,0.4]", "optim.betas", ["[0.1, 0.2]", "[0.3, 0.4]"]),
+        ("stability.grad_clamp=null,[-1,5]", "stability.grad_clamp", ["None", "[-1, 5]"]),
+        ("data.train=[x y,é]", "data.train", ["/é']"]),
         ("+seed=range(1,3)", "seed", ["1", "2"]),
         ("seed=sort(2,1)", "seed", ["1", "2"]),
         ("wandb.name='x,y'", "wandb.name", ["x,y"]),
@@ -82,6 +84,21 @@ def test_a_jobs_own_run_dir_holds_its_number(cli, tones):
     settings = [*small("dit", tones), "trainer.max_steps=1", "seed=1,2", "run.dir=s${seed}", "-m"]
     assert "steadytrain report s1 s2" in cli("train", *settings).err
     assert (stored("s1/0")["seed"], stored("s2/1")["seed"]) == (1, 2)
+
+
+def test_editing_a_file_does_not_change_the_jobs_that_wait(cli):
+    edit = """
+        from pathlib import Path
+
+        class Edit:
+            def __getattr__(self, event):
+                return lambda **_: Path("own/experiment/mine.yaml").write_text("ema: {decay: 0.1}")
+    """
+    write_files({"edit.py": edit, "own/experiment/mine.yaml": "ema: {decay: 0.5}"})
+    settings = ["experiment=mine", "-cd", "own", "+hydra.callbacks.edit._target_=edit.Edit"]
+    run = cli.train("dit", *settings, "optim=adamw,muon", "-m", steps=1)
+    assert "0.1" in Path("own/experiment/mine.yaml").read_text()
+    assert [stored(run.dir / job)["ema"]["decay"] for job in "01"] == [0.5, 0.5]
 
 
 def test_a_job_with_bad_data_leaves_no_folder_and_the_others_run(cli, tones):

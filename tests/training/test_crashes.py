@@ -37,7 +37,7 @@ def test_a_signal_saves_and_going_on_leaves_no_trace(cli, recipe, name):
 
 def test_a_signal_ends_a_sweep(cli):
     run = cli.train("dit", "seed=1,2", "-m", *hook("Signal", step=2, name="SIGTERM"))
-    assert [path.name for path in run.dir.iterdir() if path.is_dir()] == ["0"]
+    assert sorted(path.name for path in run.dir.iterdir()) == ["0", "multirun.yaml"]
 
 
 def test_a_stop_by_minutes_leaves_no_trace_under_a_step_schedule(cli, monkeypatch):

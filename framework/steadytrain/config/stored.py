@@ -42,7 +42,7 @@ def amended(
     if "hydra" in stored:  # it could name callbacks, which Hydra would import
         raise InputError("A stored config cannot have the key 'hydra'. Remove it from the file.")
     values, settings = grammar.escaped(stored), []
-    files = functools.cache(lambda: ConfigFiles(ConfigOptions(options.config_dir)))  # seldom needed
+    files = functools.cache(lambda: ConfigFiles(options))  # seldom needed
     for text in texts:
         override = grammar.parse(text)
         key = override.key_or_group
