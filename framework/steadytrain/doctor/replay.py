@@ -29,7 +29,7 @@ from steadytrain.doctor.randomness import RandomTape
 from steadytrain.doctor.trace import Tracer
 from steadytrain.errors import InputError, is_out_of_memory
 from steadytrain.seeding import seed_torch, start_from
-from steadytrain.stability.backends import true_fp32
+from steadytrain.stability.backends import true_fp32, unfused
 from steadytrain.stability.buffers import BufferSnapshot
 from steadytrain.stability.nested import leaves_of, map_tensors
 from steadytrain.stability.precision import DTYPES, Precision, autocast, is_emulated, widen
@@ -165,6 +165,7 @@ class Replayer:
             stack.enter_context(model_kept(model, case.device, arithmetic.in_fp32))
             # On CUDA's own backward thread, checkpointing would number autograd's nodes afresh.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(unfused())
             if arithmetic.in_fp32:
                 stack.enter_context(true_fp32())
             stack.callback(self._tape.restore_generators)

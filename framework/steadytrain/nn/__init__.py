@@ -7,6 +7,7 @@ from steadytrain.nn.dropout import Dropout
 from steadytrain.nn.modulation import Modulation, TimestepEmbedding, modulate
 from steadytrain.nn.norms import GroupNorm, LayerNorm, RMSNorm
 from steadytrain.nn.residual import ResidualAdd
+from steadytrain.nn.weight_casts import cast_together
 from steadytrain.stability.zero_infinity import ctc_frames_needed
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "ResidualAdd",
     "SelfAttention",
     "TimestepEmbedding",
+    "cast_together",
     "ctc_frames_needed",
     "ctc_loss",
     "length_mask",

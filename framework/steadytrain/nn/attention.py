@@ -4,12 +4,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from steadytrain.nn.fused import may_fuse
 from steadytrain.nn.linear import Linear
 from steadytrain.nn.norms import RMSNorm
 from steadytrain.stability.flags import Stability
+from steadytrain.stability.precision import no_autocast
 
 
 class SelfAttention(nn.Module):
+    calls_layers_under_autocast = True
+
     def __init__(self, width: int, heads: int, stability: Stability, qk_norm: bool = False) -> None:
         super().__init__()
         self.heads = heads
@@ -22,23 +26,36 @@ class SelfAttention(nn.Module):
         self, x: Tensor, mask: Tensor | None = None, angles: Tensor | None = None
     ) -> Tensor:
         """`x` is (batch, time, width), `mask` is true at real positions, `angles` are rotary."""
-        query, key, value = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        projected = self.qkv(x).unflatten(-1, (3, self.heads, -1))
+        if not _is_faster_in_fp32(projected):
+            return self.out(self._attend(projected, mask, angles))
+        with no_autocast(x):
+            mixed = self._attend(projected.float(), mask, angles)
+        return self.out(mixed.to(projected.dtype))
+
+    def _attend(self, projected: Tensor, mask: Tensor | None, angles: Tensor | None) -> Tensor:
+        if angles is not None and self.query_norm is None:  # one rotation serves both
+            pair, value = projected.split([2, 1], 2)
+            (query, key), value = _rotate(pair, angles.unsqueeze(-3)).unbind(2), value.squeeze(2)
+        else:
+            query, key, value = projected.unbind(2)
         if self.query_norm is not None and self.key_norm is not None:
             query, key = self.query_norm(query), self.key_norm(key)
-        if angles is not None:
-            cos, sin = angles.cos().to(query.dtype), angles.sin().to(query.dtype)
-            query, key = _rotate(query, cos, sin), _rotate(key, cos, sin)
+            if angles is not None:
+                query, key = _rotate(query, angles), _rotate(key, angles)
         mixed = functional.scaled_dot_product_attention(
             query.transpose(1, 2),
             key.transpose(1, 2),
             value.transpose(1, 2),
             attn_mask=None if mask is None else mask[:, None, None],
         )
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        return mixed.transpose(1, 2).flatten(2)
 
 
 class FeedForward(nn.Module):
     """With `swiglu`, `hidden` shrinks to two thirds, which keeps the parameter count similar."""
+
+    calls_layers_under_autocast = True
 
     def __init__(self, width: int, hidden: int, swiglu: bool = False) -> None:
         super().__init__()
@@ -65,5 +82,12 @@ def rotary_angles(length: int, head_width: int, device: torch.device) -> Tensor:
     return torch.cat([-angles, angles], -1)  # the sign lets `_rotate` treat both halves alike
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _is_faster_in_fp32(x: Tensor) -> bool:
+    """Without Intel's AMX, a CPU's fused kernel takes several times as long in bf16."""
+    is_slow = x.is_cpu and x.dtype == torch.bfloat16
+    return is_slow and may_fuse() and not torch.cpu._is_amx_tile_supported()
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
     return x * cos + x.roll(x.shape[-1] // 2, -1) * sin

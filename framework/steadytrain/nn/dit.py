@@ -4,9 +4,10 @@ from torch import Tensor, nn
 
 from steadytrain.nn.attention import FeedForward, SelfAttention
 from steadytrain.nn.linear import Linear
-from steadytrain.nn.modulation import Modulation, modulate
+from steadytrain.nn.modulation import Modulation, modulate, modulate_into
 from steadytrain.nn.norms import LayerNorm
 from steadytrain.nn.residual import ResidualAdd
+from steadytrain.nn.weight_casts import cast_together
 from steadytrain.stability.flags import Stability
 
 
@@ -36,10 +37,11 @@ class DiTBlock(nn.Module):
     ) -> Tensor:
         """`mask` and `angles` are as for `SelfAttention`."""
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.modulation(condition)
-        branch = self.attention(modulate(self.attention_norm(x), shift, scale), mask, angles)
-        x = self.attention_add(x, branch, gate)
-        branch = self.mlp(modulate(self.mlp_norm(x), mlp_shift, mlp_scale))
-        return self.mlp_add(x, branch, mlp_gate)
+        with cast_together(x, self.attention, self.mlp) as dtype:
+            normed = modulate_into(dtype, self.attention_norm(x), shift, scale)
+            x = self.attention_add(x, self.attention(normed, mask, angles), gate)
+            normed = modulate_into(dtype, self.mlp_norm(x), mlp_shift, mlp_scale)
+            return self.mlp_add(x, self.mlp(normed), mlp_gate)
 
 
 class DiTOutput(nn.Module):

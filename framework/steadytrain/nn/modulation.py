@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from steadytrain.nn.fused import ScaleAndShift, may_fuse
 from steadytrain.stability.flags import Stability
 from steadytrain.stability.fp32_modules import in_fp32
 from steadytrain.stability.precision import FP8_DTYPES, is_narrow, no_autocast, widen
@@ -54,6 +55,16 @@ class Modulation(nn.Module):
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     """`x * (1 + scale) + shift`. `1 + scale` has the dtype that `Modulation` gave it."""
     return (x * (1 + scale)).add_(shift)
+
+
+def modulate_into(dtype: torch.dtype | None, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    """`modulate`, for a layer that would begin by casting to `dtype`, if that is known."""
+    if not may_fuse():
+        return modulate(x, shift, scale)
+    is_usual = x.ndim == 3 and shift.shape == scale.shape == (x.shape[0], 1, x.shape[2])
+    if is_usual and x.dtype == shift.dtype == scale.dtype == torch.float32:
+        return ScaleAndShift.apply(x, shift, 1 + scale, dtype or x.dtype)
+    return modulate(x, shift, scale)
 
 
 def _in_fp32(layer: nn.Linear, x: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from steadytrain.nn.fused import may_fuse
 from steadytrain.stability.flags import Stability
 from steadytrain.stability.precision import HALF_DTYPES, no_autocast, widen
 
@@ -61,7 +62,11 @@ class RMSNorm(_Norm):
 
     def forward(self, x: Tensor) -> Tensor:
         with no_autocast(x):
-            return self._affine(self._over_rms(self._working_copy(x))).to(x.dtype)
+            h = self._working_copy(x)
+            if h.dtype in HALF_DTYPES or not may_fuse():
+                return self._affine(self._over_rms(h)).to(x.dtype)
+            weight = None if self.weight is None else self.weight.to(h.dtype)
+            return functional.rms_norm(h, (self.width,), weight, self.eps).to(x.dtype)
 
 
 class GroupNorm(_Norm):
@@ -77,6 +82,8 @@ class GroupNorm(_Norm):
         """`mask` is (batch, ...) and true at real positions. The others come out as the bias."""
         with no_autocast(x):
             h = self._working_copy(x).reshape(x.shape[0], self.width, -1)
+            if h.dtype not in HALF_DTYPES and may_fuse():
+                return self._fused(h, mask).reshape(x.shape).to(x.dtype)
             if mask is None:
                 h = h - self._group_mean(h)
                 h = h * (self._group_mean(h.square()) + self.eps).rsqrt()
@@ -87,6 +94,25 @@ class GroupNorm(_Norm):
                 h = (h - self._group_mean(h) / real_share) * real
                 h = h * (self._group_mean(h.square()) / real_share + self.eps).rsqrt()
             return self._affine(h, (-1, 1)).reshape(x.shape).to(x.dtype)
+
+    def _fused(self, h: Tensor, mask: Tensor | None) -> Tensor:
+        """torch's kernel takes no mask. Centred, padded with zeros and divided by the root of the
+        real share, the positions together have the variance that the real ones had."""
+        assert self.weight is not None and self.bias is not None
+        weight, bias = self.weight.to(h.dtype), self.bias.to(h.dtype)
+        if mask is None:
+            return torch.group_norm(h, self.groups, weight, bias, self.eps)
+        real = mask.reshape(len(h), 1, -1)
+        ones = real.to(h.dtype)
+        share = ones.mean(-1, keepdim=True).clamp_(min=1 / h.shape[-1])
+        root = share.sqrt()
+        h = h.where(real, 0)
+        sums = h.sum(-1).unflatten(1, (self.groups, -1, 1)).sum(2, keepdim=True)
+        mean = sums / (share[..., None] * (h.shape[-1] * self.width // self.groups))
+        h = (h.unflatten(1, (self.groups, -1)) - mean).flatten(1, 2) * (ones / root)
+        picture = h.mT[:, :, None].permute(0, 3, 1, 2)  # stays channels last, if it was
+        normed = torch.group_norm(picture, self.groups, weight, None, self.eps).squeeze(-1)
+        return torch.addcmul(bias[:, None], normed, ones * root)
 
     def _group_mean(self, h: Tensor) -> Tensor:
         """(batch, channels, 1). Positions first, so that `h` needs no copy in any memory layout."""

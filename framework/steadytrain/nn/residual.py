@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from steadytrain.nn.fused import GatedAdd, may_fuse
 from steadytrain.stability.flags import Stability
-from steadytrain.stability.precision import compute_dtype
+from steadytrain.stability.precision import compute_dtype, is_narrow
 
 
 class ResidualAdd(nn.Module):
@@ -17,12 +18,16 @@ class ResidualAdd(nn.Module):
         self.stability = stability
 
     def forward(self, stream: Tensor, branch: Tensor, gate: Tensor | float = 1.0) -> Tensor:
-        # Cast every operand: a single fp32 one would promote the sum whatever the flag says.
         if self.stability.fp32_residual:
-            dtype = torch.promote_types(stream.dtype, torch.float32)
+            dtype = torch.float32 if is_narrow(stream) else stream.dtype
         else:
             dtype = compute_dtype(stream)
-        stream, branch = stream.to(dtype), branch.to(dtype)
-        if isinstance(gate, Tensor):
-            return stream + gate.to(dtype) * branch
-        return stream.add(branch, alpha=gate)
+        stream = stream.to(dtype)
+        # Only a narrower operand may stay as it is. A wider one would promote the sum.
+        if branch.dtype.itemsize >= dtype.itemsize:
+            branch = branch.to(dtype)
+        if not isinstance(gate, Tensor):
+            return stream.add(branch, alpha=gate)
+        if may_fuse() and stream.shape == branch.shape and gate.dtype == dtype == torch.float32:
+            return GatedAdd.apply(stream, branch, gate)
+        return stream + gate.to(dtype) * branch.to(dtype)

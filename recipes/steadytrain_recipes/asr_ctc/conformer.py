@@ -14,6 +14,7 @@ from steadytrain.nn import (
     LayerNorm,
     ResidualAdd,
     SelfAttention,
+    cast_together,
     length_mask,
     rotary_angles,
 )
@@ -153,15 +154,18 @@ class ConformerBlock(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor, angles: Tensor) -> Tensor:
         drop = self.dropout
-        x = self.first_mlp_add(x, drop(self.first_mlp(self.first_mlp_norm(x))), 0.5)
-        x = self.attention_add(x, drop(self.attention(self.attention_norm(x), mask, angles)))
-        x = self.convolution_add(x, drop(self.convolution(self.convolution_norm(x), mask)))
-        x = self.last_mlp_add(x, drop(self.last_mlp(self.last_mlp_norm(x))), 0.5)
+        with cast_together(x, self.first_mlp, self.attention, self.convolution, self.last_mlp):
+            x = self.first_mlp_add(x, drop(self.first_mlp(self.first_mlp_norm(x))), 0.5)
+            x = self.attention_add(x, drop(self.attention(self.attention_norm(x), mask, angles)))
+            x = self.convolution_add(x, drop(self.convolution(self.convolution_norm(x), mask)))
+            x = self.last_mlp_add(x, drop(self.last_mlp(self.last_mlp_norm(x))), 0.5)
         return self.norm(x)
 
 
 class ConvolutionModule(nn.Module):
     """With GroupNorm over real frames, where the paper's BatchNorm would tie samples together."""
+
+    calls_layers_under_autocast = True
 
     def __init__(self, config: ConformerConfig, stability: Stability) -> None:
         super().__init__()

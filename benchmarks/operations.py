@@ -1,0 +1,66 @@
+"""Count the operations that a step launches. In eager mode on a GPU, each costs the host time."""
+
+import argparse
+from collections import Counter
+from typing import Any
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from timing import Setup
+
+# The count does not depend on the width, so these are the large models made narrow.
+MODELS = {
+    "dit": [
+        "model=dit_xl",
+        "model.width=64",
+        "model.heads=4",
+        "data.batch_size=4",
+        "ema.decay=0.9",
+    ],
+    "asr_ctc": ["model=conformer_l", "model.width=64", "model.subsampling_channels=8"],
+}
+NO_KERNEL = (
+    "_unsafe_view",
+    "_local_scalar_dense",
+    "_record_function",
+    "empty",
+    "new_empty",
+    "promote",
+)
+
+
+class Launches(TorchDispatchMode):
+    """Views and bare allocations launch nothing, so they are left out."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: Counter[str] = Counter()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        if not (func.is_view or name.startswith(NO_KERNEL)):
+            self.counts[name] += 1
+        return func(*args, **(kwargs or {}))
+
+
+def launches(recipe: str, *overrides: str) -> Counter[str]:
+    setup = Setup(recipe, *MODELS[recipe], "optim=adamw", "trainer.precision=bf16", *overrides)
+    first, second = setup.batches(0)[:2]
+    setup.step(first)  # which makes the optimizer's state
+    with Launches() as seen:
+        setup.step(second)
+    return seen.counts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", help="such as stability=none")
+    overrides = parser.parse_args().overrides
+    for recipe in MODELS:
+        counts = launches(recipe, *overrides)
+        print(f"{recipe}: {counts.total():,}")
+        print("  " + ", ".join(f"{name} {count}" for name, count in counts.most_common(30)))
+
+
+if __name__ == "__main__":
+    main()
