@@ -97,7 +97,7 @@ def main(terms: Terms) -> None:
         Speech(recipe),
         batch_sampler=list(itertools.islice(batches, terms.warm_up + terms.steps)),
         collate_fn=collate,
-        num_workers=recipe.config.data.workers,
+        num_workers=recipe.config.data.chosen_workers,
         pin_memory=terms.device == "cuda",
     )
     precision: Any = {"fp32": "32-true", "bf16": "bf16-mixed"}[recipe.config.trainer.precision]

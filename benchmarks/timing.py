@@ -33,6 +33,7 @@ class Setup:
 
     def __init__(self, name: str, *overrides: str) -> None:
         self.recipe = load_recipe(compose([f"recipe={name}", "optim.lr=1e-4", *overrides]))
+        self.recipe.config.resolve_auto()
         self._split = load_splits(self.recipe, ["train"])["train"]
         self.device = pick_device(self.recipe.config.trainer)
         torch.manual_seed(0)

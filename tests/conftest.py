@@ -55,6 +55,15 @@ def _own_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def _gpu_only_if_marked(request, monkeypatch):
+    """So that `trainer.device=auto` is the CPU in the other tests, also on a machine with a GPU."""
+    if torch.cuda.is_available() and not request.node.get_closest_marker("gpu"):
+        torch.cuda.init()  # while it can still see them
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
 

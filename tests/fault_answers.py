@@ -2,6 +2,7 @@
 
 RESIDUAL, MODULATION = "stability.fp32_residual=true", "stability.fp32_modulation=true"
 PART_IN_FP32 = ["stability.fp32_modules=[part]"]
+WIDENED_BY_CUDAS_AUTOCAST = ("epsilon_underflow", "overflow_inside_a_norm")  # so, no faults there
 ANSWERS = {  # cause, phase, cure
     "unalignable_transcript": ("unalignable", "forward", ["stability.zero_infinity=true"]),
     "residual_overflow": ("fp16_overflow", "forward", [RESIDUAL]),

@@ -105,6 +105,16 @@ def build(recipe_name, tones, *overrides):
     return recipe, model, next(loader.for_training(split, Position()))[0]
 
 
+def on_cpu_and_gpu(recipe, indices, training):
+    """The batch that each device would be given. Both are on the CPU."""
+    dataset, batches = recipe.dataset("train"), []
+    for device in ("cpu", "cuda"):
+        dataset.prepare(torch.device(device))
+        rngs = [np.random.default_rng(index) for index in indices]
+        batches.append(dataset.batch(list(indices), rngs, training))
+    return batches
+
+
 def stepper_for(recipe, model):
     config = recipe.config
     return RecipeStepper(recipe, ParallelModel(model, config.trainer, config.stability, CPU))

@@ -6,14 +6,20 @@ import os
 import resource
 import signal
 import time
+from collections import Counter
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
+from unittest import mock
 
 import torch
 from safetensors.torch import save_file
+from torch.distributed.tensor import DTensor
 
 from steadytrain import Hook
+from steadytrain.distributed.ranks import Ranks
+from steadytrain.optim import muon
 from steadytrain.stability.nested import tensors_in
 from steadytrain.stability.shards import whole
 
@@ -341,3 +347,33 @@ class Raise(Hook):
             time.sleep(600)
         else:
             os.kill(os.getpid(), getattr(signal, self.how))
+
+
+class Collectives(Hook):
+    """Stores how many messages each step has sent between the hosts, and what a rank gathered."""
+
+    def __init__(self):
+        self.counts, self.steps, self.patches = Counter(), [], ExitStack()
+
+    def on_start(self, trainer):
+        for owner, name in [
+            (Ranks, "_exchange"),
+            (DTensor, "full_tensor"),
+            (muon, "_orthogonalised"),
+        ]:
+            counted = partial(self._counted, name, getattr(owner, name))
+            self.patches.enter_context(
+                mock.patch.object(owner, name, lambda *a, call=counted: call(*a))
+            )
+
+    def _counted(self, name, function, first, *others):
+        self.counts[name] += len(first) if name == "_orthogonalised" else 1
+        return function(first, *others)
+
+    def on_step(self, trainer, result):
+        self.steps.append(dict(self.counts))
+        self.counts.clear()
+
+    def on_end(self, trainer):
+        self.patches.close()
+        (trainer.run_dir / f"counts{trainer.rank}.json").write_text(json.dumps(self.steps))

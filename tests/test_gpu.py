@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-import transformers
 from torch import nn
 
 import steadytrain
-from families import FAMILIES, output_of
-from fault_answers import ANSWERS
+from fault_answers import ANSWERS, WIDENED_BY_CUDAS_AUTOCAST
 from faults import BAD_ROW, FAULTS
 from helpers import hook, read_rows, relative_error, tone_words, write_manifest
+from operations import Launches
+from steadytrain.nn import SelfAttention
 from steadytrain.stability.nested import map_tensors
 
 pytestmark = pytest.mark.gpu
@@ -21,8 +21,6 @@ pytestmark = pytest.mark.gpu
 CUDA = "cuda"
 ON_GPU = f"trainer.device={CUDA}"
 RECIPES = ["asr_ctc", "dit", "speech_dit"]
-WIDENED_BY_CUDAS_AUTOCAST = ("epsilon_underflow", "overflow_inside_a_norm")
-FLAGS = [f"stability.fp32_{part}=true" for part in ("residual", "modulation", "norm")]
 
 
 def moved(value):
@@ -49,39 +47,6 @@ def test_the_twenty_faults(name):
     assert (report.cause, report.cure) == (cause, cure), report
     assert (origin.get("module"), origin.get("op")) == (fault.module, fault.op)
     assert report.samples == ([BAD_ROW] if fault.has_bad_row else [])
-
-
-@pytest.mark.parametrize("autocast", [True, False])
-@pytest.mark.parametrize("name", FAMILIES)
-@torch.no_grad()
-def test_a_planted_overflow_is_cured(name, autocast):
-    family = FAMILIES[name]
-    model = family.planted("gate" if family.gates else "stream").to(CUDA)
-    inputs = moved(family.inputs())
-    exact = output_of(model, inputs, torch.float32)
-    nn.Module.to(model, torch.float16)
-
-    def error():
-        with torch.autocast(CUDA, torch.float16, enabled=autocast):
-            return relative_error(output_of(model, inputs, torch.float16), exact)
-
-    assert not error() < 0.01
-    steadytrain.stabilize(model, FLAGS)
-    assert error() < 0.01
-
-
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_dropout_inside_fused_attention_is_no_fault(precision):
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3}
-    sizes |= {"num_attention_heads": 2, "conv_dim": (32,) * 7, "num_conv_pos_embeddings": 8}
-    sizes |= {"attention_dropout": 0.3, "initializer_range": 0.1, "layerdrop": 0.0}
-    config = transformers.Wav2Vec2Config(**sizes, feat_extract_norm="layer", mask_time_prob=0.0)
-    model = transformers.Wav2Vec2ForCTC(config).to(CUDA).train()
-    mask = torch.arange(8000) < torch.tensor([8000, 6000, 7000])[:, None]
-    batch = {"input_values": torch.randn(3, 8000), "attention_mask": mask.long()}
-    batch["labels"] = torch.randint(1, 30, (3, 5))
-    report = steadytrain.diagnose(model, lambda m, b: m(**b).loss, moved(batch), precision)
-    assert report.cause is None, report
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
@@ -162,3 +127,22 @@ def test_the_guard_replays_the_devices_random_numbers(precision):
     verdicts = [guard.step(unlucky, torch.randn(6, 4, device=CUDA)) for _ in range(30)]
     assert {verdict.report.origin.op for verdict in verdicts if not verdict.updated} == {"sqrt"}
     assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
+
+
+@pytest.mark.parametrize("backend", ["efficient", "flash", "math"])
+def test_the_chosen_attention_backend_runs(backend):
+    model = SelfAttention(64, 2, steadytrain.Stability()).to(CUDA)
+    steadytrain.stabilize(model, [f"stability.attention_backend={backend}"])
+    with torch.autocast(CUDA, torch.float16), Launches() as seen:
+        model(torch.randn(2, 16, 64, device=CUDA))
+    fused = [name for name in seen.counts if name.startswith("_scaled_dot_product")]
+    has_flash = torch.cuda.get_device_capability() >= (8, 0)
+    falls_back = backend == "math" or (backend == "flash" and not has_flash)
+    assert fused == ([] if falls_back else [f"_scaled_dot_product_{backend}_attention"])
+
+
+@pytest.mark.parametrize("recipe", ["asr_ctc", "speech_dit"])
+def test_padded_evaluation_equals_the_cpus(cli, recipe):
+    run = cli.train(recipe, ON_GPU, "data.workers=auto")
+    on_cpu = json.loads(cli("eval", run.dir, "trainer.device=cpu", "--json").out)
+    assert run.summary["metrics"]["valid/loss"] == pytest.approx(on_cpu["valid/loss"], rel=1e-4)

@@ -4,4 +4,4 @@ valid_share: 0.002
 image_size: 256
 flip: true
 batch_size: 256
-workers: 4
+workers: auto

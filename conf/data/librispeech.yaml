@@ -7,5 +7,5 @@ train:
 valid: ${data.root}/dev-other
 test: ${data.root}/test-clean
 batch_seconds: 3200
-workers: 4
+workers: auto
 cache_mb: 0

@@ -11,7 +11,7 @@ defaults:
 trainer:
   max_steps: 400000
   validate_every: 10000
-  precision: bf16
+  precision: auto
 
 checkpoint:
   every_steps: 5000

@@ -10,7 +10,7 @@ defaults:
 trainer:
   max_steps: 120000
   validate_every: 1000
-  precision: bf16
+  precision: auto
 
 checkpoint:
   every_steps: 1000

@@ -6,6 +6,8 @@ grad_clamp: null # 5, [-1, 5] or [-1, 5, true]
 grad_clamp_modules: null # the blocks and the output
 inf_check: none # none, warn or raise
 fp32_modules: []
+attention_backend: null # efficient, flash or math
+disable_compile: false
 clip_norm: 1.0
 on_bad_step: skip # skip or raise
 max_bad_steps: 10

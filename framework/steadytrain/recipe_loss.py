@@ -55,6 +55,7 @@ class RecipeLoss(ForwardLoss):
             "micro_batches": [vars(batch) for batch in micro_batches],
             "loss_scale": step.loss_scale,
             "seeds": seeds,
+            "cudnn_attention": torch.backends.cuda.cudnn_sdp_enabled(),
             "frozen": [name for name, p in model.named_parameters() if not p.requires_grad],
             "in_eval_mode": [name for name, module in model.named_modules() if not module.training],
         }
@@ -82,7 +83,7 @@ class RecipeLoss(ForwardLoss):
             model,
             loss,
             micro_batches,
-            config.trainer.precision,
+            config.trainer.chosen_precision,
             loss_scale,
             seeds,
             loss_is_mean=False,

@@ -15,6 +15,9 @@ from pydantic import (
 from steadytrain.batching.config import DataConfig
 from steadytrain.config.section import Section
 from steadytrain.distributed.config import ParallelConfig
+from steadytrain.distributed.device import pick_device
+from steadytrain.distributed.hardware import best_precision, best_workers
+from steadytrain.distributed.ranks import ALONE, Ranks
 from steadytrain.doctor.config import DoctorConfig
 from steadytrain.fields import AbsolutePath
 from steadytrain.guard.loss_scale import LossScaleConfig
@@ -107,6 +110,19 @@ class Config(Section):
     @classmethod
     def _adamw_unless_named(cls, values: Any) -> Any:
         return {"_target_": AdamWConfig().target} | values if isinstance(values, dict) else values
+
+    def resolve_auto(self, ranks: Ranks = ALONE) -> None:
+        """Internal. Replaces each `auto` precision or count with what all the ranks can do."""
+        if "auto" not in (self.trainer.precision, self.data.workers):
+            return
+        device = pick_device(self.trainer)
+        precisions, workers = zip(
+            *ranks.gather([best_precision(device), best_workers(device)]), strict=True
+        )
+        if self.trainer.precision == "auto":
+            self.trainer.precision = next(p for p in ("fp32", "fp16", "bf16") if p in precisions)
+        if self.data.workers == "auto":
+            self.data.workers = min(workers)
 
     def input_paths(self) -> list[Path]:
         values = self.model_dump()

@@ -13,6 +13,7 @@ from fault_answers import ANSWERS
 from helpers import REPO, Result, assert_same, hook, relative_error, small
 from launching import finished, on_loopback, torchrun, without_crashes
 from steadytrain.cli import main
+from steadytrain.distributed import process_group
 
 ONE_STEP = [*hook("Probe"), "stability.clip_norm=null", "trainer.max_steps=1"]
 RESUMABLE = ["trainer.max_steps=8", "trainer.log_every=3", "trainer.precision=fp16"]
@@ -39,8 +40,12 @@ DIT_SETTINGS = {
     "rolled_back": [*hook("Wreck", step=6, factor=1e20), "checkpoint.every_steps=4"],
     "fails_on_rank_1": [*RESUMABLE, *hook("Raise", place="dataset", step=4, rank=1)],
     "validation_fails": [*RESUMABLE, *hook("Raise", place="validation", step=8, rank=1)],
+    "hook_fails": [*RESUMABLE, *hook("Raise", place="on_step", step=4, rank=1)],
+    "row_fails": [*RESUMABLE, *hook("Raise", place="on_metrics", step=3, rank=1)],
+    "counted": [*hook("Collectives"), "trainer.max_steps=5", "trainer.log_every=2"],
     "lone_sample": [*ONE_STEP, "data.batch_size=1"],
 }
+DIT_SETTINGS["counted"] += ["doctor.watch_every=2", "model.depth=3", "model.swiglu=true"]
 DIT_SETTINGS["healed"] += [
     "stability.heal=true",
     "trainer.max_steps=2",
@@ -278,7 +283,40 @@ def test_restarts_need_a_named_folder(cli, monkeypatch):
     assert "Set run.dir" in cli("train", "recipe=dit").err
 
 
-@pytest.mark.parametrize(("name", "step"), [("fails_on_rank_1", 3), ("validation_fails", 8)])
+def test_a_healthy_step_sends_one_message_and_the_ranks_divide_muons_work(on_two, on_one):
+    two, one = on_two("dit", "counted"), on_one("dit", "counted")
+    first, second, alone = (
+        json.loads((run.dir / f"counts{rank}.json").read_text())[1:]  # with rows and headroom
+        for run, rank in [(two, 0), (two, 1), (one, 0)]
+    )
+    assert [(step["_exchange"], step.get("full_tensor")) for step in first] == [(1, None)] * 4
+    matrices = [steps[-1]["_orthogonalised"] for steps in (first, second, alone)]
+    assert matrices[0] + matrices[1] == matrices[2] < 3 * matrices[1]
+    torch.testing.assert_close(two.weights, one.weights, rtol=0, atol=2e-4)
+    assert two.metrics[0]["headroom/blocks.2"] == pytest.approx(
+        one.metrics[0]["headroom/blocks.2"], rel=0.3
+    )
+
+
+def test_a_network_that_gloo_cannot_use_is_named(cli, monkeypatch):
+    def unreachable(*args, **kwargs):
+        raise RuntimeError("Gloo connectFullMesh failed with Connection refused")
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(process_group, "_fresh_store", lambda timeout: (None, 0, 2))
+    monkeypatch.setattr(torch.distributed, "init_process_group", unreachable)
+    run = cli.train("dit")
+    assert (run.status, "GLOO_SOCKET_IFNAME" in run.err, "refused" in run.err) == (3, True, True)
+
+
+def test_a_hook_that_fails_on_one_rank_leaves_the_weights_of_its_step(on_two):
+    assert_same(on_two("dit", "hook_fails").state, on_two("dit", "stopped").state)
+
+
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [("fails_on_rank_1", 3), ("validation_fails", 8), ("hook_fails", 4), ("row_fails", 3)],
+)
 def test_an_error_on_one_rank_saves_the_run(on_two, name, step):
     main_rank, other = on_two("dit", name), on_two("dit", name, 1)
     assert (main_rank.status, other.status) == (3, 1)

@@ -67,6 +67,17 @@ def test_compiled_blocks_take_new_lengths_without_recompiling(cli, graphs):
     assert len(graphs) <= 2  # for the first shape, and for any
 
 
+@pytest.mark.parametrize(
+    "cure",
+    ["fp32_modules=[blocks.*.attention]", "fp32_modules=[blocks.*]", "attention_backend=math"],
+)
+def test_a_cure_in_every_block_is_compiled_once(tones, graphs, cure):
+    settings = [COMPILE, "trainer.precision=bf16", "model.depth=4", f"stability.{cure}"]
+    built, model, micro_batches = build("dit", tones, *settings)
+    assert stepper_for(built, model).step(micro_batches, 1).updated
+    assert len(graphs) <= 2  # the first block's stream comes in half precision
+
+
 def test_a_compiled_model_is_healed_and_the_hosts_compiled_code_is_kept(cli, graphs):
     hosts = torch.compile(lambda x: x.sin())
     hosts(torch.ones(2))

@@ -108,7 +108,8 @@ def test_an_fp16_graph_is_right_with_fp32_norm_and_wrong_without(cli, tmp_path):
     weights.save(tmp_path)
     errors = {}
     for flag in (True, False):
-        model = steadytrain.load(tmp_path, "trainer.precision=fp16", f"stability.fp32_norm={flag}")
+        settings = ["trainer.device=cpu", "trainer.precision=fp16", f"stability.fp32_norm={flag}"]
+        model = steadytrain.load(tmp_path, *settings)
         (out := tmp_path / str(flag)).mkdir()
         file = str(exporting.write_model(model, model.recipe.signature(), out, "onnx"))
         graph = TypedGraph(file)

@@ -13,7 +13,7 @@ from helpers import relative_error
 from operations import Launches
 from steadytrain import Stability
 from steadytrain.nn import DiTBlock, GroupNorm, RMSNorm, length_mask, rotary_angles
-from steadytrain.stability.backends import unfused
+from steadytrain.stability.backends import tf32, unfused
 from steadytrain.stability.precision import autocast
 from steadytrain_recipes.asr_ctc.conformer import ConformerBlock, ConformerConfig
 
@@ -37,23 +37,26 @@ def block_and_inputs(kind):
     return block, (x, torch.randn(3, 16), *([MASK, ANGLES] if extras else []))
 
 
-def results(module, inputs, precision="fp32", call=None):
+def results(module, inputs, precision="fp32"):
     """The output, and the gradients of the first input and of the parameters."""
-    with autocast(CPU, precision):
-        output = (call or module)(*inputs)
+    with autocast(inputs[0].device, precision):
+        output = module(*inputs)
     direction = torch.linspace(-1, 1, output.numel()).sin().view(output.shape)
     wanted = [inputs[0], *(p for p in module.parameters() if p.requires_grad)]
-    gradients = torch.autograd.grad(output, wanted, direction.to(output.dtype))
+    gradients = torch.autograd.grad(output, wanted, direction.to(output))
     return output.detach(), torch.cat([gradient.flatten() for gradient in gradients])
 
 
 @pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-5), ("fp16", 2e-3), ("bf16", 2e-2)])
 @pytest.mark.parametrize("kind", ["dit", "gated dit", "conformer"])
-def test_a_block_gives_the_same_results_fused(kind, precision, error):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_block_gives_the_same_results_fused(device, kind, precision, error):
     block, inputs = block_and_inputs(kind)
-    fused = results(block, inputs, precision)
-    with unfused():
-        plain = results(block, inputs, precision)
+    block, inputs = block.to(device), [tensor.to(device) for tensor in inputs]
+    with tf32(allowed=False):
+        fused = results(block, inputs, precision)
+        with unfused():
+            plain = results(block, inputs, precision)
     assert all(relative_error(*pair) < error for pair in zip(fused, plain, strict=True))
     assert all(type(m.weight) is nn.Parameter for m in block.modules() if isinstance(m, nn.Linear))
 

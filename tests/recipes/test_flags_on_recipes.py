@@ -1,10 +1,12 @@
 """Each flag on one step of the real recipes: the fault with it off, and the cure with it on."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from cuda_stand_ins import cuda_autocast
 from helpers import (
     assert_same,
     build,
@@ -22,8 +24,14 @@ FP16 = "trainer.precision=fp16"
 FIRST_LINEAR = {"asr_ctc": "subsampling.project", "dit": "embed"}
 
 
+@pytest.fixture(params=[nullcontext, cuda_autocast], ids=["cpu list", "cuda list"])
+def autocast_list(request):
+    with request.param():
+        yield
+
+
 @pytest.fixture
-def step(tones):
+def step(tones, autocast_list):
     """The verdict, gradient and optimizer state of the first step of a model that has a fault."""
 
     def take(recipe, rig, *overrides):
@@ -195,7 +203,7 @@ def test_flags_leave_a_healthy_fp32_run_unchanged(cli, recipe):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_flags_set_the_dtypes_seen_at_run_time(recipe, tones, precision):
+def test_flags_set_the_dtypes_seen_at_run_time(recipe, tones, precision, autocast_list):
     built, model, (batch,) = build(recipe, tones)
     half, seen = DTYPES[precision], {}
     for name, module in model.named_modules():

@@ -10,7 +10,7 @@ from PIL import Image
 import steadytrain
 from helpers import tone_words
 
-ONE_STEP = ["trainer.max_steps=1", "model.depth=1", "data.workers=0", "run.dir=run"]
+ONE_STEP = ["trainer.max_steps=1", "model.depth=1", "run.dir=run"]
 
 
 def millions_of_parameters(depth, device):

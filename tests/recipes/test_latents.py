@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import steadytrain
 from steadytrain.config.compose import compose
 from steadytrain.data import to_pixels
 from steadytrain.recipe import load_recipe
+from steadytrain_recipes.dit import latents
 
 LATENT = ["data.train=pictures", "vae.pretrained=vae"]
 
@@ -65,6 +67,22 @@ def test_batches_hold_scaled_draws_from_the_posterior_of_each_view(vae):
     for training, expected in [(False, means[0]), (True, means.mean(0))]:
         drawn = dataset.batch([0] * len(rngs), rngs, training)["images"]
         torch.testing.assert_close(drawn.mean(0), (expected - 0.25) * 0.9, atol=0.08, rtol=0)
+
+
+def test_images_are_decoded_at_once_and_the_vae_moves_once(vae, monkeypatch):
+    meeting, moves = threading.Barrier(2, timeout=20), []
+
+    def when_two_decode(*arguments):
+        meeting.wait()
+        return to_pixels(*arguments)
+
+    dataset = load_recipe(compose(["recipe=dit", *LATENT, "data.flip=true"])).dataset("train")
+    monkeypatch.setattr(latents, "to_pixels", when_two_decode)
+    monkeypatch.setattr("steadytrain.data.cache._ROWS_IN_A_FILE", 4)
+    for name in ("to", "cpu"):
+        monkeypatch.setattr(AutoencoderKL, name, lambda *_, name=name: moves.append(name))
+    dataset.prepare(torch.device("cpu"))
+    assert moves == ["to", "cpu"]
 
 
 def test_latents_are_computed_once_in_fp32_and_again_when_anything_changes(

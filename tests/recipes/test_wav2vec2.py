@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn.utils.rnn import pad_sequence
 
 import steadytrain
-from helpers import Result, assert_same, read_rows, tone_words
+from helpers import Result, assert_same, on_cpu_and_gpu, read_rows, tone_words
 from steadytrain_recipes.asr_ctc.hub import FAMILIES
 
 VOCABULARY = [*"|DOREMIFA", "<unk>", "<pad>"]  # the blank last, as fine-tuning guides have it
@@ -87,6 +87,17 @@ def test_outputs_equal_those_of_transformers_alone_and_padded(train, tmp_path, f
         said = tokenizer.decode(expected.argmax(-1), clean_up_tokenization_spaces=False)
         assert model.transcribe(clip, 16_000).split() == said.split() != []
     assert isinstance(model.transcribe(clips[0][:50], 16_000), str)
+
+
+@pytest.mark.parametrize("family", ["wav2vec2", "data2vec-audio"])
+def test_a_gpus_padding_changes_no_output(train, tmp_path, family):
+    write_checkpoint(tmp_path / "hf", family)
+    trained = steadytrain.load(train("optim.lr=0", steps=1).dir)
+    plain, padded = on_cpu_and_gpu(trained.recipe, range(3), training=False)
+    assert (padded["audio"].shape > plain["audio"].shape) == (family == "wav2vec2")
+    (exact, frames), (found, _) = (trained(b["audio"], b["samples"]) for b in (plain, padded))
+    for row, count in enumerate(frames):
+        torch.testing.assert_close(found[row, :count], exact[row, :count], atol=1e-5, rtol=0)
 
 
 def test_fine_tuning_learns_and_lists_what_it_loaded(train, tmp_path):

@@ -14,6 +14,7 @@ from torch import distributed, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import foreign
+from cuda_stand_ins import cuda_autocast
 from families import FAMILIES, HalfShare, output_of
 from helpers import assert_same, relative_error
 from steadytrain import Guards, InputError, ModelLayout, Stability, stabilize
@@ -57,6 +58,19 @@ def test_a_planted_overflow_is_cured(name, where, setting):
     assert relative_error(cured, exact) < 0.01
     assert half_share >= 0.9
     assert cured.dtype == plain.dtype
+
+
+@pytest.mark.parametrize(("name", "where"), PLANTED)
+@torch.no_grad()
+def test_a_planted_overflow_is_cured_under_cudas_autocast(name, where):
+    model, inputs = FAMILIES[name].planted(where), FAMILIES[name].inputs()
+    exact = output_of(model, inputs, FP32)
+    with cuda_autocast():
+        plain, _ = run(stored_in(model, FP16), inputs, FP16, FP16)
+        stabilize(model, FLAGS)
+        cured, half_share = run(model, inputs, FP16, FP16)
+    assert not relative_error(plain, exact) < 0.01
+    assert relative_error(cured, exact) < 0.01 and half_share >= 0.9
 
 
 @pytest.mark.parametrize(("factor", "dtype"), [(None, FP16), (1e6, FP32)])

@@ -1,7 +1,7 @@
 """The keys under `data` that every recipe has."""
 
 import codecs
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     Field,
@@ -46,13 +46,19 @@ class DataConfig(Section):
     """The most samples that a new run holds out. It is null if you set `valid_share` alone."""
     split_seed: NonNegativeInt = 0
     """Seeds the held-out split. It is separate from `seed`, so seeds share a validation set."""
-    workers: NonNegativeInt = 0
-    """Data loader processes; worth raising on a GPU. They do not change the batches."""
+    workers: NonNegativeInt | Literal["auto"] = 0
+    """Data loader processes. They do not change the batches. `auto` is none on a CPU. On a GPU it
+    is one fewer than the rank's share of the cores, and at most 8."""
     cache_mb: NonNegativeFloat = 512.0
     """Megabytes of decoded training samples to cache in each loader process. The rest is read when
     needed."""
     max_unreadable: NonNegativeInt = 100
     """How many unreadable samples may be skipped before the run stops."""
+
+    @property
+    def chosen_workers(self) -> int:
+        assert self.workers != "auto", "call Config.resolve_auto first"
+        return self.workers
 
     @model_validator(mode="before")
     @classmethod

@@ -3,6 +3,7 @@
 import json
 import logging
 from argparse import ArgumentParser, Namespace
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -63,11 +64,13 @@ def _incident(path: Path) -> Path | None:
 
 def _diagnose(incident: Path, overrides: list[str]) -> "Report":
     from steadytrain.distributed.device import using_device
+    from steadytrain.distributed.parallel_model import wrap_blocks
     from steadytrain.doctor.diagnosis import Diagnosis
     from steadytrain.doctor.report import Report
     from steadytrain.guard.incident_folder import BATCH_STEM, REPORT_FILE
     from steadytrain.inference.trained_model import TrainedModel
     from steadytrain.recipe_loss import RecipeLoss
+    from steadytrain.stability.backends import without_cudnn_attention
     from steadytrain.storage import read_json
 
     if (incident / f"{BATCH_STEM}.json").is_file():
@@ -79,5 +82,11 @@ def _diagnose(incident: Path, overrides: list[str]) -> "Report":
         )
     trained = TrainedModel(incident, overrides)
     case = RecipeLoss(trained.recipe).stored_case(incident, trained.model, trained.device)
-    with using_device(trained.config.trainer):
-        return Diagnosis(case, trained.config.doctor.max_replays, known_to_fail=True).report()
+    config = trained.config
+    if config.trainer.compile and not config.stability.disable_compile:
+        wrap_blocks(trained.model, config.stability, compiled=True, recomputed=False)
+        case.is_compiled = True
+    # The replay needs the kernels that the step had.
+    had_cudnn = read_json(incident / "step.json").get("cudnn_attention", True)
+    with using_device(config.trainer), nullcontext() if had_cudnn else without_cudnn_attention():
+        return Diagnosis(case, config.doctor.max_replays, known_to_fail=True).report()

@@ -57,7 +57,8 @@ def run(args: Namespace) -> int:
     splits = load_splits(trained.recipe, named or both)
     if not splits:
         raise InputError("There is no data to score. Set data.test.")
-    loader = Loader(config.seed, config.trainer.accumulate, config.data.workers, trained.device)
+    accumulate, workers = config.trainer.accumulate, config.data.chosen_workers
+    loader = Loader(config.seed, accumulate, workers, trained.device)
     out = args.out or (args.run if args.run.is_dir() else args.run.parent) / "eval"
     metrics: dict[str, float] = {}
     intervals: dict[str, tuple[float, float]] = {}

@@ -10,8 +10,9 @@ from steadytrain.stability.precision import Precision
 
 
 class ParallelConfig(Section):
-    precision: Precision = "fp32"
-    """bf16 and fp16 are mixed precision: trainable weights stay fp32. They run on a CPU too."""
+    precision: Literal[Precision, "auto"] = "fp32"
+    """bf16 and fp16 are mixed precision: trainable weights stay fp32. They run on a CPU too. `auto`
+    is bf16 where the hardware has units for it, else fp16 on tensor cores, else fp32."""
     tf32: bool = False
     """On CUDA, let fp32 matmuls and convolutions round their operands to TF32's 10-bit mantissa."""
     device: str = "auto"
@@ -26,6 +27,11 @@ class ParallelConfig(Section):
     """DDP needs this if a step can leave a parameter without a gradient."""
     timeout_minutes: PositiveFloat = 30.0
     """How long processes wait for each other. A diagnosis gets half of it."""
+
+    @property
+    def chosen_precision(self) -> Precision:
+        assert self.precision != "auto", "call Config.resolve_auto first"
+        return self.precision
 
     @field_validator("device")
     @classmethod

@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 
 from steadytrain.distributed.config import ParallelConfig
+from steadytrain.distributed.hardware import has_bf16_units
 from steadytrain.errors import InputError
 from steadytrain.seeding import random_state_kept
 from steadytrain.stability.backends import tf32
@@ -28,10 +29,8 @@ def pick_device(config: ParallelConfig) -> torch.device:
             raise InputError(
                 f"trainer.device={config.device}, but torch finds {gpus} GPUs. Use auto or cpu."
             )
-        with torch.cuda.device(device):
-            has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        if config.precision == "bf16" and not has_bf16:
-            raise InputError("This GPU has no units for bf16. Set trainer.precision=fp16.")
+        if config.precision == "bf16" and not has_bf16_units(device):
+            raise InputError("This GPU has no units for bf16. Set trainer.precision=fp16 or auto.")
     return device
 
 

@@ -42,7 +42,7 @@ class ParallelModel(WrappedModel):
             self.diagnosis_seconds = 60 * config.timeout_minutes / 2
         self.plain = _hollow_copy(model) if ranks.size > 1 or config.compile else model
         """Eager, unwrapped and unsharded. It has weights only inside `gathered`."""
-        _wrap_blocks(model, config.compile, config.activation_checkpointing)
+        wrap_blocks(model, stability, config.compile, config.activation_checkpointing)
         self._root = _Root(model)
         if self.is_sharded:
             _shard(self._root, device, ranks)
@@ -52,7 +52,7 @@ class ParallelModel(WrappedModel):
                 self._ddps = [DistributedDataParallel(self._root, find_unused_parameters=unused)]
         self._flags = self._plain_flags = RunGuards(model, stability)
         if self.plain is not model:
-            _wrap_blocks(self.plain, False, config.activation_checkpointing)
+            wrap_blocks(self.plain, stability, False, config.activation_checkpointing)
             self._plain_flags = RunGuards(self.plain, stability)
 
     def __str__(self) -> str:
@@ -67,6 +67,18 @@ class ParallelModel(WrappedModel):
     def forward(self, loss: Callable[[], Tensor]) -> Tensor:
         """Inside the root module's call, as DDP and FSDP need."""
         return (self._ddps[0] if self._ddps else self._root)(loss)
+
+    def run_eagerly(self, forward: Callable[[], Any]) -> None:
+        """Of the live model, with no backward pass. Under FSDP it gathers one block at a time."""
+        caches = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)  # it would keep a copy of every block's weights
+        try:
+            with torch.compiler.set_stance("force_eager"):
+                self._root(forward)
+        finally:
+            torch.set_autocast_cache_enabled(caches)
+            if self.is_sharded:
+                self._root.reshard()  # type: ignore[operator]
 
     @contextmanager
     def gathered(
@@ -131,7 +143,7 @@ def _hollow_copy(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, shared)
 
 
-def _wrap_blocks(model: nn.Module, compiled: bool, recomputed: bool) -> None:
+def wrap_blocks(model: nn.Module, stability: Stability, compiled: bool, recomputed: bool) -> None:
     """Only `forward`, so that hooks stay outside. The flags' wrappers go inside, also later."""
     if not (compiled or recomputed):
         return
@@ -141,16 +153,18 @@ def _wrap_blocks(model: nn.Module, compiled: bool, recomputed: bool) -> None:
         )
     for block in _blocks(model) or [model]:
         PatchedForward.of(block)
-        forward = _compiled(block.forward) if compiled else block.forward
+        forward = _compiled(block.forward, stability) if compiled else block.forward
         if recomputed:
             forward = partial(checkpoint, forward, use_reentrant=False)
         vars(block)["forward"] = forward
 
 
-def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+def _compiled(forward: Callable[..., Any], stability: Stability) -> Callable[..., Any]:
     compiled = torch.compile(forward)
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        if stability.disable_compile:
+            return forward(*args, **kwargs)
         # The first block's stream is often a view, as a linear layer's output is. In older torch
         # its graph then depends on the view's base, and the other blocks need one of their own.
         if args and isinstance(args[0], Tensor) and args[0]._base is not None:

@@ -12,6 +12,7 @@ from torch import distributed
 from steadytrain.distributed.config import ParallelConfig
 from steadytrain.distributed.device import pick_device
 from steadytrain.distributed.ranks import ALONE, Ranks, in_contact
+from steadytrain.errors import MachineError
 
 
 @contextmanager
@@ -30,9 +31,17 @@ def joined(config: ParallelConfig) -> Iterator[Ranks]:
     timeout = timedelta(minutes=config.timeout_minutes)
     with in_contact():
         store, rank, size = _fresh_store(timeout)
+    try:
         distributed.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=timeout
         )
+    except RuntimeError as error:
+        raise MachineError(
+            "The processes met at MASTER_ADDR, but could not connect to each other. They exchange "
+            "messages over gloo, also beside NCCL, so every node must reach every other by TCP. "
+            "Set GLOO_SOCKET_IFNAME to the interface that joins the nodes, such as eth0, and "
+            f"check the firewall, and that none ended. torch says: {str(error).splitlines()[0]}"
+        ) from None
     ranks = Ranks(rank, size)
     yield ranks
     ranks.gather(None)  # torchrun may end the main process as soon as another exits

@@ -15,7 +15,9 @@ from steadytrain.errors import InputError, MachineError, describe
 from steadytrain.signals import Stopped
 from steadytrain.storage import join_state, split_state
 
-_USUAL_MESSAGE_BYTES = 1024
+FAILURES = (Exception, SystemExit, Stopped)
+"""What one rank tells the others of, so that they stop too."""
+_USUAL_MESSAGE_BYTES = 4096
 _SHARED = "is_on_all_ranks"
 _CPU = torch.device("cpu")
 
@@ -71,20 +73,9 @@ class Ranks:
         mine: BaseException | None = None
         try:
             yield
-        except (Exception, SystemExit, Stopped) as error:
+        except FAILURES as error:
             mine = error
-        failures = self.gather(None if mine is None else _as_message(mine))
-        if not any(failures):
-            return
-        rank = max(
-            (r for r, failure in enumerate(failures) if failure), key=lambda r: failures[r][0]
-        )
-        status, text = failures[rank]
-        if mine is None or (isinstance(mine, Stopped) and status):
-            kind = InputError if status == InputError.exit_status else MachineError
-            mine = kind(f"On rank {rank}: {text}") if status else Stopped(text)
-        vars(mine)[_SHARED] = True
-        raise mine
+        raise_on_all(mine, self.gather(failure_message(mine)))
 
     def _exchange(self, message: bytes, length: int) -> list[bytes]:
         mine = _padded(message, length).to(self.device)
@@ -113,11 +104,26 @@ def in_contact() -> Iterator[None]:
         ) from None
 
 
-def _as_message(error: BaseException) -> tuple[int, str]:
+def failure_message(error: BaseException | None) -> tuple[int, str] | None:
     """The exit status that it calls for, and its text."""
+    if error is None:
+        return None
     if isinstance(error, Stopped):
         return 0, str(error)
     return getattr(error, "exit_status", MachineError.exit_status), describe(error)
+
+
+def raise_on_all(mine: BaseException | None, failures: list[Any]) -> None:
+    """`failures` holds each rank's `failure_message`. Raises the gravest, if there is one."""
+    if not any(failures):
+        return
+    rank = max((r for r, failure in enumerate(failures) if failure), key=lambda r: failures[r][0])
+    status, text = failures[rank]
+    if mine is None or (isinstance(mine, Stopped) and status):
+        kind = InputError if status == InputError.exit_status else MachineError
+        mine = kind(f"On rank {rank}: {text}") if status else Stopped(text)
+    vars(mine)[_SHARED] = True
+    raise mine
 
 
 def _padded(message: bytes, length: int) -> Tensor:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +15,8 @@ from steadytrain.doctor.cures import apply_flags, stabilize
 from steadytrain.stability import shards
 from steadytrain.stability.flags import Stability
 from steadytrain.stability.guards import Guards
-from steadytrain.stability.patching import forward_code
+from steadytrain.stability.kernels import is_compiled
+from steadytrain.stability.patching import Forward, forward_code
 
 _DIAGNOSIS_SECONDS = 300.0  # half of NCCL's default timeout
 
@@ -53,11 +56,16 @@ class WrappedModel:
 
     def apply_flags(self, stability: Stability | None) -> Stability:
         self._flags = apply_flags(self.module, stability)
+        self._bypass_compiled_wrappers()
         return self._flags.stability
 
     def apply_cure(self, cure: list[str]) -> None:
         stabilize(self.module, cure, self._flags.stability)
+        self._bypass_compiled_wrappers()
         self._discard_compiled_code()
+
+    def runs_compiled(self) -> bool:
+        return self._is_compiled() and not self.flags.stability.disable_compile
 
     def forward(self, loss: Callable[[], Tensor]) -> Tensor:
         """Call `loss`, which may use the model in any way."""
@@ -86,8 +94,17 @@ class WrappedModel:
             yield self.module
 
     def _is_compiled(self) -> bool:
-        modules = self.model.modules()
-        return any("_orig_mod" in m._modules or m._compiled_call_impl for m in modules)
+        return is_compiled(self.model)
+
+    def _bypass_compiled_wrappers(self) -> None:
+        """For `disable_compile`. These lie outside the module that has the flags."""
+        for wrapper in self._wrappers if self.flags.stability.disable_compile else ():
+            if "_orig_mod" in wrapper._modules:
+                (inner,) = wrapper.children()
+                vars(wrapper)["forward"] = partial(self._call, inner, wrapper.forward)
+
+    def _call(self, eager: Forward, compiled: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        return (eager if self.flags.stability.disable_compile else compiled)(*args, **kwargs)
 
     def _discard_compiled_code(self) -> None:
         """It does not notice new hooks. `torch.compiler.reset` would discard the host's too."""

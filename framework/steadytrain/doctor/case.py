@@ -56,6 +56,10 @@ class Case:
     """False if the loss reaches `precision` itself, by its own autocast or its weights' dtype."""
     can_scale_loss: bool = True
     """False if the loop has no loss scale, so that a cure has to hold without one."""
+    is_compiled: bool = False
+    """Whether the model, called outside a replay, runs compiled code."""
+    fails_only_compiled: bool = False
+    """The loop has taken the step again: it failed compiled, and was finite without."""
 
     def loss(self, part: Part) -> Tensor:
         loss_fn = self.loss_fn if callable(self.loss_fn) else self.loss_fn[part.number]

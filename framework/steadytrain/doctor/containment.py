@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 from torch import Tensor
 
+from steadytrain.doctor import wording
 from steadytrain.doctor.cures import WHOLE_MODEL, Cure, Proven
 from steadytrain.doctor.findings import Finding
 from steadytrain.doctor.replay import Replayer
@@ -36,8 +37,7 @@ def contain(replay: Replayer, cause: Finding, others: list[int] | None) -> Prove
         proof += ", and the other samples' share unchanged"
     seeds, batches = other_steps(replay)
     outcomes = (other.if_possible(cure) for other in (*seeds, *batches))
-    if finite := [bool(outcome and outcome.is_finite) for outcome in outcomes]:
-        proof += f". It is finite for {sum(finite)} of {len(finite)} other seeds or batches"
+    proof += wording.also_finite([bool(outcome and outcome.is_finite) for outcome in outcomes])
     return Proven(cure, proof)
 
 

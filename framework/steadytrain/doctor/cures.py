@@ -84,7 +84,7 @@ def flag_holders(model: nn.Module, stability: Stability | None) -> list[Stabilit
 def as_overrides(cure: Cure) -> list[str]:
     def written(value: Any) -> str:
         if not isinstance(value, list):
-            return json.dumps(value)
+            return value if isinstance(value, str) else json.dumps(value)
         # Unquoted, a name such as 1.10 would be read as a number.
         names = (repr(name) if name[0].isdigit() else name for name in value)
         return f"[{','.join(names)}]"

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
 
-from steadytrain.doctor import wording
+from steadytrain.doctor import kernel_faults, wording
 from steadytrain.doctor.budget import Budget, OutOfBudget, Resource
 from steadytrain.doctor.case import Case
 from steadytrain.doctor.comparison import silent_fault
@@ -24,6 +25,7 @@ from steadytrain.doctor.tensors import extremes, float_tensors, summary
 from steadytrain.doctor.trial import Trial
 from steadytrain.errors import InputError, suggest
 from steadytrain.stability.flags import Stability
+from steadytrain.stability.kernels import is_compiled
 from steadytrain.stability.precision import DTYPES, Precision
 
 # Operations that are undefined at zero, and that overflow only there.
@@ -71,6 +73,7 @@ def diagnose(
     case = Case(
         model, loss_fn, [batch], precision, loss_scale, stability=stability, more_batches=more
     )
+    case.is_compiled = is_compiled(model)
     return Diagnosis(case, max_replays + _REPLAYS_PER_BATCH * len(more)).report()
 
 
@@ -92,7 +95,7 @@ class Diagnosis:
         """What tells one fault from another, at the cost of a single replay."""
         try:
             if self._first.is_finite:
-                return "finite"
+                return "compiled" if self._case.fails_only_compiled else "finite"
         except OutOfBudget as error:
             return f"out of {error.resource}"
         return self._first.cause.place if self._first.cause else _untraced(self._first)[0]
@@ -111,6 +114,8 @@ class Diagnosis:
         """Whether a cure that was proven on an earlier step is one for this step too."""
         flags, case = parse_overrides(cure), self._case
         try:
+            if flags.keys() & {"attention_backend", "disable_compile"}:
+                return kernel_faults.prove(self._replay, flags) is not None
             trial = Trial.of(self._replay) if case.precision != "fp32" else None
             if trial is None:  # the cure only contains the fault
                 outcome = self._replay.if_possible(flags)
@@ -132,7 +137,11 @@ class Diagnosis:
         report.ran_out_of, report.advice = resource, wording.RAN_OUT[resource]
 
     def _examine(self) -> None:
-        outcome, in_half = self._first, self._case.precision != "fp32"
+        outcome = self._first
+        if outcome.is_finite and self._fails_only_compiled():
+            self._conclude("kernel_fault")
+            self._report.explanation = wording.ONLY_COMPILED
+            return self._offer(kernel_faults.prove(self._replay, {"disable_compile": True}))
         if outcome.is_finite:
             return (
                 self._conclude("not_reproduced")
@@ -150,6 +159,37 @@ class Diagnosis:
             return self._conclude("non_finite_weights", outcome.cause.origin)
         if self._blame_corrupt_input(outcome):
             return None
+        is_in_attention = kernel_faults.is_in_attention(outcome.cause)
+        if is_in_attention and self._blame_attention(outcome):
+            return None
+        self._examine_against_fp32(outcome)
+        # A kernel's wrong result may be finite, and overflow only later.
+        if (
+            not (is_in_attention or self._report.cure)
+            and self._replay.met_attention_without_dropout
+        ):
+            with suppress(OutOfBudget):  # the report is complete without this
+                self._blame_attention(outcome)
+        return None
+
+    def _fails_only_compiled(self) -> bool:
+        """For a step whose eager replay is finite."""
+        case = self._case
+        if not case.is_compiled:
+            return case.fails_only_compiled
+        replay = self._replay.on(case)  # compiled code draws other random numbers
+        compiled = replay.if_possible(loss_scale=case.loss_scale, compiled=True)
+        return bool(compiled and not compiled.is_finite)
+
+    def _blame_attention(self, outcome: Outcome) -> bool:
+        if proven := kernel_faults.other_attention_backend(self._replay, outcome.cause):
+            self._conclude("kernel_fault", outcome.cause.origin if outcome.cause else None)
+            self._blame([])
+            self._offer(proven)
+        return proven is not None
+
+    def _examine_against_fp32(self, outcome: Outcome) -> None:
+        in_half = self._case.precision != "fp32"
         reference = self._replay.if_possible(in_fp32=True, traced=True) if in_half else outcome
         if reference is None:
             self._conclude("unknown", outcome.cause.origin if outcome.cause else None)

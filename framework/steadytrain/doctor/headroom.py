@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -41,12 +41,14 @@ class HeadroomWatch:
     def _measure(self, forward: Callable[[], object], step: int) -> dict[str, float]:
         blocks = {name: block for name, block in blocks_and_output(self._model).items() if name}
         seen: list[tuple[str, str, bool, Tensor]] = []  # block, module, is it fp16, peak
+        failures: list[Exception] = []
 
         def recorder(block: str, name: str) -> Any:
             def record(module: nn.Module, args: Any, output: Any) -> None:
-                for tensor in float_tensors(output):
-                    peak = tensor.abs().nan_to_num(0, 0, 0).max().float()
-                    seen.append((block, name, tensor.dtype == torch.float16, peak))
+                with _noting(failures):
+                    for tensor in float_tensors(output):
+                        peak = tensor.abs().nan_to_num(0, 0, 0).max().float()
+                        seen.append((block, name, tensor.dtype == torch.float16, peak))
 
             return record
 
@@ -55,8 +57,10 @@ class HeadroomWatch:
             for block_name, block in (blocks or {"model": self._model}).items():
                 for name, module in block.named_modules(prefix=block_name):
                     stack.enter_context(module.register_forward_hook(recorder(block_name, name)))
-            logits = stack.enter_context(_AttentionLogits())
+            logits = stack.enter_context(_AttentionLogits(failures))
             forward()
+        if failures:
+            raise failures[0]
 
         metrics: dict[str, float] = {}
         peaks = torch.stack([peak for *_, peak in seen]).tolist() if seen else []
@@ -88,22 +92,35 @@ class HeadroomWatch:
         return True
 
 
+@contextmanager
+def _noting(failures: list[Exception]) -> Iterator[None]:
+    """The forward pass has to go on, because other ranks may be gathering weights with this one."""
+    try:
+        yield
+    except Exception as error:
+        failures.append(error)
+
+
 class _AttentionLogits(TorchFunctionMode):
     """The fused kernel never shows its logits, so they are computed again beside it."""
 
-    def __init__(self) -> None:
+    def __init__(self, failures: list[Exception]) -> None:
         super().__init__()
+        self._failures = failures
         self.peaks: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is functional.scaled_dot_product_attention:
-            given = dict(zip(("query", "key"), args, strict=False)) | kwargs
-            query, key = given["query"].float(), given["key"].float()
-            if kwargs.get("enable_gqa"):
-                key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
-            scale = kwargs.get("scale") or query.shape[-1] ** -0.5
-            with no_autocast(query):
-                for rows in query.split(256, -2):  # bounds the memory
-                    self.peaks.append((rows @ key.mT).abs().max() * scale)
+            with _noting(self._failures):
+                self._measure(dict(zip(("query", "key"), args, strict=False)) | kwargs)
         return func(*args, **kwargs)
+
+    def _measure(self, given: dict[str, Any]) -> None:
+        query, key = given["query"].float(), given["key"].float()
+        if given.get("enable_gqa"):
+            key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
+        scale = given.get("scale") or query.shape[-1] ** -0.5
+        with no_autocast(query):
+            for rows in query.split(256, -2):  # bounds the memory
+                self.peaks.append((rows @ key.mT).abs().max() * scale)

@@ -24,7 +24,7 @@ class RandomTape:
         self._draws: dict[tuple[int, Any, int], Tensor] = {}
         self._seen: Counter[Any] = Counter()
         self._generators: dict[torch.Generator, Tensor] = {}
-        self.met_attention_dropout = False
+        self.met_attention = self.met_attention_dropout = False
         """Fused attention draws inside its kernel, where no tape can reach."""
         self.attention_dropout = True
         """False switches that dropout off."""
@@ -64,6 +64,7 @@ class RandomTape:
         given = dict(
             zip((argument.name for argument in func._schema.arguments), args, strict=False)
         )
+        self.met_attention = True
         if not given.get("dropout_p"):
             return args
         self.met_attention_dropout = True

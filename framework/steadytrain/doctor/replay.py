@@ -76,16 +76,17 @@ class Outcome:
 
 
 class Replayer:
-    def __init__(self, case: Case, budget: Budget) -> None:
-        self.case, self.budget = case, budget
+    def __init__(self, case: Case, budget: Budget, given: Cure | None = None) -> None:
+        """`given` are flags that every replay has."""
+        self.case, self.budget, self._given = case, budget, given or {}
         self.draws_random_numbers = False
         self.refusals: dict[str, str] = {}
         """By error, the first candidate that could not run because of it."""
         self._tape = RandomTape()
 
-    def on(self, case: Case) -> "Replayer":
-        """Of another step, from the same budget."""
-        other = Replayer(case, self.budget)
+    def on(self, case: Case, given: Cure | None = None) -> "Replayer":
+        """Of another step, or with other flags, from the same budget."""
+        other = Replayer(case, self.budget, given or self._given)
         other.refusals = self.refusals
         return other
 
@@ -99,12 +100,14 @@ class Replayer:
         loss_scale: float = 1.0,
         traced: bool = False,
         only_compared: bool = False,
+        compiled: bool = False,
     ) -> Outcome:
         """`rounded` gives an fp32 replay's matmuls the digits of the step's precision.
 
         Results in two precisions compare only under the same dropout. So if fused attention draws
         its own, a replay that is finite as the step ran it is taken again without that dropout.
         One that is `only_compared` leaves out the first of the two.
+        Compiled parts of the model run eagerly, except in a `compiled` replay.
         """
         self.budget.spend()
         case = self.case
@@ -113,7 +116,7 @@ class Replayer:
 
         def run(traced: bool, attention_dropout: bool) -> Outcome:
             outcome, self._tape.attention_dropout = Outcome(loss_scale), attention_dropout
-            self._replay(cure or {}, rows, arithmetic, traced, outcome)
+            self._replay(cure or {}, rows, arithmetic, traced, compiled, outcome)
             return outcome
 
         try:
@@ -129,6 +132,11 @@ class Replayer:
             if is_out_of_memory(error):
                 raise OutOfBudget("memory") from None
             raise
+
+    @property
+    def met_attention_without_dropout(self) -> bool:
+        """Then a replay with another backend draws the same random numbers."""
+        return self._tape.met_attention and not self._tape.met_attention_dropout
 
     @property
     def _differs_by_kernel(self) -> bool:
@@ -158,6 +166,7 @@ class Replayer:
         rows: Sequence[int] | None,
         arithmetic: Arithmetic,
         traced: bool,
+        compiled: bool,
         outcome: Outcome,
     ) -> None:
         case, model = self.case, self.case.model
@@ -166,18 +175,22 @@ class Replayer:
             # On CUDA's own backward thread, checkpointing would number autograd's nodes afresh.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(unfused())
+            if not compiled and "torch._dynamo" in sys.modules:  # or nothing is compiled
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             if arithmetic.in_fp32:
                 stack.enter_context(true_fp32())
             stack.callback(self._tape.restore_generators)
             buffers, backups = BufferSnapshot(model), WeightBackups(model)
             stack.callback(buffers.restore)
             stack.callback(backups.restore)
-            flags = {**cure, "inf_check": "none"}
+            flags = {**self._given, **cure, "inf_check": "none"}
             stack.enter_context(trying(model, flags, case.stability)).begin_step(outcome.loss_scale)
             if traced:
                 outcome.tracer = Tracer(model, arithmetic.in_fp32)
                 stack.enter_context(outcome.tracer.locator.watching(sys._getframe()))
-            mode = _ReplayMode(self._tape, arithmetic, backups, outcome)
+            mode = (_CompiledMode if compiled else _ReplayMode)(
+                self._tape, arithmetic, backups, outcome
+            )
             for part in case.parts(rows):
                 self._run(part, mode, arithmetic.in_fp32, outcome)
                 if not math.isfinite(outcome.loss):
@@ -246,6 +259,12 @@ class _ReplayMode(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in func.tags or is_fused_attention(func):
             return self._tape.call(self._arithmetic.call, func, args, kwargs)
         return self._arithmetic.call(func, args, kwargs)
+
+
+class _CompiledMode(_ReplayMode):
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # under any other mode, torch.compile runs the model eagerly
 
 
 def precision_seen(case: Case) -> Precision:

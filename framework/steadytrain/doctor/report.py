@@ -21,6 +21,7 @@ Cause = Literal[
     "gradient_norm_overflow",
     "non_finite_buffer",
     "loss_scale_overflow",
+    "kernel_fault",
     "not_reproduced",
     "unknown",
 ]

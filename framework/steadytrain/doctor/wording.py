@@ -51,12 +51,17 @@ CAUSES: dict[Cause, tuple[str, str]] = {  # the explanation, and the advice if n
         "the gradients overflow only because the loss scale is too high.",
         "This is routine: lower the scale and continue.",
     ),
+    "kernel_fault": (
+        "a kernel gave values that are not finite, and another kernel does not.",
+        "",
+    ),
     "not_reproduced": (
         "the fault did not reproduce: a replay of the step was finite.",
         "Look for state outside the model, batch and seed, or for faulty hardware.",
     ),
     "unknown": ("the step is not finite, and the doctor could not tell why.", ""),
 }
+ONLY_COMPILED = "the step is not finite when it is compiled, and finite when it is not."
 NO_FP32 = "The step does not run in fp32, so a cure has no reference to match."
 HEALTHY = "The step is healthy. If it failed before, the fault did not reproduce."
 RAN_OUT: dict[Resource, str] = {
@@ -90,6 +95,14 @@ def also_holds(seeds: int, batches: int, worst: float, unusable: int) -> str:
     if unusable:
         text += f". {unusable} of the other steps fail in fp32 too, so they prove nothing"
     return text
+
+
+def also_finite(finite: list[bool]) -> str:
+    return (
+        f". It is finite for {sum(finite)} of {len(finite)} other seeds or batches"
+        if finite
+        else ""
+    )
 
 
 def needs_loss_scale(scale: float) -> str:
@@ -133,6 +146,8 @@ def advice_with(cure: Cure, cause: Cause | None) -> str:
         return "The flag skips such samples. To keep them, fix their text or subsample less."
     if "grad_clamp_modules" in cure:
         return "The clamp only limits the damage. Fix that operation's backward pass if you can."
+    if cause == "kernel_fault":
+        return "The cure may cost speed and memory. Try without it after an upgrade of torch."
     if cause == "fp16_overflow":
         return "If values keep growing after the cure, the learning rate may be too high."
     return ""

@@ -108,7 +108,7 @@ class GradientPass:
         if not step.micro_batches:
             return Gradients([], LossTally())
         tensors = self._parameters.local_gradients()
-        parts = self._ranks.gather(self._measure_here(step, tensors))
+        parts = (step.gather or self._ranks.gather)(self._measure_here(step, tensors))
         samples = LossTally.merged(part["samples"] for part in parts)
         # Zeroed samples show only after forward, so they leave the denominator here.
         kept = (samples.weight + samples.zeroed_weight) / samples.weight if samples.weight else 1

@@ -3,12 +3,13 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from steadytrain.distributed.wrapped_model import WrappedModel
@@ -48,17 +49,22 @@ class IncidentHandler:
         self.healed: list[dict[str, Any]] = []
         """The step and the cure of each healing."""
 
-    def diagnose(self, step: Step) -> Report | None:
-        """For a step that is not finite. None if the doctor is off, or could not replay it."""
+    def diagnose(self, step: Step, is_finite_again: Callable[[], bool]) -> Report | None:
+        """For a step that is not finite. None if the doctor is off, or could not replay it.
+
+        `is_finite_again` takes the step once more, on all ranks, as the loop took it.
+        """
         if not (self._config.enabled or self._stability.heal):
             return None
         step.buffers.restore()
         report = None
         with self._model.gathered() as model:
-            source = self._failing_rank(step, model)
+            finite = self._ranks.gather(self._replay_is_finite(step, model))
+        only_compiled = all(finite) and self._fails_only_compiled(step, is_finite_again)
+        source = finite.index(False) if False in finite else 0
+        with self._model.gathered() as model, self._never_fatal():
             if self._ranks.rank == source:
-                with self._never_fatal():
-                    report = self._report(step, model)
+                report = self._report(step, model, only_compiled)
         values, lines = self._ranks.share([report and report.to_dict(), self._to_log], source)
         self._to_log = []
         for line in lines if self._ranks.is_main else ():
@@ -78,20 +84,29 @@ class IncidentHandler:
             self._model.apply_cure(healing["cure"])
             log.info("Keeping the cure of step %d: %s", healing["step"], " ".join(healing["cure"]))
 
-    def _failing_rank(self, step: Step, model: nn.Module) -> int:
-        """Replaying all ranks' micro-batches would take too long."""
-        fails = False
-        if self._ranks.size > 1 and self._model.can_replay:
+    def _replay_is_finite(self, step: Step, model: nn.Module) -> bool | None:
+        """Of this rank's micro-batches. None if it cannot run, or nothing depends on it."""
+        if self._model.can_replay and (self._ranks.size > 1 or self._model.runs_compiled()):
             with self._never_fatal():
-                case = step.loss.case(step, model, self._precision)
-                fails = not Replayer(case, Budget(1))().is_finite
-        return next((rank for rank, found in enumerate(self._ranks.gather(fails)) if found), 0)
+                return Replayer(step.loss.case(step, model, self._precision), Budget(1))().is_finite
+        return None
 
-    def _report(self, step: Step, model: nn.Module) -> Report | None:
+    def _fails_only_compiled(self, step: Step, is_finite_again: Callable[[], bool]) -> bool:
+        """Replays are eager, so only the loop itself can show it."""
+        if not self._model.runs_compiled():
+            return False
+        with torch.compiler.set_stance("force_eager"):
+            is_finite_eagerly = is_finite_again()
+        is_repeated = is_finite_eagerly and not is_finite_again()
+        step.buffers.restore()
+        return is_repeated
+
+    def _report(self, step: Step, model: nn.Module, only_compiled: bool) -> Report | None:
         if not self._model.can_replay:
             raise NeedsOtherRanks("the model is sharded")
         case = step.loss.case(step, model, self._precision)
         case.deadline = time.monotonic() + self._model.diagnosis_seconds
+        case.fails_only_compiled = only_compiled
         diagnosis = Diagnosis(case, self._config.max_replays, known_to_fail=True)
         signature = diagnosis.signature()
         if known := self._folder.find(signature):

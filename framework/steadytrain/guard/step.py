@@ -1,6 +1,7 @@
 """A step, with all that is needed to take it again, and what the guard asks of its loss."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,6 +44,8 @@ class Step:
     """Of the micro-batches that the latest pass has finished."""
     zeroed_before: int = 0
     """What `Guards.zeroed_samples` was before the latest pass."""
+    gather: Callable[[Any], list[Any]] | None = None
+    """In place of `Ranks.gather`, for a loop that sends news of its own with the measurements."""
 
     def factor(self, number: int) -> float:
         return 1 / len(self.micro_batches) if self.factors is None else self.factors[number]

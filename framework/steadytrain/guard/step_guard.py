@@ -180,7 +180,9 @@ class StepGuard:
         """After backward. If the verdict is to update, the gradients are ready for that."""
         fault, report, healed = self._pass.describe_fault(gradients, step), None, []
         if fault:
-            report = self._incidents.diagnose(step)
+            report = self._incidents.diagnose(
+                step, lambda: self._pass.again(step, step.loss_scale).is_finite
+            )
         if report and self.policy.heals(report.cure):
             healed = report.cure
             self._incidents.heal(step.number, healed)

@@ -33,7 +33,7 @@ _MATMULS = (nn.Linear, nn.Conv1d, nn.Conv2d)
 
 def export(trained: TrainedModel, out: Path, file_format: Format, force: bool = False) -> float:
     """In the precision of the model's config. Returns the largest error that the check found."""
-    recipe, precision = trained.recipe, trained.config.trainer.precision
+    recipe, precision = trained.recipe, trained.config.trainer.chosen_precision
     signature = recipe.signature()
     if signature is None and (file_format, precision) != ("safetensors", "fp32"):
         raise InputError("The recipe has no signature method, so it exports only fp32 safetensors.")
@@ -56,7 +56,7 @@ def export(trained: TrainedModel, out: Path, file_format: Format, force: bool = 
 def write_model(
     trained: TrainedModel, signature: Signature | None, folder: Path, file_format: Format
 ) -> Path:
-    model, precision = trained.model, trained.config.trainer.precision
+    model, precision = trained.model, trained.config.trainer.chosen_precision
     if signature and precision == "fp16":
         model = _halved(trained, signature.examples[0])
     config = trained.config.to_values() | {"hooks": {}}
@@ -99,7 +99,7 @@ def _in_fp32(norm: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 
 def _check(trained: TrainedModel, exported: TrainedModel, signature: Signature | None) -> float:
-    precision, worst = trained.config.trainer.precision, 0.0
+    precision, worst = trained.config.trainer.chosen_precision, 0.0
     # A CPU runtime widens fp16 by itself, so PyTorch has to show what true fp16 would do.
     candidates = {"PyTorch in fp16": trained.model} if precision == "fp16" else {}
     for example in signature.examples if signature else ():

@@ -50,6 +50,7 @@ class TrainedModel:
         self.config = config = self.recipe.config
         advice = "These keys are stored with the weights, so leave them out."
         refuse_changes(weights.config, config, config.fixed_by_weights, advice)
+        config.resolve_auto()
         self.device = pick_device(config.trainer)
         self.model: nn.Module = (stored.graph or self._built(weights)).eval()
 
@@ -74,7 +75,7 @@ class TrainedModel:
     def running(self) -> Iterator[None]:
         """Evaluation mode, in the run's precision."""
         trainer = self.config.trainer
-        with tf32(trainer.tf32), evaluating(self.model, self.device, trainer.precision):
+        with tf32(trainer.tf32), evaluating(self.model, self.device, trainer.chosen_precision):
             yield
 
     def transcribe(self, audio: Audio, sample_rate: int | None = None) -> str:

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steadytrain.distributed.ranks import ALONE
+from steadytrain.distributed.stacks import map_stack
 from steadytrain.stability import shards
 
 _POLYNOMIAL = (3.4445, -4.7750, 2.0315)
@@ -21,6 +23,9 @@ _STACK_VALUES = 2**25  # bounds the working memory
 
 
 class Muon(torch.optim.Optimizer):
+    ranks = ALONE
+    """Those that hold the same gradients, or shards of them. They divide the matrices."""
+
     def __init__(
         self, matrices: Iterable[Tensor], lr: float, momentum: float, weight_decay: float
     ) -> None:
@@ -34,22 +39,23 @@ class Muon(torch.optim.Optimizer):
                 if matrix.grad is not None:
                     by_shape[matrix.shape].append(matrix)
             for shape, matrices in by_shape.items():
-                count = max(_STACK_VALUES // shape.numel(), 1)
+                count = max(_STACK_VALUES // shape.numel(), 1) * self.ranks.size
                 for start in range(0, len(matrices), count):
                     self._update(matrices[start : start + count], group)
 
     def _update(self, matrices: list[Any], group: dict[str, Any]) -> None:
-        directions = []
         for matrix in matrices:
             if "momentum" not in self.state[matrix]:
                 self.state[matrix]["momentum"] = torch.zeros_like(matrix)
-            average = self.state[matrix]["momentum"].lerp_(matrix.grad, 1 - group["momentum"])
-            nesterov = matrix.grad.lerp(average, group["momentum"])
-            directions.append(shards.whole(nesterov))
+        weights = [shards.local(matrix) for matrix in matrices]
+        gradients = [shards.local(matrix.grad) for matrix in matrices]
+        averages = [shards.local(self.state[matrix]["momentum"]) for matrix in matrices]
+        torch._foreach_lerp_(averages, gradients, 1 - group["momentum"])
+        nesterov = torch.stack(torch._foreach_lerp(gradients, averages, group["momentum"]))
+        updates = map_stack(_orthogonalised, nesterov, matrices[0], self.ranks)
         rate = group["lr"] * _ADAMW_UPDATE_RMS * math.sqrt(max(matrices[0].shape))
-        for matrix, update in zip(matrices, _orthogonalised(torch.stack(directions)), strict=True):
-            matrix.mul_(1 - group["lr"] * group["weight_decay"])
-            matrix.sub_(shards.split_like(update, matrix), alpha=rate)
+        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_sub_(weights, list(updates.contiguous()), alpha=rate)
 
 
 def _orthogonalised(stack: Tensor) -> Tensor:

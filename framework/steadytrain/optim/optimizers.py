@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from steadytrain.config.section import Component
+from steadytrain.distributed.ranks import ALONE, Ranks
 from steadytrain.errors import InputError
 from steadytrain.fields import Share
 from steadytrain.optim.muon import Muon
@@ -72,8 +73,11 @@ class MuonConfig(AdamWConfig):
 class Optimizers:
     """The optimizers of one model, driven as one."""
 
-    def __init__(self, config: OptimizerConfig, model: nn.Module) -> None:
+    def __init__(self, config: OptimizerConfig, model: nn.Module, ranks: Ranks = ALONE) -> None:
         self._all = config.build(model)
+        for optimizer in self._all:
+            if isinstance(optimizer, Muon):
+                optimizer.ranks = ranks
         self._names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         self._peak_lrs = [group["lr"] for group in self.param_groups]
         self.shared_state = SharedState(self._all)

@@ -72,6 +72,11 @@ class Stability(Section):
     """On a bad step, name the first module that made a non-finite value."""
     fp32_modules: Names = []  # noqa: RUF012 (pydantic copies defaults)
     """Names or globs of modules to run in fp32 with autocast off."""
+    attention_backend: Literal["efficient", "flash", "math"] | None = None
+    """The kernel of `scaled_dot_product_attention`; math serves inputs that the chosen one cannot
+    take. Null: torch chooses."""
+    disable_compile: bool = False
+    """Run the model eagerly, even if `trainer.compile` or `torch.compile` has compiled it."""
     clip_norm: PositiveFloat | None = 1.0
     """Limit on the global gradient norm."""
     on_bad_step: Literal["skip", "raise"] = "skip"

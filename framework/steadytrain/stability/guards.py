@@ -16,6 +16,7 @@ from steadytrain.stability.fp32_modules import run_in_fp32
 from steadytrain.stability.fsdp_inputs import FsdpInputs
 from steadytrain.stability.grad_clamp import GradClamp
 from steadytrain.stability.inf_check import InfCheck
+from steadytrain.stability.kernels import Uncompiled, use_attention_backend
 from steadytrain.stability.layout import Parts
 from steadytrain.stability.precision import is_narrow
 from steadytrain.stability.reach import describe_reach
@@ -29,6 +30,7 @@ _ATTRIBUTE = "_steadytrain_guards"
 APPLIED_FLAGS = {
     *DTYPE_FLAGS,
     *("zero_infinity", "fp32_modules", "grad_clamp", "grad_clamp_modules", "inf_check"),
+    *("attention_backend", "disable_compile"),
 }
 
 
@@ -162,6 +164,12 @@ class Guards:
         model, flags = self._model, self.stability
         self._names = {module: name for name, module in model.named_modules()}
         self._attach_dtypes()
+        if flags.attention_backend:
+            self._handles += use_attention_backend(model, flags.attention_backend)
+            self._note("attention_backend", [model])
+        if flags.disable_compile:
+            self._handles.append(Uncompiled(model))
+            self._note("disable_compile", [model])
         if flags.zero_infinity:
             self._attach_ctc()
             self._note("zero_infinity", [model])

@@ -9,18 +9,22 @@ _KINDS = {
     "fp32_residual": "residual block",
     "fp32_modulation": "conditioning layer",
     "fp32_norm": "norm",
-    "zero_infinity": "CTC loss",
     "fp32_modules": "module",
     "grad_clamp": "module",
     "inf_check": "module",
+}
+_EVERYWHERE = {
+    "zero_infinity": "any CTC loss of the model's outputs",
+    "attention_backend": "any scaled_dot_product_attention inside the model",
+    "disable_compile": "any compiled code inside the model",
 }
 
 
 def describe_reach(flag: str, names: Sequence[str], undecided: int = 0) -> str:
     """`undecided` counts the named layers for which it depends on each call's input."""
+    if flag in _EVERYWHERE:
+        return f"stability.{flag} reaches {_EVERYWHERE[flag]}"
     kind = _KINDS[flag]
-    if flag == "zero_infinity":
-        return "stability.zero_infinity reaches any CTC loss of the model's outputs"
     if not names:
         return f"stability.{flag} reaches nothing: no {kind} was found in the model"
     globs = (re.sub(r"(?<![^.])\d+(?![^.])", "*", name) or "the model" for name in names)

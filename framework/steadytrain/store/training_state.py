@@ -1,21 +1,22 @@
 """Everything that a run must remember to go on exactly where it stopped."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from copy import deepcopy
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from steadytrain.distributed.ranks import Ranks
 from steadytrain.errors import InputError
 from steadytrain.stability import shards
-from steadytrain.stability.nested import map_tensors
 from steadytrain.stability.weight_dtypes import widen_as_stored
-from steadytrain.storage import Weights
+from steadytrain.storage import Weights, split_state
+from steadytrain.store.background import HostCopies, Writer
 from steadytrain.store.checkpoints import Checkpoints
 from steadytrain.store.migrations import migrated
 
 Part = TypeVar("Part")
+Copy = Callable[[Tensor], Tensor]
 
 
 class TrainingState:
@@ -24,6 +25,7 @@ class TrainingState:
     def __init__(self, checkpoints: Checkpoints, ranks: Ranks) -> None:
         self._checkpoints, self.ranks = checkpoints, ranks
         self._parts: dict[str, Any] = {}
+        self.writer, self._copies = Writer(), HostCopies(ranks.is_main)
         self.saved_step = ranks.share(checkpoints.newest_intact() if ranks.is_main else None)
         self._resumed = migrated(checkpoints.load(self.saved_step)) if self.saved_step else {}
         self.assets: dict[str, Any] = self._resumed.get("assets", {})
@@ -40,20 +42,51 @@ class TrainingState:
     def state_dict(self) -> dict[str, Any]:
         return {name: part.state_dict() for name, part in self._parts.items()}
 
-    def save(self, step: int, weights: Weights, is_damaged: bool = False) -> None:
-        if step == self.saved_step and not is_damaged:
-            return
-        state = map_tensors(self._collected, self.state_dict())
-        if self.ranks.is_main:
-            self._checkpoints.save(step, weights, state | {"assets": weights.assets}, is_damaged)
-        if not is_damaged:
-            self.saved_step = step
+    def save(
+        self,
+        step: int,
+        weights: Callable[[Copy], Weights],
+        then: Callable[[], None] = lambda: None,
+        is_damaged: bool = False,
+    ) -> None:
+        """Returns once the state is copied. The main rank's `writer` writes it, and calls `then`.
+
+        `weights` is given the function that copies a tensor.
+        """
+        self.writer.finish()
+        before = self.saved_step
+        if step == before and not is_damaged:
+            return self.writer.start(then) if self.ranks.is_main else None
+        with self.copying() as copy:
+            state, stored = self.state_dict(), weights(copy)
+            copies = {id(tensor): copy(tensor) for tensor in split_state(state)[1].values()}
+        self.saved_step = before if is_damaged else step
+        if not self.ranks.is_main:
+            return None
+        state = deepcopy(state | {"assets": stored.assets}, copies)
+
+        def write() -> None:
+            try:
+                self._checkpoints.save(step, stored, state, is_damaged)
+            except BaseException:
+                self.saved_step = before
+                raise
+            then()
+
+        return self.writer.start(write)
+
+    def copying(self) -> HostCopies:
+        """Once the last checkpoint is written, as its memory is used again."""
+        self.writer.finish()
+        return self._copies
 
     def is_intact(self, step: int) -> bool:
+        self.writer.wait()
         return bool(self.ranks.share(self.ranks.is_main and self._checkpoints.is_intact(step)))
 
     def rewind(self, step: int, kept: Iterable[str]) -> dict[str, Any]:
         """Go back to a checkpoint, and remove the later ones. Returns the state that it holds."""
+        self.writer.wait()
         stored = migrated(self._checkpoints.load(step))
         self.saved_step = step
         for name in self._parts:
@@ -73,8 +106,3 @@ class TrainingState:
             part.load_state_dict(state)
         except (RuntimeError, KeyError) as error:
             raise InputError(f"The checkpoint's {name} does not fit this run: {error}") from None
-
-    def _collected(self, tensor: Tensor) -> Tensor:
-        """One at a time, so that no device has to hold the whole state."""
-        whole = shards.whole(tensor.detach())
-        return whole.cpu() if self.ranks.is_main else torch.empty(0)

@@ -1,15 +1,17 @@
 """When a run saves, what it keeps, and how it returns to a checkpoint."""
 
 import logging
+from copy import deepcopy
 from typing import Any
 
 from steadytrain.config.changes import changes
 from steadytrain.distributed.ranks import is_on_all_ranks
+from steadytrain.errors import describe
 from steadytrain.recipe import Recipe
 from steadytrain.stability import shards
 from steadytrain.storage import Weights, split_state
 from steadytrain.store.run_folder import RunFolder
-from steadytrain.store.training_state import TrainingState
+from steadytrain.store.training_state import Copy, TrainingState
 from steadytrain.training.evaluation import Evaluator
 from steadytrain.training.hooks import Hooks
 from steadytrain.training.progress import Progress
@@ -59,24 +61,35 @@ class Checkpointer:
         return is_due
 
     def save(self, prune: bool) -> None:
-        progress = self._progress
-        self._state.save(progress.step, self._weights())
-        if not self._ranks.is_main:
-            return
-        self._checkpoints.link(progress.best_step)
-        if prune:
-            good_step = self._policy.good_step
-            protected = [*progress.best_steps, good_step]
-            protected += self._checkpoints.best_steps_at(good_step)
-            self._checkpoints.prune(self._config.checkpoint.keep, protected)
-        if self._guard.cures:  # no sooner, or a resumed run would have a cure too early
-            self._folder.write_config(self._config)
+        """In the background, so all that follows the write is decided now."""
+        step, best_steps, good_step = (
+            self._progress.step,
+            self._progress.best_steps,
+            self._policy.good_step,
+        )
+        # No sooner than the checkpoint, or a resumed run would have a cure too early.
+        healed = self._config.model_copy(deep=True) if self._guard.cures else None
+
+        def tidy() -> None:
+            self._checkpoints.link(next(iter(best_steps), None))
+            if prune:
+                protected = [*best_steps, good_step, *self._checkpoints.best_steps_at(good_step)]
+                self._checkpoints.prune(self._config.checkpoint.keep, protected)
+            if healed:
+                self._folder.write_config(healed)
+
+        self._state.save(step, self._weights, tidy)
 
     def save_after(self, error: BaseException) -> None:
         """The last good step, if it can be had."""
-        step, saved_step = self._progress.step, self._state.saved_step or 0
-        if step == saved_step and not self._update.is_half_done:
+        step, writer = self._progress.step, self._state.writer
+        if step == (self._state.saved_step or 0) and not self._update.is_half_done:
+            writer.finish()
             return
+        try:
+            writer.finish()
+        except OSError as failure:
+            log.warning("The last checkpoint could not be written: %s", describe(failure))
         trained = [p.detach() for group in self._update.param_groups for p in group["params"]]
         if any(map(shards.is_sharded, trained)):
             if not is_on_all_ranks(error):
@@ -86,18 +99,21 @@ class Checkpointer:
             return
         self._hooks.drop_unstorable()
         if self._update.is_half_done or not all(shards.whole(p).isfinite().all() for p in trained):
-            self._state.save(step, self._weights(), is_damaged=True)
+            self._state.save(step, self._weights, is_damaged=True)
+            writer.finish()
             log.warning(
                 "The weights are half updated or not finite, so they are saved as "
                 "checkpoints/damaged-step-%08d. Resuming goes on after step %d.",
-                *(step, saved_step),
+                *(step, self._state.saved_step or 0),
             )
         else:
             self.save(prune=False)
+            writer.finish()
             log.info("Saved step %d.", step)
 
     def save_final_weights(self) -> None:
-        weights = self._weights()
+        with self._state.copying() as copy:
+            weights = self._weights(copy)
         if self._ranks.is_main:
             weights.save(self._folder.path)
             self._checkpoints.link(self._progress.best_step)
@@ -141,6 +157,6 @@ class Checkpointer:
             reason = "the validation data has changed"
         return changes(self._checkpoints.config(progress.step), config, keys) or reason
 
-    def _weights(self) -> Weights:
-        tensors = self._evaluator.inference_weights()
-        return Weights(tensors, self._config.to_values(), self._recipe.assets)
+    def _weights(self, copy: Copy) -> Weights:
+        tensors = self._evaluator.inference_weights(copy)
+        return Weights(tensors, self._config.to_values(), deepcopy(self._recipe.assets))

@@ -1,7 +1,7 @@
 """Score a model on a split."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -108,8 +108,8 @@ class Evaluator:
         """`weights` are those that inference uses in place of the model's own, such as an EMA."""
         self._recipe, self._model, self._weights = recipe, model, weights
         self._loader, self.splits, self._folder = loader, splits, folder
-        self._ranks, self._precision = model.ranks, recipe.config.trainer.precision
-        self._watch = HeadroomWatch(model.plain)
+        self._ranks, self._precision = model.ranks, recipe.config.trainer.chosen_precision
+        self._watch = HeadroomWatch(model.module)
         self.scores: dict[SplitName, Scores] = {}
         self.preview: Path | None = None
 
@@ -136,9 +136,15 @@ class Evaluator:
         self._weights = {name: tensor.to(self._model.device) for name, tensor in weights.items()}
         self.forget_scores()
 
-    def inference_weights(self) -> dict[str, Tensor]:
-        with self._model.gathered(self._weights, shares_buffers=False) as model:
-            return model.state_dict()
+    def inference_weights(self, copy: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        """`copy` takes a tensor or a shard to the host, so that no device holds all the weights."""
+        weights, model = self._weights, self._model
+        if model.is_sharded:
+            weights = {n: copy(weights.get(n, p)) for n, p in model.module.named_parameters()}
+            if not self._ranks.is_main:
+                return {}
+        with model.gathered(weights, shares_buffers=False) as whole:
+            return {name: copy(tensor) for name, tensor in whole.state_dict().items()}
 
     def headroom(self, batch: Batch, step: int, is_last: bool) -> dict[str, float]:
         """Called at each step that is logged; measures at about every `watch_every` steps."""
@@ -146,8 +152,9 @@ class Evaluator:
         every = config.doctor.watch_every
         if every is None or not (is_last or step % every < config.trainer.log_every):
             return {}
-        with self._model.gathered() as model, inference(self._model.device, self._precision):
-            return self._watch.measure(partial(guarded_losses, self._recipe, model, batch), step)
+        forward = partial(guarded_losses, self._recipe, self._model.module, batch)
+        with inference(self._model.device, self._precision):
+            return self._watch.measure(partial(self._model.run_eagerly, forward), step)
 
     def _store(self, name: SplitName, model: nn.Module, step: int) -> None:
         if records := self.scores[name].records:

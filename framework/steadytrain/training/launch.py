@@ -128,6 +128,7 @@ def launch(
 ) -> dict[str, Any]:
     """Returns what summary.json holds. `overrides` are only recorded."""
     config = recipe.config
+    config.resolve_auto(ranks)
     if finished := ranks.share(_finished(config, folder) if ranks.is_main else None):
         return monitor_of(recipe) | finished
     with RunLog() as run_log, using_device(config.trainer), ExitStack() as held:

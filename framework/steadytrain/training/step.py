@@ -1,5 +1,6 @@
 """A recipe's step, handed to the guard."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from torch import nn
 from steadytrain.batching.dataset import Batch
 from steadytrain.batching.loading import Filler
 from steadytrain.distributed.parallel_model import ParallelModel
+from steadytrain.distributed.ranks import Ranks
 from steadytrain.failures import name_lone_sample
 from steadytrain.guard.step import Step
 from steadytrain.guard.step_guard import StepGuard
@@ -70,8 +72,8 @@ class StepResult:
 class WeightUpdate:
     """The optimizers and the EMA, which the guard steps as one optimizer."""
 
-    def __init__(self, config: Config, model: nn.Module) -> None:
-        self.optimizers, self.ema = Optimizers(config.optim, model), Ema(config.ema, model)
+    def __init__(self, config: Config, model: nn.Module, ranks: Ranks) -> None:
+        self.optimizers, self.ema = Optimizers(config.optim, model, ranks), Ema(config.ema, model)
         self.is_half_done = False
         """True after an exception during the update."""
 
@@ -94,20 +96,29 @@ class RecipeStepper:
     ) -> None:
         config, self._loss = recipe.config, RecipeLoss(recipe)
         self._seed, self._module, self._ranks = config.seed, model.module, model.ranks
-        self.update = WeightUpdate(config, model.module)
+        self.update = WeightUpdate(config, model.module, model.ranks)
         self.guard = StepGuard(
             model,
             self.update,
-            config.trainer.precision,
+            config.trainer.chosen_precision,
             config.stability,
             incidents,
             loss_scale=config.trainer.loss_scale.model_dump(),
             doctor=config.doctor.model_dump(),
         )
 
-    def step(self, micro_batches: list[Batch], number: int, lr_factor: float = 1.0) -> Verdict:
+    def step(
+        self,
+        micro_batches: list[Batch],
+        number: int,
+        lr_factor: float = 1.0,
+        weights: list[float | None] | None = None,
+        gather: Callable[[Any], list[Any]] | None = None,
+    ) -> Verdict:
+        """`weights` and `gather` are those of a `StepExchange`, which saves a message."""
         self.update.optimizers.scale_learning_rates(lr_factor)
-        step = self._begin(micro_batches, number)
+        step = self._begin(micro_batches, number, weights)
+        step.gather = gather
         try:
             return self.guard.take(step)
         except Exception as error:
@@ -127,9 +138,11 @@ class RecipeStepper:
             _name_unfinished_sample(error, step)
             raise
 
-    def _begin(self, micro_batches: list[Batch], number: int) -> Step:
+    def _begin(
+        self, micro_batches: list[Batch], number: int, weights: list[Any] | None = None
+    ) -> Step:
         ranks = self._ranks
-        weights = ranks.gather(total_weight(micro_batches) if micro_batches else None)
+        weights = weights or ranks.gather(total_weight(micro_batches) if micro_batches else None)
         if None in weights:  # nothing was readable
             micro_batches, weights = [], []
         factor = ranks.size / (sum(weights) or 1.0)  # the ranks' gradients are averaged

@@ -34,6 +34,7 @@ from steadytrain.store.training_state import TrainingState
 from steadytrain.store.warm_start import warm_start
 from steadytrain.training.checkpointing import Checkpointer
 from steadytrain.training.evaluation import Evaluator
+from steadytrain.training.exchange import StepExchange
 from steadytrain.training.hooks import Hooks
 from steadytrain.training.progress import Progress
 from steadytrain.training.step import RecipeStepper, StepResult
@@ -75,7 +76,7 @@ class TrainingLoop:
         )
         unreadable = UnreadableSamples(self.splits["train"], config.data.max_unreadable)
         self._unreadable = state.track("unreadable", unreadable)
-        accumulate, workers = self._limits.accumulate, config.data.workers
+        accumulate, workers = self._limits.accumulate, config.data.chosen_workers
         self._loader = Loader(
             config.seed, accumulate, workers, self._device, ranks.rank, ranks.size
         )
@@ -124,31 +125,47 @@ class TrainingLoop:
         except (Exception, SystemExit) as error:
             self._fail(error)
             raise
+        finally:
+            self._state.writer.wait()  # the folder is locked only until this returns
 
     def _train(self, batches: Iterator[RankBatch], signals: StopSignals) -> None:
-        progress, limits, ranks = self._progress, self._limits, self._ranks
+        progress, limits = self._progress, self._limits
         started = time.monotonic() - 60 * progress.minutes
+        unread: list[str] = []
+
+        def status() -> list[Any]:
+            return [(time.monotonic() - started) / 60, signals.received, unread]
+
+        self._exchange = exchange = StepExchange(self._ranks, status)
         if progress.unreported:  # the last launch ended in this step's validation
             self._report_and_save()
         while not progress.is_over(limits):
-            with self._throughput.timing("waiting"), ranks.together():
-                batch = next(batches)
+            with self._throughput.timing("waiting"):
+                batch, weights = exchange.next_batch(batches, self.step + 1 == limits.max_steps)
+            unread = batch.unreadable
             lr_factor = progress.next_lr_factor(limits, self.config.schedule, batch.epochs)
             self._evaluator.forget_scores()
-            with self._throughput.timing("stepping"), progress.advancing(batch):
-                verdict = self._stepper.step(batch.micro_batches, self.step, lr_factor)
+            with (
+                self._throughput.timing("stepping"),
+                progress.advancing(batch),
+                exchange.held_failure_first(),
+            ):
+                arguments = batch.micro_batches, self.step, lr_factor, weights, exchange.gather
+                verdict = self._stepper.step(*arguments)
             self._throughput.add(verdict.samples)
 
-            mine = [(time.monotonic() - started) / 60, signals.received, batch.unreadable]
-            clocks, received, unreadable = zip(*ranks.gather(mine), strict=True)
+            clocks, received, unreadable = zip(*exchange.statuses(verdict.is_usual), strict=True)
             progress.minutes, signal = clocks[0], next(filter(None, received), None)
             result = StepResult.of(verdict)
             self.recorder.note_step(verdict, result.metrics)
-            with ranks.together():
+            with exchange.holding():
                 self._hooks.on_step(self, result)
                 self.recorder.show_progress(
                     self.step, self._share_done(), result.metrics.get("loss")
                 )
+                self._state.writer.check()
+            if signal or not verdict.is_usual:
+                exchange.settle()
 
             if verdict.action is Action.ROLL_BACK:
                 self._roll_back(verdict)
@@ -182,19 +199,23 @@ class TrainingLoop:
 
     def _report_and_save(self, failure: SteadytrainError | None = None) -> None:
         """Whichever of these is due."""
-        progress = self._progress
+        progress, exchange = self._progress, self._exchange
         if row := progress.unreported:
             metrics, preview = dict(row["metrics"]), None
             if row["validates"]:
+                exchange.settle()
                 metrics |= self._evaluator.score("valid", self.step)
                 progress.note_validation(metrics, self.recipe)
                 preview = self._evaluator.preview
-            with self._ranks.together():
-                self._hooks.on_metrics(self, metrics)
-                self.recorder.write_metrics(self.step, metrics, preview)
-            progress.unreported = None
-        if self._checkpointer.plan_checkpoint() or failure or progress.is_over(self._limits):
-            self._save(prune=not failure)
+            with exchange.holding():
+                if not exchange.has_failed:
+                    self._hooks.on_metrics(self, metrics)
+                    self.recorder.write_metrics(self.step, metrics, preview)
+                    progress.unreported = None
+        ends = bool(failure) or progress.is_over(self._limits)
+        if self._checkpointer.plan_checkpoint() or ends:
+            exchange.settle()
+            self._save(prune=not failure, waits=ends)
 
     def _roll_back(self, verdict: Verdict) -> None:
         assert verdict.rollback_to is not None
@@ -245,9 +266,11 @@ class TrainingLoop:
         except OSError as failure:
             log.warning("%s could not be written: %s", self._folder.summary, failure.strerror)
 
-    def _save(self, prune: bool) -> None:
+    def _save(self, prune: bool, waits: bool = True) -> None:
         self.recorder.sync()
         self._checkpointer.save(prune)
+        if waits:
+            self._state.writer.finish()
 
     def _write_summary(self, status: str, **cause: str) -> dict[str, Any]:
         self._counters.log_totals(self.step)

@@ -1,5 +1,6 @@
 """Utterances as batches of waveforms, tokens and SpecAugment masks."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -25,6 +26,7 @@ class CtcDataset(SpeechDataset):
     ) -> None:
         super().__init__(utterances, config.data, is_train)
         self._frames, self._tokenizer, self._config = encoder.frames, tokenizer, config
+        self._stride, self._reads_padding = encoder.stride, encoder.reads_padding
 
     def batch(
         self, indices: Sequence[int], rngs: Sequence[np.random.Generator], training: bool
@@ -32,6 +34,18 @@ class CtcDataset(SpeechDataset):
         batch = super().batch(indices, rngs, training)
         weights = [max(count, 1) for count in batch["token_counts"].tolist()]
         return replace(batch, weights=weights, on_host=("tokens", "token_counts", "frames"))
+
+    def padded_lengths(self, tensors: dict[str, Tensor], multiple: int) -> dict[str, int]:
+        if self._reads_padding:
+            return {}
+        samples = tensors["audio"].shape[1]
+        frames = -(-max(int(self._frames(samples)), 1) // multiple) * multiple
+        # The most samples that give these frames, so that the audio has few shapes too.
+        longer = range(samples, samples + (multiple + 2) * self._stride)
+        lengths = {"audio": longer[bisect_right(longer, frames, key=self._frames) - 1]}
+        if "kept_frames" in tensors:
+            lengths["kept_frames"] = self._config.features.frames(lengths["audio"])
+        return lengths
 
     def row(self, utterance: Utterance, rng: np.random.Generator, training: bool) -> dict[str, Any]:
         augment, features = self._config.augment, self._config.features

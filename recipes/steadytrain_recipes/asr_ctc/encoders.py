@@ -18,6 +18,8 @@ class Encoder(ABC):
     """Samples from one output frame to the next."""
     more_frames = ""
     """Advice for transcripts that are unalignable."""
+    reads_padding = False
+    """If padding reaches real frames, a batch gets no more of it than its utterances need."""
     window_seconds: float | None = None
     """How much audio to transcribe at once. None: as much as in training."""
 

@@ -47,6 +47,7 @@ class _Wav2Vec2Encoder(Encoder):
         self.config, self.described, self.hop = config, described, hop
         self.stride = self.field = 1  # the field is the samples that one frame sees
         sizes = described["config"]
+        self.reads_padding = sizes["model_type"] == "data2vec-audio"  # in its convolved positions
         for kernel, stride in zip(sizes["conv_kernel"], sizes["conv_stride"], strict=True):
             self.field, self.stride = self.field + (kernel - 1) * self.stride, self.stride * stride
 

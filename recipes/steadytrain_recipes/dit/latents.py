@@ -1,6 +1,8 @@
 """A corpus's latents: computed once, checked, and kept on disk."""
 
 import logging
+from concurrent.futures import Executor, ThreadPoolExecutor
+from itertools import islice
 
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ log = logging.getLogger(__name__)
 _PREPROCESSING_VERSION = 1  # raise it when `to_pixels` gives other results
 _USUAL_DEVIATION = (0.25, 4.0)
 _IMAGES_MEASURED = 64
+_IMAGES_AT_ONCE = 32
 
 
 class Latents:
@@ -28,7 +31,8 @@ class Latents:
         key = [_PREPROCESSING_VERSION, vae.fingerprint, self._size, vae.channels, self._flips]
         stamps = [corpus.stamp(index) for index in range(len(corpus.ids))]
         self._cache = ArrayCache("latents", str(key), stamps)
-        self._cache.fill(lambda indices: self._encoded(indices, device, skips_bad))
+        with ThreadPoolExecutor() as pool, vae.staying():
+            self._cache.fill(lambda indices: self._encoded(indices, pool, device, skips_bad))
         self._check_scale()
 
     def draw(self, index: int, flipped: bool, rng: np.random.Generator) -> np.ndarray:
@@ -39,20 +43,20 @@ class Latents:
         latent = mean + deviation * rng.standard_normal(mean.shape, np.float32)
         return (latent - self._shift) * self._scale
 
-    def _encoded(self, indices: range, device: torch.device, skips_bad: bool) -> np.ndarray:
+    def _encoded(
+        self, indices: range, pool: Executor, device: torch.device, skips_bad: bool
+    ) -> np.ndarray:
         """(images, views, 2, ...). A mirrored latent is not the latent of the mirrored image."""
-        size, channels = self._size, self._vae.channels
-        pixels, is_read = torch.zeros(len(indices), channels, size, size), []
-        for row, index in enumerate(indices):
-            try:
-                picture = self._corpus.picture(index)
-            except InputError:  # training leaves it out and names it
-                is_read.append(False)
-            else:
-                pixels[row] = torch.from_numpy(to_pixels(picture, size, channels))
-                is_read.append(True)
-        views = [pixels, pixels.flip(-1)] if self._flips else [pixels]
-        moments = torch.stack([self._vae.encode(view, device) for view in views], 1).numpy()
+        decoded, parts, is_read = pool.map(self._pixels, indices), [], []
+        blank = np.zeros((self._vae.channels, self._size, self._size), np.float32)
+        while part := list(islice(decoded, _IMAGES_AT_ONCE)):  # the pool decodes on meanwhile
+            is_read += [image is not None for image in part]
+            pixels = torch.from_numpy(
+                np.stack([blank if image is None else image for image in part])
+            )
+            views = [pixels, pixels.flip(-1)] if self._flips else [pixels]
+            parts.append(torch.stack([self._vae.encode(view, device) for view in views], 1))
+        moments = torch.cat(parts).numpy()
         for row, index in enumerate(indices):
             if not is_read[row]:
                 moments[row] = np.nan
@@ -60,6 +64,13 @@ class Latents:
                 advice = "Remove the file, set data.skip_bad_samples=true, or use another VAE."
                 raise InputError(f"{self._not_finite(index)} {advice}")
         return moments
+
+    def _pixels(self, index: int) -> np.ndarray | None:
+        try:
+            picture = self._corpus.picture(index)
+        except InputError:  # training leaves it out and names it
+            return None
+        return to_pixels(picture, self._size, self._vae.channels)
 
     def _not_finite(self, index: int) -> str:
         return f"{self._vae.name} gives NaN or infinity for {self._corpus.file(index)}."

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -60,6 +62,8 @@ class Vae:
         self.name, self.channels = name, self._module.config.in_channels
         self.reduction = 2 ** (len(self._module.config.block_out_channels) - 1)
         self.fingerprint = _fingerprint(self._module)
+        self._device: torch.device | None = None
+        self._is_staying = False
 
     def latent_format(self, config: VaeConfig) -> LatentFormat:
         own, ones = self._module.config, [1.0] * self._module.config.latent_channels
@@ -87,17 +91,28 @@ class Vae:
             lambda z: self._module.decode(z).sample, latents, side, latents.device
         )
 
+    @contextmanager
+    def staying(self) -> Iterator[None]:
+        """It stays on the device of its work until the end. Then training needs the memory."""
+        was_staying, self._is_staying = self._is_staying, True
+        try:
+            yield
+        finally:
+            self._is_staying = was_staying
+            if self._device and not was_staying:
+                self._device = None
+                self._module.cpu()
+
     def save(self, folder: Path) -> None:
         self._module.save_pretrained(folder)
 
     def _in_parts(self, work: Any, inputs: Tensor, side: int, device: torch.device) -> Tensor:
         parts = inputs.float().split(max(_PIXELS_AT_ONCE // side**2, 1))
-        try:
-            self._module.to(device)
-            with torch.no_grad(), torch.autocast(device.type, enabled=False):
-                return torch.cat([work(part.to(device)).cpu() for part in parts])
-        finally:
-            self._module.cpu()  # training needs the memory
+        with self.staying(), torch.no_grad(), torch.autocast(device.type, enabled=False):
+            if self._device != device:
+                self._device = device
+                self._module.to(device)
+            return torch.cat([work(part.to(device)) for part in parts]).cpu()
 
 
 def _subfolder(kind: Any, name: str) -> str | None:

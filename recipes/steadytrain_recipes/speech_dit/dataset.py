@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from steadytrain.data import Batch, SpeechDataset, Utterance, Utterances, read_audio
 from steadytrain_recipes.speech_dit.config import SpeechDitConfig
@@ -25,6 +26,10 @@ class MelDataset(SpeechDataset):
     ) -> Batch:
         batch = super().batch(indices, rngs, training)
         return replace(batch, weights=batch["lengths"].tolist())  # the loss is per token
+
+    def padded_lengths(self, tensors: dict[str, Tensor], multiple: int) -> dict[str, int]:
+        tokens = -(-tensors["mel"].shape[1] // multiple) * multiple
+        return dict.fromkeys(["mel", "noise", "text"], tokens)
 
     def row(self, utterance: Utterance, rng: np.random.Generator, training: bool) -> dict[str, Any]:
         clip, rate = utterance.clip, self._config.features.sample_rate

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from torch.nn import functional
 
 from steadytrain.batching.dataset import Batch, Dataset, collate
 from steadytrain.data.memory_cache import MemoryCache
@@ -12,9 +14,13 @@ from steadytrain.data.speech.config import SpeechDataConfig
 from steadytrain.data.speech.utterances import Utterance, Utterances
 from steadytrain.errors import InputError
 
+_FRAME_MULTIPLE = 8  # what tensor cores and the memory-efficient attention kernel align to
+
 
 class SpeechDataset(Dataset):
     """Batches utterances of similar length, and names their files. A subclass makes each row."""
+
+    _frame_multiple = 1
 
     def __init__(self, utterances: Utterances, config: SpeechDataConfig, is_train: bool) -> None:
         self.utterances, self.cache = utterances, MemoryCache(config.cache_mb * is_train)
@@ -34,6 +40,14 @@ class SpeechDataset(Dataset):
     def total_hours(self, indices: np.ndarray) -> float:
         return float(self.utterances.seconds[indices].sum()) / 3600
 
+    def prepare(self, device: torch.device) -> None:
+        """A GPU picks or builds kernels for each new shape, so there it meets fewer."""
+        self._frame_multiple = _FRAME_MULTIPLE if device.type == "cuda" else 1
+
+    def padded_lengths(self, tensors: dict[str, torch.Tensor], multiple: int) -> dict[str, int]:
+        """On a GPU: by tensor, the length that gives the model a `multiple` of frames."""
+        return {}
+
     @abstractmethod
     def row(self, utterance: Utterance, rng: np.random.Generator, training: bool) -> dict[str, Any]:
         """Arrays and numbers, for `collate`."""
@@ -47,9 +61,15 @@ class SpeechDataset(Dataset):
                 rows.append(self.row(utterance, rng, training))
             except InputError as error:
                 raise InputError(f"{utterance.source}: {error}") from None
+        tensors, multiple = collate(rows), self._frame_multiple
+        for name, length in (
+            self.padded_lengths(tensors, multiple) if multiple > 1 else {}
+        ).items():
+            padding = [0, 0] * (tensors[name].ndim - 2) + [0, length - tensors[name].shape[1]]
+            tensors[name] = functional.pad(tensors[name], padding)
         return Batch(
             ids=[utterance.id for utterance in utterances],
-            tensors=collate(rows),
+            tensors=tensors,
             texts={"text": [utterance.text for utterance in utterances]},
             files=[f"{utterance.clip.name} ({utterance.source})" for utterance in utterances],
         )
