@@ -3,15 +3,22 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 # Pins such as torch==2.11.0, to test with those in place of the newest.
 TORCH ?=
+# For gpu-check: cpu runs small sizes.
+DEVICE ?= cuda
 export UV_COMPILE_BYTECODE ?= 1
 
-.PHONY: demo test lint format install
+.PHONY: demo test gpu-check lint format install
 
 demo: install
 	$(BIN)/steadytrain train recipe=asr_ctc
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# It installs nothing, so that it needs no network. Without .venv, it uses PYTHON's packages.
+gpu-check:
+	PYTHONPATH=$(CURDIR)/framework:$(CURDIR)/recipes:$$PYTHONPATH \
+		$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py --device $(DEVICE)
 
 lint: install
 	$(BIN)/ruff check .

@@ -33,6 +33,7 @@ def main(terms: Terms) -> None:
         patch_size=sizes["patch_size"],
         num_embeds_ada_norm=10,
     )
+    stopwatch.built()
     dit.to(accelerator.device)
     ema = EMAModel(dit.parameters(), foreach=True)
     for block in dit.transformer_blocks if trainer["compile"] else ():
@@ -54,4 +55,5 @@ def main(terms: Terms) -> None:
 
 
 if __name__ == "__main__":
-    main(Terms.given())
+    with (given := Terms.given()).peers_matmuls():
+        main(given)

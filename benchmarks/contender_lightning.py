@@ -77,7 +77,7 @@ class Asr(lightning.LightningModule):
         return nn.functional.ctc_loss(log_probs, tokens, frames, token_counts, zero_infinity=True)
 
     def on_train_batch_end(self, outputs: Any, batch: list[Tensor], batch_idx: int) -> None:
-        self.stopwatch(float(batch[2].sum()) / RATE)
+        self.stopwatch(batch[2].sum() / RATE)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), self.rate, fused=True)
@@ -100,12 +100,17 @@ def main(terms: Terms) -> None:
         num_workers=recipe.config.data.chosen_workers,
         pin_memory=terms.device == "cuda",
     )
-    precision: Any = {"fp32": "32-true", "bf16": "bf16-mixed"}[recipe.config.trainer.precision]
+    precision: Any = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}[
+        recipe.config.trainer.precision
+    ]
     trainer = lightning.Trainer(
         accelerator=terms.device, devices=1, precision=precision, max_epochs=1, barebones=True
     )
-    trainer.fit(Asr(terms, recipe.tokenizer.classes, stopwatch), loader)
+    model = Asr(terms, recipe.tokenizer.classes, stopwatch)
+    stopwatch.built()
+    trainer.fit(model, loader)
 
 
 if __name__ == "__main__":
-    main(Terms.given())
+    with (given := Terms.given()).peers_matmuls():
+        main(given)

@@ -1,9 +1,9 @@
-"""For speed.py: the trainer, with more overrides, or `bare`: a plain loop on ready batches."""
+"""The trainer, with more overrides, or a loop on ready batches that is `bare` or `guarded`."""
 
 import itertools
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 
 import torch
@@ -22,10 +22,12 @@ from steadytrain.optim.ema import Ema
 from steadytrain.recipe import load_recipe
 from steadytrain.stability.backends import without_cudnn_attention
 from steadytrain.stability.precision import autocast, fast_matmuls
+from steadytrain.training.step import RecipeStepper
 
 
-def amount(batch: Batch) -> float:
-    return float(batch["samples"].sum()) / 16_000 if "audio" in batch.tensors else len(batch)
+def amount(batch: Batch) -> Any:
+    """It stays on the device, since reading it would make each step wait for that."""
+    return batch["samples"].sum() / 16_000 if "audio" in batch.tensors else len(batch)
 
 
 class Timed(Hook):
@@ -37,26 +39,37 @@ class Timed(Hook):
             return losses(model, batch)
 
         trainer.recipe.losses = noted
+        stopwatch.built()
 
     def on_step(self, trainer: Any, result: Any) -> None:
         stopwatch(amount(self.batch))
 
 
-def bare_loop(recipe: Recipe[Any], steps: int, settings: ExitStack) -> None:
-    """The same model, optimizer, clipping, EMA, heap and kernels, and no check of the loss."""
+def plain_loop(recipe: Recipe[Any], steps: int, settings: ExitStack, is_guarded: bool) -> None:
+    """The same model, optimizer, clipping, EMA, heap and kernels. Only a guard checks the loss."""
     keep_freed_memory()
     config, split = recipe.config, load_splits(recipe, ["train", "valid"])["train"]
-    device, precision = pick_device(config.trainer), config.trainer.precision
-    loads = Loader(config.seed, 1, 0, device).for_training(split, Position())
-    batches = [load.micro_batches[0] for load in itertools.islice(loads, steps)]
+    device, precision = pick_device(config.trainer), config.trainer.chosen_precision
+    split.dataset.prepare(device)
+    loader = Loader(config.seed, 1, config.data.workers, device)
+    with closing(loader.for_training(split, Position())) as loads:
+        batches = [load.micro_batches[0] for load in itertools.islice(loads, steps)]
     amounts = list(map(amount, batches))
-    model = recipe.build_model().to(device)
+    model = recipe.build_model()
+    stopwatch.built()
+    model.to(device)
     if split.dataset.sizes is None:
         convolve_where_faster(model)
     else:
         limit_kernel_caches()
         settings.enter_context(without_cudnn_attention())
-    ParallelModel(model, config.trainer, config.stability, device)  # compiles, if asked
+    parallel = ParallelModel(model, config.trainer, config.stability, device)  # compiles, if asked
+    if is_guarded:
+        stepper = RecipeStepper(recipe, parallel)
+        for number, (batch, size) in enumerate(zip(batches, amounts, strict=True), 1):
+            stepper.step([batch], number)
+            stopwatch(size)
+        return
     parameters, optimizers = list(model.parameters()), config.optim.build(model)
     ema = Ema(config.ema, model)
     for batch, size in zip(batches, amounts, strict=True):
@@ -75,13 +88,12 @@ def bare_loop(recipe: Recipe[Any], steps: int, settings: ExitStack) -> None:
 if __name__ == "__main__":
     terms = Terms.given()
     recipe = load_recipe(terms.config)
-    import torch._dynamo  # optimizers import it, and the peers' imports include it
-    import torch.utils.tensorboard
+    import torch.utils.tensorboard  # the peers' imports include it
 
     stopwatch = Stopwatch(terms)
-    if sys.argv[2:] == ["bare"]:
+    if sys.argv[2:] in (["bare"], ["guarded"]):
         with using_device(recipe.config.trainer), ExitStack() as settings:
-            bare_loop(recipe, terms.warm_up + terms.steps, settings)
+            plain_loop(recipe, terms.warm_up + terms.steps, settings, sys.argv[2] == "guarded")
     with tempfile.TemporaryDirectory() as run:
         timed = [f"run.dir={run}", "hooks.t._target_=__main__.Timed"]
         steadytrain(["train", *terms.overrides, *sys.argv[2:], *timed])

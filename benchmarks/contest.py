@@ -3,10 +3,12 @@
 import json
 import sys
 import time
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._dynamo.utils import counters
 
 from memory import resident_megabytes
 
@@ -23,6 +25,7 @@ class Terms:
     """Those that are timed."""
     turn: int
     """How many of them a contender takes before the next has the machine."""
+    peers_emulate_fast: bool = False
 
     @classmethod
     def given(cls) -> "Terms":
@@ -31,11 +34,18 @@ class Terms:
             torch.set_float32_matmul_precision("high")
         return terms
 
+    def peers_matmuls(self) -> AbstractContextManager[Any]:
+        if not self.peers_emulate_fast:
+            return nullcontext()
+        from steadytrain.stability.precision import fast_matmuls
+
+        return fast_matmuls(torch.device(self.device), self.config["trainer"]["precision"])
+
 
 class Stopwatch:
     """Make it after the imports, and call it after each step with the images or seconds.
 
-    After the warm-up and after each turn, it prints what it measured and waits for a line.
+    In `built`, after the warm-up and after each turn, it prints a result and waits for a line.
     """
 
     def __init__(self, terms: Terms) -> None:
@@ -43,7 +53,10 @@ class Stopwatch:
         self._imported_mb, self._steps = resident_megabytes(), 0
         self._amount, self._started = 0.0, self._now()
 
-    def __call__(self, amount: float) -> None:
+    def built(self) -> None:
+        self._report({})
+
+    def __call__(self, amount: Any) -> None:
         self._steps, self._amount = self._steps + 1, self._amount + amount
         if (timed := self._steps - self._terms.warm_up) < 0 or timed % self._terms.turn:
             return
@@ -51,10 +64,14 @@ class Stopwatch:
         used = peak - self._imported_mb
         if self._is_cuda:
             used = torch.cuda.max_memory_allocated() / 1e6
-        result = {"amount": self._amount, "seconds": seconds}
-        print(json.dumps(result | {"process_mb": peak, "training_mb": used}), flush=True)
+        result = {"amount": float(self._amount), "seconds": seconds}
+        result["compiled_graphs"] = counters["stats"].pop("unique_graphs", 0)
+        self._report(result | {"process_mb": peak, "training_mb": used})
+
+    def _report(self, result: dict[str, float]) -> None:
+        print(json.dumps(result), flush=True)
         if not sys.stdin.readline():
-            sys.exit(0)
+            raise KeyboardInterrupt  # on which the trainer ends with no checkpoint
         self._amount, self._started = 0.0, self._now()
 
     def _now(self) -> float:

@@ -36,6 +36,7 @@ class Setup:
         self.recipe.config.resolve_auto()
         self._split = load_splits(self.recipe, ["train"])["train"]
         self.device = pick_device(self.recipe.config.trainer)
+        self._split.dataset.prepare(self.device)
         torch.manual_seed(0)
         self.model = self.recipe.build_model().to(self.device)
         config = self.recipe.config

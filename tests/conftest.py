@@ -1,5 +1,6 @@
 import logging
 import os
+import re
 import sys
 from types import ModuleType
 
@@ -20,6 +21,20 @@ take_shortcuts()
 # swapped `linspace` for its own, the real one ignores the device ever after.
 with torch.device("cpu"):
     torch.empty(0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--skip-missing", action="store_true", help="skip files that need an extra")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    missing = re.search(r"No module named '(\w+)'", str(report.longrepr)) if report.failed else None
+    if missing and collector.config.getoption("--skip-missing"):
+        report.outcome = "skipped"
+        report.longrepr = str(collector.path), 1, f"{missing[1]} is not installed"
+    return report
 
 
 def pytest_runtest_setup(item):

@@ -1,7 +1,7 @@
 """Write a checkpoint while training goes on: a copy of the state, and the thread that writes it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
@@ -50,9 +50,6 @@ class HostCopies:
         self._copies: dict[Any, Tensor] = {}
         self._used: list[Tensor] = []
         self._spare: dict[Any, list[Tensor]] = defaultdict(list)
-
-    def reserve(self, layouts: Iterable[tuple[torch.Size, torch.dtype]]) -> None:
-        self._used += [torch.zeros(shape, dtype=dtype) for shape, dtype in layouts]
 
     def __enter__(self) -> "HostCopies":
         """Only when nothing reads the earlier copies any more."""
