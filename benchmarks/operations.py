@@ -2,10 +2,16 @@
 
 import argparse
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
+import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from steadytrain.nn import Dropout
 from timing import Setup
 
 # The count does not depend on the width, so these are the large models made narrow.
@@ -52,13 +58,30 @@ def launches(recipe: str, *overrides: str) -> Counter[str]:
     return seen.counts
 
 
+@contextmanager
+def as_on_a_gpu() -> Iterator[None]:
+    """Leaves out what the blocks do only on a CPU, where more operations can be the faster."""
+
+    def dropout(module: Dropout, x: Tensor) -> Tensor:
+        return torch.native_dropout(x, module.p, True)[0]
+
+    with (
+        patch("steadytrain.nn.attention._is_faster_in_fp32", return_value=False),
+        patch("steadytrain.nn.fused._copies_mixed_operands", return_value=False),
+        patch.object(Dropout, "forward", dropout),
+    ):
+        yield
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="such as stability=none")
     overrides = parser.parse_args().overrides
     for recipe in MODELS:
-        counts = launches(recipe, *overrides)
-        print(f"{recipe}: {counts.total():,}")
+        here = launches(recipe, *overrides).total()
+        with as_on_a_gpu():
+            counts = launches(recipe, *overrides)
+        print(f"{recipe}: {counts.total():,} as on a GPU, and {here:,} on this device")
         print("  " + ", ".join(f"{name} {count}" for name, count in counts.most_common(30)))
 
 

@@ -15,5 +15,5 @@ class Dropout(nn.Dropout):
         *rows, width = x.shape
         longs = torch.empty(*rows, -(-width // _DRAWS_IN_A_LONG), dtype=torch.long)
         draws = longs.random_(-(2**63), None).view(torch.int16)[..., :width]
-        kept = (draws >= dropped - _LEVELS // 2).to(x.dtype)
+        kept = draws.ge_(dropped - _LEVELS // 2).to(x.dtype)  # booleans are slower to convert
         return x * kept.mul_(_LEVELS / (_LEVELS - dropped))

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from steadytrain.stability.backends import is_unfused
+from steadytrain.stability.precision import no_autocast
 
 
 def may_fuse() -> bool:
@@ -27,7 +28,7 @@ class GatedAdd(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, stream: Tensor, branch: Tensor, gate: Tensor) -> Tensor:
         context.save_for_backward(branch, gate)
-        with torch._C._DisableAutocast():  # it would cast `branch` in a kernel of its own
+        with no_autocast(stream):  # it would cast `branch` in a kernel of its own
             return torch.addcmul(stream, gate, branch)
 
     @staticmethod
@@ -52,7 +53,7 @@ class ScaleAndShift(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, factor = context.saved_tensors
-        if grad.is_cpu:  # there, each kernel that is given two dtypes makes a copy of its own
+        if _copies_mixed_operands(grad):
             grad = grad.to(x.dtype)
         of_shift = grad.sum(1, keepdim=True, dtype=x.dtype)
         of_factor = (grad * x).sum(1, keepdim=True)
@@ -71,6 +72,11 @@ class CastAll(torch.autograd.Function):
         if torch.is_grad_enabled():
             return None, *grads  # autograd casts each, and can differentiate that
         return None, *_cast_all(grads, torch.float32)
+
+
+def _copies_mixed_operands(like: Tensor) -> bool:
+    """A GPU's kernel converts values as it reads them. A CPU's makes a converted copy first."""
+    return like.is_cpu
 
 
 def _cast_all(tensors: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, ...]:

@@ -31,12 +31,16 @@ def cast_together(x: Tensor, *parts: nn.Module) -> AbstractContextManager[torch.
 def _layers(part: nn.Module) -> list[nn.Module] | None:
     if not vars(type(part)).get("calls_layers_under_autocast") or _is_watched(part):
         return None
-    children = [child for child in part._modules.values() if child is not None]
-    if any(map(_is_watched, children)):
-        return None
-    layers = [child for child in children if type(child) in _LAYERS]
-    is_foreign = (not hasattr(type(c), "stability_flag") for c in children if c not in layers)
-    return None if any(is_foreign) else layers
+    layers = []
+    for child in part._modules.values():
+        if child is None:
+            continue
+        is_layer = type(child) in _LAYERS
+        if _is_watched(child) or not (is_layer or hasattr(type(child), "stability_flag")):
+            return None
+        if is_layer:
+            layers.append(child)
+    return layers
 
 
 def _is_watched(module: nn.Module) -> bool:

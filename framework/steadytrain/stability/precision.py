@@ -69,7 +69,9 @@ def evaluating(model: nn.Module, device: torch.device, precision: Precision) -> 
 
 
 def no_autocast(like: Tensor) -> AbstractContextManager[Any]:
-    return torch.autocast(like.device.type, enabled=False)
+    if torch.compiler.is_compiling():
+        return torch.autocast(like.device.type, enabled=False)
+    return torch._C._DisableAutocast()  # the same, in a tenth of the host's time
 
 
 def compute_dtype(like: Tensor) -> torch.dtype:
