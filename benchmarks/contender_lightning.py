@@ -17,6 +17,7 @@ from steadytrain.batching.splits import load_splits
 from steadytrain.data import read_speech
 from steadytrain.recipe import load_recipe
 from steadytrain.seeding import order_rng
+from steadytrain.stability.backends import without_cudnn_attention
 from steadytrain_recipes.asr_ctc import AsrCtc
 
 RATE = 16_000
@@ -108,7 +109,8 @@ def main(terms: Terms) -> None:
     )
     model = Asr(terms, recipe.tokenizer.classes, stopwatch)
     stopwatch.built()
-    trainer.fit(model, loader)
+    with without_cudnn_attention():  # as we run, or its plans for new shapes would decide the race
+        trainer.fit(model, loader)
 
 
 if __name__ == "__main__":

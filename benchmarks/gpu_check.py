@@ -55,6 +55,10 @@ def run(check: str, args: argparse.Namespace, deadline: float) -> dict[str, Any]
                 result = {"status": "failed", "error": err.read_text()[-3000:]}
         except subprocess.TimeoutExpired:
             result = {"status": "out of time"}
+            if check == "tests":  # when interrupted, pytest reports those that it has run
+                os.killpg(process.pid, signal.SIGINT)
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(12)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # with the processes that it started

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import signal
 import subprocess
 import sys
 from contextlib import redirect_stdout
@@ -36,6 +37,7 @@ def run_tests() -> None:
         f"--junitxml={results}",
     ]
     options += ["--dist=worksteal", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    signal.signal(signal.SIGINT, lambda *_: None)  # it is for pytest
     done = subprocess.run([sys.executable, "-m", "pytest", *options], cwd=REPO, stdout=sys.stderr)
     cases = list(ElementTree.parse(results).iter("testcase"))
     skipped = [note.get("message") for case in cases for note in case.findall("skipped")]

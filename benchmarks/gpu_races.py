@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,8 @@ def race(recipe: str, device: str, modes: list[str]) -> Iterator[dict[str, Any]]
     precision, depth = config["trainer"]["precision"], config["model"]["depth"]
     flops = flops_of_a_step(recipe, overrides, depth)
     for contender in everyone.values():
-        contender.wait_until_built()
+        with suppress(ChildProcessError):  # its turn reports that
+            contender.wait_until_built()
     gpu = torch.cuda.get_device_name() if device == "cuda" else ""
     listed = next((peak * 1e12 for name, peak in PEAKS.items() if name in gpu), None)
     peak = listed or matmul_rate(device, precision)
@@ -121,6 +123,7 @@ def _overrides(recipe: str, device: str) -> list[str]:
     ):  # 256 tokens, as of 256-pixel images after the VAE, with one channel for four
         batch = 64 if gigabytes > 70 else 16 if gigabytes > 35 else 4
         sizes = ["model=dit_xl", "model.swiglu=false", "data.image_size=32"]
+        sizes += ["model.depth=12"] if 0 < gigabytes < 30 else []  # all 28 would not fit
         return [*sizes, *shared, f"data.batch_size={batch}"]
     seconds = 400 if gigabytes > 35 else 100 if gigabytes else 40
     sizes = ["model=conformer_l", "features.mels=80", f"data.batch_seconds={seconds}"]

@@ -3,6 +3,7 @@
 import json
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from subprocess import PIPE, Popen
 
@@ -46,11 +47,11 @@ class Contender:
         self._listen()
 
     def warm_up(self) -> None:
-        print(file=self._process.stdin, flush=True)
+        self._go_on()
         self._listen()
 
     def take_turn(self) -> Result:
-        print(file=self._process.stdin, flush=True)
+        self._go_on()
         self._turns.append(self._listen())
         return self._turns[-1]
 
@@ -59,6 +60,10 @@ class Contender:
         self._errors.close()
         amount, time = (sum(turn[key] for turn in self._turns) for key in ("amount", "seconds"))
         return self._turns[-1] | {"rate": amount / time, "step": time / self._steps}
+
+    def _go_on(self) -> None:
+        with suppress(BrokenPipeError):  # listening then gives its error
+            print(file=self._process.stdin, flush=True)
 
     def _listen(self) -> Result:
         for line in self._process.stdout or ():
@@ -69,15 +74,18 @@ class Contender:
 
 
 def flops_of_a_step(recipe: str, overrides: list[str], depth: int) -> float:
-    """From models of one block and of two, as a large one would be slow to build."""
+    """From models of one block and of two, as a large one would be slow to build.
+
+    Backward counts as two forward passes. torch's own count of it ignores a convolution's groups.
+    """
     counts = []
     for blocks in (1, 2):
         setup = Setup(recipe, *overrides, "trainer.compile=false", f"model.depth={blocks}")
         batches = setup.batches(0 if recipe == "dit" else 15)
         with FlopCounterMode(display=False) as counter:
             for (batch,) in batches:
-                setup.recipe.losses(setup.model, batch).values.sum().backward()
-        counts.append(counter.get_total_flops() / len(batches))
+                setup.recipe.losses(setup.model, batch)
+        counts.append(3 * counter.get_total_flops() / len(batches))
     return counts[0] + (depth - 1) * (counts[1] - counts[0])
 
 

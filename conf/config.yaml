@@ -12,7 +12,7 @@ run:
   dir: null # a new folder under runs/
 
 trainer:
-  precision: fp32 # fp32, bf16 or fp16
+  precision: fp32 # fp32, bf16, fp16 or auto
   device: auto
   accumulate: 1
   log_every: 50

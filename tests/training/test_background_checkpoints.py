@@ -12,6 +12,7 @@ from helpers import assert_same, hook
 from steadytrain.storage import load_state
 from steadytrain.store.background import HostCopies
 from steadytrain.store.checkpoints import Checkpoints
+from steadytrain.training.checkpointing import Checkpointer
 
 SETTINGS = ["checkpoint.every_steps=3", "checkpoint.keep=5", "ema.decay=0.9", *hook("LossSum")]
 
@@ -83,6 +84,27 @@ def test_a_write_that_fails_stops_the_run_which_then_saves_again(cli, monkeypatc
     assert (run.status, run.summary["status"]) == (3, "failed")
     assert 3 < run.summary["step"] == Checkpoints(run.dir).newest_intact() <= 6
     assert "Free some space" in run.err
+
+
+@pytest.mark.parametrize("ending", ["signal", "error"])
+def test_a_run_that_is_ending_saves_although_the_write_before_failed(cli, monkeypatch, ending):
+    save, end_write, is_ending = Checkpoints.save, Checkpointer.end_write, threading.Event()
+
+    def fails_at_the_end(checkpoints, *arguments):
+        if not is_ending.is_set():
+            is_ending.wait(20)
+            raise OSError(errno.EIO, "Input/output error")
+        save(checkpoints, *arguments)
+
+    monkeypatch.setattr(Checkpoints, "save", fails_at_the_end)
+    monkeypatch.setattr(
+        Checkpointer, "end_write", lambda *a, **k: is_ending.set() or end_write(*a, **k)
+    )
+    stops = hook("Signal", step=3, name="SIGTERM")
+    stops = stops if ending == "signal" else hook("Raise", place="dataset", step=4, how="memory")
+    run = cli.train("dit", *SETTINGS, *stops, steps=7)
+    assert (run.status, Checkpoints(run.dir).newest_intact()) == (3 * (ending == "error"), 3)
+    assert "could not be written" in run.err
 
 
 def test_each_tensor_is_copied_once_into_the_memory_of_the_last_save():

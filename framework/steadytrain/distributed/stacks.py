@@ -35,12 +35,12 @@ def _map_replicated(work: Work, stack: Tensor, ranks: Ranks) -> Tensor:
     """Every rank has the whole stack, and gets the whole result. It takes one collective."""
     if ranks.size == 1:
         return work(stack)
-    each = -(-len(stack) // ranks.size)
-    mine = _padded_result(work, stack[ranks.rank * each :][:each], each, stack.shape[1])
-    results = mine.new_empty(ranks.size * each, *stack.shape[1:])
+    results = torch.zeros_like(stack)  # summed, since a gather would need equal shares
+    if len(mine := stack[ranks.rank :: ranks.size]):
+        results[ranks.rank :: ranks.size] = work(mine)
     with in_contact():
-        distributed.all_gather(list(results.split(each)), mine, ranks.group)
-    return results[: len(stack)]
+        distributed.all_reduce(results, group=ranks.group)
+    return results
 
 
 def _map_sharded(work: Work, stack: Tensor, rows: int, ranks: Ranks) -> Tensor:
@@ -50,13 +50,9 @@ def _map_sharded(work: Work, stack: Tensor, rows: int, ranks: Ranks) -> Tensor:
     parts = _swapped(_padded(stack, ranks.size * each, share), ranks)
     wholes = parts.unflatten(0, (ranks.size, each)).transpose(0, 1).flatten(1, 2)
     real = wholes[: max(len(stack) - ranks.rank * each, 0), :rows]
-    results = _padded_result(work, real, each, ranks.size * share)
+    results = _padded(work(real) if len(real) else real, each, ranks.size * share)
     parts = results.unflatten(1, (ranks.size, share)).transpose(0, 1).flatten(0, 1)
     return _swapped(parts.contiguous(), ranks)[: len(stack), : stack.shape[1]]
-
-
-def _padded_result(work: Work, stack: Tensor, count: int, rows: int) -> Tensor:
-    return _padded(work(stack) if len(stack) else stack, count, rows)
 
 
 def _padded(stack: Tensor, count: int, rows: int) -> Tensor:

@@ -23,15 +23,21 @@ _LARGE_LOGIT = 1000.0
 
 
 class HeadroomWatch:
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, is_sharded: bool = False) -> None:
+        self._model, self._is_sharded = model, is_sharded
         self._warned_at: dict[str, float] = {}
 
     def measure(self, forward: Callable[[], object], step: int) -> dict[str, float]:
-        """Runs `forward` once more, so that ordinary steps carry no hook. It never raises."""
+        """Runs `forward` once more, so that ordinary steps carry no hook.
+
+        It raises only if a sharded model's pass does, as the other ranks then wait for this one.
+        """
+        finished: list[object] = []
         try:
-            return self._measure(forward, step)
+            return self._measure(lambda: finished.append(forward()), step)
         except Exception as error:
+            if self._is_sharded and not finished:
+                raise
             if self._is_news("failure", 1):
                 log.warning(
                     "The doctor failed to measure headroom, and training continues: %r", error

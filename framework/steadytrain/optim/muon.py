@@ -39,7 +39,8 @@ class Muon(torch.optim.Optimizer):
                 if matrix.grad is not None:
                     by_shape[matrix.shape].append(matrix)
             for shape, matrices in by_shape.items():
-                count = max(_STACK_VALUES // shape.numel(), 1) * self.ranks.size
+                count = max(_STACK_VALUES // shape.numel(), 1)
+                count *= self.ranks.size if shards.is_sharded(matrices[0]) else 1
                 for start in range(0, len(matrices), count):
                     self._update(matrices[start : start + count], group)
 

@@ -4,6 +4,8 @@ import logging
 from copy import deepcopy
 from typing import Any
 
+from torch import Tensor
+
 from steadytrain.config.changes import changes
 from steadytrain.distributed.ranks import is_on_all_ranks
 from steadytrain.errors import describe
@@ -80,18 +82,23 @@ class Checkpointer:
 
         self._state.save(step, self._weights, tidy)
 
+    def end_write(self, on_all_ranks: bool = False) -> None:
+        """For a run that is ending anyway. A failed write is logged, and can be made again."""
+        state = self._state
+        try:
+            state.writer.finish()
+        except Exception as failure:
+            log.warning("The last checkpoint could not be written: %s", describe(failure))
+        if on_all_ranks and self._is_sharded():  # they have to agree on whether to gather
+            state.saved_step = self._ranks.share(state.saved_step)
+
     def save_after(self, error: BaseException) -> None:
         """The last good step, if it can be had."""
-        step, writer = self._progress.step, self._state.writer
+        self.end_write(is_on_all_ranks(error))
+        step, writer, trained = self._progress.step, self._state.writer, self._trained()
         if step == (self._state.saved_step or 0) and not self._update.is_half_done:
-            writer.finish()
             return
-        try:
-            writer.finish()
-        except OSError as failure:
-            log.warning("The last checkpoint could not be written: %s", describe(failure))
-        trained = [p.detach() for group in self._update.param_groups for p in group["params"]]
-        if any(map(shards.is_sharded, trained)):
+        if self._is_sharded():
             if not is_on_all_ranks(error):
                 log.warning("Step %d cannot be saved, because other ranks hold parts of it.", step)
                 return
@@ -147,6 +154,12 @@ class Checkpointer:
                 log.warning("Those are fewer than %d. Lower trainer.validate_every.", count)
             self._evaluator.use_weights(self._checkpoints.average(steps))
             self.averaged_steps = steps
+
+    def _trained(self) -> list[Tensor]:
+        return [p.detach() for group in self._update.param_groups for p in group["params"]]
+
+    def _is_sharded(self) -> bool:
+        return any(map(shards.is_sharded, self._trained()))
 
     def _why_scores_differ(self, fingerprint: str) -> str:
         config, progress = self._config, self._progress

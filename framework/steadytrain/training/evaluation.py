@@ -109,7 +109,7 @@ class Evaluator:
         self._recipe, self._model, self._weights = recipe, model, weights
         self._loader, self.splits, self._folder = loader, splits, folder
         self._ranks, self._precision = model.ranks, recipe.config.trainer.chosen_precision
-        self._watch = HeadroomWatch(model.module)
+        self._watch = HeadroomWatch(model.module, model.is_sharded)
         self.scores: dict[SplitName, Scores] = {}
         self.preview: Path | None = None
 

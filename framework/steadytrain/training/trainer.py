@@ -117,6 +117,7 @@ class TrainingLoop:
                 self._train(batches, signals)
             return self._finish()
         except Stopped as signal:
+            self._checkpointer.end_write(on_all_ranks=True)
             if self.step:
                 self._save(prune=True)
             opening = "Saved" if self.step else "At"
@@ -126,7 +127,7 @@ class TrainingLoop:
             self._fail(error)
             raise
         finally:
-            self._state.writer.wait()  # the folder is locked only until this returns
+            self._checkpointer.end_write()  # the folder is locked only until this returns
 
     def _train(self, batches: Iterator[RankBatch], signals: StopSignals) -> None:
         progress, limits = self._progress, self._limits
@@ -214,6 +215,8 @@ class TrainingLoop:
                     progress.unreported = None
         ends = bool(failure) or progress.is_over(self._limits)
         if self._checkpointer.plan_checkpoint() or ends:
+            with exchange.holding():
+                self._state.writer.finish()  # so that a failure of the last write reaches all ranks
             exchange.settle()
             self._save(prune=not failure, waits=ends)
 
