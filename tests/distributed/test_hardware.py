@@ -84,3 +84,9 @@ def test_a_run_stores_what_was_chosen_and_keeps_it(cli, monkeypatch):
     assert "bf16 on cpu" in cli("train", "run.dir=run", "trainer.max_steps=5").err
     assert steadytrain.load(run.dir).config.trainer.precision == "bf16"
     assert steadytrain.load(run.dir, *AUTO).config.trainer.precision == "fp32"
+
+
+@pytest.mark.parametrize("value", ["-1", "many", "true", "1.5"])
+def test_a_bad_count_of_workers_names_the_key(cli, value):
+    run = cli.train("dit", f"data.workers={value}")
+    assert (run.status, "data.workers=" in run.err, "write auto" in run.err) == (2, True, True)

@@ -24,7 +24,8 @@ def test_the_stand_in_has_cudas_lists_and_leaves_the_cpus():
         x = torch.ones(2, 4, dtype=torch.float16)
         with torch.autocast("cpu", torch.float16):
             widened = x.pow(2), x.sum(), x.softmax(-1), functional.layer_norm(x, (4,))
-            return [result.dtype.itemsize for result in (*widened, x.trace(), x.float() @ x.T)]
+            others = functional.max_pool3d(x[None, None], 1), x.float() @ x.T
+            return [result.dtype.itemsize for result in (*widened, *others)]
 
     with cuda_autocast():
         assert sizes() == [4, 4, 4, 4, 2, 2]

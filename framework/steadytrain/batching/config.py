@@ -8,6 +8,8 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
@@ -65,6 +67,14 @@ class DataConfig(Section):
     def _a_given_share_has_no_cap(cls, values: Any) -> Any:
         is_given = isinstance(values, dict) and "valid_share" in values
         return {"max_held_out": None} | values if is_given else values
+
+    @field_validator("workers", mode="wrap")
+    @classmethod
+    def _count_or_auto(cls, value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:  # it would name each member of the union as a key
+            raise ValueError("write auto, or a whole number from 0 up") from None
 
     @field_validator("encoding")
     @classmethod

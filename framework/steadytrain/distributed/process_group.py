@@ -39,8 +39,8 @@ def joined(config: ParallelConfig) -> Iterator[Ranks]:
         raise MachineError(
             "The processes met at MASTER_ADDR, but could not connect to each other. They exchange "
             "messages over gloo, also beside NCCL, so every node must reach every other by TCP. "
-            "Set GLOO_SOCKET_IFNAME to the interface that joins the nodes, such as eth0, and "
-            f"check the firewall, and that none ended. torch says: {str(error).splitlines()[0]}"
+            "Set GLOO_SOCKET_IFNAME to the interface that joins the nodes, such as eth0. Also "
+            f"check the firewall and the other nodes' logs. torch says: {str(error).splitlines()[0]}"
         ) from None
     ranks = Ranks(rank, size)
     yield ranks

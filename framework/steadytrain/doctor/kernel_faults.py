@@ -1,6 +1,7 @@
 """Cures for a NaN that is a kernel's own: the same mathematics is finite by another route."""
 
 from steadytrain.doctor import wording
+from steadytrain.doctor.comparison import silent_fault
 from steadytrain.doctor.cures import Cure, Proven
 from steadytrain.doctor.findings import Finding
 from steadytrain.doctor.replay import Replayer
@@ -28,7 +29,10 @@ def prove(replay: Replayer, cure: Cure) -> Proven | None:
     proof = "with it, the step is finite"
     if case.precision != "fp32" and (trial := Trial.of(cured)):
         outcome = trial.attempt({}, case.loss_scale)
-        if not (outcome and trial.is_right(outcome)):
+        if not (outcome and outcome.is_finite):
+            return None
+        # An error that no module shows is the rounding that a healthy step has too.
+        if not trial.is_right(outcome) and silent_fault(cured, {}, outcome, trial.reference):
             return None
         rounding = None if trial.is_exact(outcome) else trial.rounding[1]
         proof = wording.proof(outcome.errors(trial.reference), rounding, None)

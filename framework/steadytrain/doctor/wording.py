@@ -53,7 +53,7 @@ CAUSES: dict[Cause, tuple[str, str]] = {  # the explanation, and the advice if n
     ),
     "kernel_fault": (
         "a kernel gave values that are not finite, and another kernel does not.",
-        "",
+        "The eager step has a fault too. Set stability.disable_compile=true, and diagnose again.",
     ),
     "not_reproduced": (
         "the fault did not reproduce: a replay of the step was finite.",
