@@ -40,7 +40,7 @@ def joined(config: ParallelConfig) -> Iterator[Ranks]:
             "The processes met at MASTER_ADDR, but could not connect to each other. They exchange "
             "messages over gloo, also beside NCCL, so every node must reach every other by TCP. "
             "Set GLOO_SOCKET_IFNAME to the interface that joins the nodes, such as eth0. Also "
-            f"check the firewall and the other nodes' logs. torch says: {str(error).splitlines()[0]}"
+            f"check the firewall and each node's log. torch says: {str(error).splitlines()[0]}"
         ) from None
     ranks = Ranks(rank, size)
     yield ranks
