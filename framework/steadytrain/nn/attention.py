@@ -10,6 +10,8 @@ from steadytrain.nn.norms import RMSNorm
 from steadytrain.stability.flags import Stability
 from steadytrain.stability.precision import no_autocast
 
+_LONG_SEQUENCE = 256  # from about here, bf16 units make up for the bf16 kernel's overhead
+
 
 class SelfAttention(nn.Module):
     calls_layers_under_autocast = True
@@ -83,9 +85,11 @@ def rotary_angles(length: int, head_width: int, device: torch.device) -> Tensor:
 
 
 def _is_faster_in_fp32(x: Tensor) -> bool:
-    """Without Intel's AMX, a CPU's fused kernel takes several times as long in bf16."""
-    is_slow = x.is_cpu and x.dtype == torch.bfloat16
-    return is_slow and may_fuse() and not torch.cpu._is_amx_tile_supported()
+    """Without Intel's AMX, a CPU's fused kernel has a high cost for each head in bf16."""
+    is_candidate = x.is_cpu and x.dtype == torch.bfloat16 and may_fuse()
+    if not is_candidate or torch.cpu._is_amx_tile_supported():
+        return False
+    return x.shape[1] < _LONG_SEQUENCE or not torch.cpu._is_avx512_bf16_supported()
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
