@@ -16,8 +16,9 @@ from steadytrain.cli import main as steadytrain
 from steadytrain.data import Batch
 from steadytrain.distributed.cpu_tuning import keep_freed_memory, limit_kernel_caches
 from steadytrain.distributed.device import pick_device, using_device
+from steadytrain.distributed.hardware import builds_matmul_kernels
 from steadytrain.distributed.parallel_model import ParallelModel
-from steadytrain.nn.linear import convolve_where_faster
+from steadytrain.nn.linear import convolve_where_faster, pad_rows
 from steadytrain.optim.ema import Ema
 from steadytrain.recipe import load_recipe
 from steadytrain.stability.backends import without_cudnn_attention
@@ -61,7 +62,9 @@ def plain_loop(recipe: Recipe[Any], steps: int, settings: ExitStack, is_guarded:
     if split.dataset.sizes is None:
         convolve_where_faster(model)
     else:
-        limit_kernel_caches()
+        limit_kernel_caches(pads_rows := builds_matmul_kernels(device, precision))
+        if pads_rows:
+            pad_rows(model)
         settings.enter_context(without_cudnn_attention())
     parallel = ParallelModel(model, config.trainer, config.stability, device)  # compiles, if asked
     if is_guarded:

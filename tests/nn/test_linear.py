@@ -1,6 +1,7 @@
-"""Large linear layers as convolutions, whatever this machine's CPU."""
+"""Linear layers as convolutions and on padded rows, whatever this machine's CPU."""
 
 import os
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from torch import nn
 from helpers import assert_same, hook, relative_error
 from steadytrain import diagnose
 from steadytrain.nn import linear
-from steadytrain.nn.linear import Linear
+from steadytrain.nn.linear import Linear, pad_rows
+from steadytrain.stability.backends import unfused
+from steadytrain.training import trainer
 
 
 class ConvolvingLinear(Linear):
@@ -88,3 +91,51 @@ def test_data_of_many_lengths_gets_small_caches_and_no_convolutions(cli, monkeyp
     monkeypatch.delenv("LRU_CACHE_CAPACITY", raising=False)
     assert "aten::conv2d" not in operations(lambda: cli.train("speech_dit", steps=1))
     assert os.environ["LRU_CACHE_CAPACITY"] == "16"
+
+
+def matmul_shapes(work):
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
+    ) as profile:
+        work()
+    matmuls = (event for event in profile.events() if event.name in ("aten::mm", "aten::addmm"))
+    return {str(event.input_shapes) for event in matmuls}
+
+
+@pytest.mark.parametrize("shape", [(3, 37, 24), (2, 32, 24), (24,), (0, 5, 24)])
+def test_padded_rows_give_the_same_outputs_and_gradients(shape):
+    layer, x = Linear(24, 40), torch.randn(shape, requires_grad=True)
+    pad_rows(layer)
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        outputs = layer(x), nn.Linear.forward(layer, x)
+    padded, plain = (
+        (y, *torch.autograd.grad(y, [x, *layer.parameters()], outputs[1].detach())) for y in outputs
+    )
+    torch.testing.assert_close(padded, plain, rtol=2e-2, atol=2e-2)
+
+
+def test_padded_rows_leave_few_shapes_and_only_in_bf16_training():
+    layer = Linear(8, 16)
+
+    def shapes(dtype=torch.bfloat16):
+        with torch.autocast("cpu", dtype):
+            return len(matmul_shapes(lambda: [layer(torch.ones(3, n, 8)) for n in range(30, 40)]))
+
+    assert shapes() == 10
+    pad_rows(layer)
+    assert shapes() == 1
+    assert shapes(torch.float16) == 10
+    with unfused():
+        assert shapes() == 10
+
+
+@pytest.mark.parametrize("recipe", ["asr_ctc", "speech_dit"])
+def test_a_run_that_pads_rows_resumes_bit_for_bit(cli, monkeypatch, recipe):
+    monkeypatch.setattr(trainer, "builds_matmul_kernels", lambda *_: True)
+    padded = Mock(wraps=linear._on_padded_rows)
+    monkeypatch.setattr(linear, "_on_padded_rows", padded)
+    settings = ["trainer.precision=bf16", "checkpoint.every_steps=2"]
+    whole = cli.train(recipe, *settings)
+    assert padded.called
+    cli.train(recipe, *settings, *hook("Crash", step=3), into="broken")
+    assert_same(cli.train(recipe, *settings, into="broken").state, whole.state)

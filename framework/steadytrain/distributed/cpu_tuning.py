@@ -18,11 +18,11 @@ def keep_freed_memory() -> None:
     libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_BLOCK_ON_THE_HEAP)
 
 
-def limit_kernel_caches() -> None:
+def limit_kernel_caches(pads_rows: bool) -> None:
     """For data of many shapes, before the first convolution.
 
     oneDNN builds a kernel for each shape. The turnover of its 1,024 cached ones fragments the heap,
-    which then grows for thousands of steps.
+    which then grows for thousands of steps. Matmuls on padded rows recur, so they get more room.
     """
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "16")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128" if pads_rows else "16")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "16")

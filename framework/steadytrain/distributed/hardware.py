@@ -1,4 +1,4 @@
-"""What `auto` stands for on this machine."""
+"""What this machine can do, and so what `auto` stands for."""
 
 import os
 import platform
@@ -27,6 +27,11 @@ def has_bf16_units(device: torch.device) -> bool:
     # oneDNN accepts bf16 on any x86 CPU with AVX-512, but emulates it on the older ones.
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     return not is_emulated(device, "bf16") and (not is_x86 or torch.cpu._is_avx512_bf16_supported())
+
+
+def builds_matmul_kernels(device: torch.device, precision: Precision) -> bool:
+    """A CPU's native bf16 matmuls go through oneDNN, which builds a kernel for each shape."""
+    return device.type == "cpu" and precision == "bf16" and not is_emulated(device, precision)
 
 
 def best_workers(device: torch.device) -> int:

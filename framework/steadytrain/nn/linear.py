@@ -1,4 +1,4 @@
-"""A linear layer that trains as a 1 x 1 convolution, which is the faster on some CPUs."""
+"""A linear layer that trains faster on some CPUs: as a convolution, or on padded rows."""
 
 from pathlib import Path
 from typing import Any
@@ -8,17 +8,22 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from steadytrain.stability.precision import compute_dtype
+from steadytrain.nn.fused import may_fuse
+from steadytrain.stability.precision import autocast_dtype, compute_dtype
 
 _FEWEST_ROWS = 2000  # fewer do not repay oneDNN's reordering of the weights
+_ROW_MULTIPLE = 64
 
 
 class Linear(nn.Linear):
-    """That of our own blocks. If it `convolves`, then only when it trains on many fp32 rows."""
+    """An `nn.Linear` that the trainer tunes for the CPU. The results differ only by rounding."""
 
-    convolves = False
+    convolves = False  # when it trains on many fp32 rows
+    pads_rows = False  # when it trains in bf16
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.pads_rows and autocast_dtype(x) == torch.bfloat16 and may_fuse():
+            return _on_padded_rows(x, self.weight, self.bias)
         if not self.convolves:
             return functional.linear(x, self.weight, self.bias)
         has_many_rows = x.numel() >= _FEWEST_ROWS * self.in_features
@@ -38,6 +43,19 @@ def convolve_where_faster(model: nn.Module) -> None:
         for module in model.modules():
             if isinstance(module, Linear) and module.weight.is_cpu:
                 module.convolves = True
+
+
+def pad_rows(model: nn.Module) -> None:
+    """For data of many shapes on a CPU with bf16 units, where oneDNN builds a matmul for each."""
+    for module in model.modules():
+        if isinstance(module, Linear):
+            module.pads_rows = True
+
+
+def _on_padded_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    rows = x.reshape(-1, x.shape[-1])
+    padded = functional.pad(rows, (0, 0, 0, -len(rows) % _ROW_MULTIPLE))
+    return functional.linear(padded, weight, bias)[: len(rows)].view(*x.shape[:-1], len(weight))
 
 
 def _convolves_faster() -> bool:

@@ -15,6 +15,7 @@ from steadytrain.batching.splits import load_splits
 from steadytrain.batching.unreadable import UnreadableSamples
 from steadytrain.distributed.cpu_tuning import limit_kernel_caches
 from steadytrain.distributed.device import pick_device
+from steadytrain.distributed.hardware import builds_matmul_kernels
 from steadytrain.distributed.parallel_model import ParallelModel
 from steadytrain.distributed.ranks import Ranks
 from steadytrain.errors import SteadytrainError, TrainingError, describe
@@ -23,7 +24,7 @@ from steadytrain.guard.verdict import Action, Verdict
 from steadytrain.metrics.files import finite
 from steadytrain.metrics.recorder import Recorder
 from steadytrain.metrics.throughput import Throughput
-from steadytrain.nn.linear import convolve_where_faster
+from steadytrain.nn.linear import convolve_where_faster, pad_rows
 from steadytrain.recipe import Recipe
 from steadytrain.seeding import order_rng, seed_torch
 from steadytrain.signals import Stopped, StopSignals
@@ -58,9 +59,7 @@ class TrainingLoop:
         recipe.assets = state.assets or recipe.assets
         self.splits = load_splits(recipe, ["train", "valid", "test"])
         self.has_varying_shapes = self.splits["train"].dataset.sizes is not None
-        if owns_process and self.has_varying_shapes:
-            limit_kernel_caches()
-        self.model = self._build_model()
+        self.model = self._build_model(owns_process)
         self.warm_starts = [] if self.step else warm_start(recipe, self.model)
         for dataset in {id(s.dataset): s.dataset for s in self.splits.values()}.values():
             dataset.prepare(self._device)
@@ -297,11 +296,16 @@ class TrainingLoop:
             self._folder.write_summary(summary)
         return summary
 
-    def _build_model(self) -> nn.Module:
+    def _build_model(self, owns_process: bool) -> nn.Module:
+        pads_rows = builds_matmul_kernels(self._device, self._limits.chosen_precision)
+        if owns_process and self.has_varying_shapes:
+            limit_kernel_caches(pads_rows)
         seed_torch(self.config.seed, self._device)
         model = self._state.track("model", self.recipe.build_model().to(self._device))
         if not self.has_varying_shapes:
             convolve_where_faster(model)
+        elif pads_rows:
+            pad_rows(model)
         return model
 
     def _dry_run(self) -> None:

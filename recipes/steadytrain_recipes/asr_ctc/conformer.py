@@ -12,6 +12,7 @@ from steadytrain.nn import (
     FeedForward,
     GroupNorm,
     LayerNorm,
+    Linear,
     ResidualAdd,
     SelfAttention,
     cast_together,
@@ -89,7 +90,7 @@ class Conformer(nn.Module):
         self.features = LogMel(features)
         self.subsampling = Subsampling(config, features.mels)
         self.blocks = nn.ModuleList(ConformerBlock(config, stability) for _ in range(config.depth))
-        self.output = nn.Linear(config.width, classes)
+        self.output = Linear(config.width, classes)
 
     def forward(
         self,
@@ -122,7 +123,7 @@ class Subsampling(nn.Module):
                 for layer, stride in enumerate(strides)
             }
         )
-        self.project = nn.Linear(channels * _strided(mels, 2 ** len(strides)), config.width)
+        self.project = Linear(channels * _strided(mels, 2 ** len(strides)), config.width)
         self.strides = strides
 
     def forward(self, features: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
@@ -170,13 +171,13 @@ class ConvolutionModule(nn.Module):
     def __init__(self, config: ConformerConfig, stability: Stability) -> None:
         super().__init__()
         width, kernel = config.width, config.kernel
-        self.expand = nn.Linear(width, 2 * width)
+        self.expand = Linear(width, 2 * width)
         # Two-dimensional, because only that kernel takes channels last without a copy.
         self.depthwise = nn.Conv2d(
             width, width, (kernel, 1), padding=(kernel // 2, 0), groups=width
         )
         self.norm = GroupNorm(config.norm_groups, width, stability)
-        self.out = nn.Linear(width, width)
+        self.out = Linear(width, width)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         x = functional.glu(self.expand(x)) * mask[..., None]

@@ -6,7 +6,14 @@ from pydantic import PositiveInt, model_validator
 from torch import Tensor, nn
 
 from steadytrain import Component, Stability
-from steadytrain.nn import DiTBlock, DiTOutput, TimestepEmbedding, length_mask, rotary_angles
+from steadytrain.nn import (
+    DiTBlock,
+    DiTOutput,
+    Linear,
+    TimestepEmbedding,
+    length_mask,
+    rotary_angles,
+)
 
 
 class SpeechDiTModelConfig(Component):
@@ -35,7 +42,7 @@ class SpeechDiT(nn.Module):
     ) -> None:
         super().__init__()
         width, self.head_width = config.width, config.width // config.heads
-        self.embed = nn.Linear(values, width)
+        self.embed = Linear(values, width)
         self.characters = nn.Embedding(symbols, width)
         nn.init.normal_(self.characters.weight, std=0.3)  # their sum starts as loud as the audio
         self.timestep = TimestepEmbedding(width, stability)
