@@ -89,9 +89,9 @@ def diagnosis_cost(setup: Setup, batch: list[Batch], healthy: Setup) -> str:
     step = setup.stepper.guard.begin(loss, batch)
     step.random_starts.append(dropout_seed(0, 1, 0))
     case = loss.case(step, setup.model, setup.recipe.config.trainer.precision)
-    diagnosis = Diagnosis(case, MAX_REPLAYS, known_to_fail=True)
+    diagnosis = Diagnosis(case, MAX_REPLAYS)
     reports = []
-    cost = seconds(lambda: reports.append(diagnosis.report())) / ordinary
+    cost = seconds(lambda: reports.append(diagnosis.report_failure())) / ordinary
     return f"{cost:.1f} steps, {reports[0].replays} replays: {reports[0].cause} {reports[0].cure}"
 
 

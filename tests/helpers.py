@@ -188,11 +188,14 @@ class Cli:
         status = main([str(argument) for argument in arguments])
         return Result(status, *self._capsys.readouterr())
 
+    def small(self, recipe):
+        return small(recipe, self._tones)
+
     def train(self, recipe, *overrides, steps=4, into=None):
         self._runs += 1
         folder = self._folder / (into or f"run{self._runs}")
         limit = [f"trainer.max_steps={steps}"] if steps else []
-        result = self("train", *small(recipe, self._tones), f"run.dir={folder}", *limit, *overrides)
+        result = self("train", *self.small(recipe), f"run.dir={folder}", *limit, *overrides)
         result.dir = folder
         return result
 

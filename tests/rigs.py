@@ -377,3 +377,37 @@ class Collectives(Hook):
     def on_end(self, trainer):
         self.patches.close()
         (trainer.run_dir / f"counts{trainer.rank}.json").write_text(json.dumps(self.steps))
+
+
+class Detach(Hook):
+    """Cuts a module off from the gradient."""
+
+    def __init__(self, module: str):
+        self.module = module
+
+    def on_start(self, trainer):
+        module = trainer.model.get_submodule(self.module)
+        module.register_forward_hook(lambda _, __, output: output.detach())
+
+
+class SingularTimestep(Hook):
+    """The loss is infinite for this share of the dataset's random draws."""
+
+    def __init__(self, share: float):
+        self.share = share
+
+    def on_start(self, trainer):
+        dataset, losses = trainer.splits["train"].dataset, trainer.recipe.losses
+        batch = dataset.batch
+
+        def with_divisor(indices, rngs, training):
+            made = batch(indices, rngs, training)
+            made.tensors["snr"] = torch.tensor([float(r.random() > self.share) for r in rngs])
+            return made
+
+        def weighted(model, samples):
+            found = losses(model, samples)
+            found.values = found.values / samples.tensors.get("snr", 1)
+            return found
+
+        dataset.batch, trainer.recipe.losses = with_divisor, weighted

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from steadytrain.batching.config import DataConfig
     from steadytrain.config.section import Component, Section
     from steadytrain.doctor.cures import stabilize
-    from steadytrain.doctor.diagnosis import diagnose
     from steadytrain.doctor.report import Report
+    from steadytrain.doctor.standalone import diagnose
     from steadytrain.errors import InputError, TrainingError
     from steadytrain.guard.step_guard import StepGuard
     from steadytrain.guard.verdict import Action, StepKind, Verdict
@@ -66,7 +66,7 @@ _HOMES = {
     "config.section": ["Component", "Section"],
     "batching.config": ["DataConfig"],
     "doctor.cures": ["stabilize"],
-    "doctor.diagnosis": ["diagnose"],
+    "doctor.standalone": ["diagnose"],
     "doctor.report": ["Report"],
     "errors": ["InputError", "TrainingError"],
     "recipe": ["Losses", "Pretrained", "Recipe", "Scores", "Signature", "Speech", "Word"],

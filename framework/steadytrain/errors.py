@@ -5,6 +5,7 @@ import errno
 import importlib
 import re
 import sysconfig
+import textwrap
 import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -68,6 +69,10 @@ def describe(error: BaseException) -> str:
     libraries = (str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib")))
     frame = ([f for f in frames if not f["file"].startswith(libraries)] or frames)[-1]
     return f"{text[frames[-1].end() :].strip()} (at {frame['file']}:{frame['line']})"
+
+
+def shortened(error: BaseException) -> str:
+    return f"{type(error).__name__}: {textwrap.shorten(str(error), 200)}"
 
 
 def import_extra(module: str, extra: str, user: str) -> ModuleType:

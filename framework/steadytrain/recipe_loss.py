@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -9,23 +10,27 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from steadytrain.batching.dataset import Batch
+from steadytrain.batching.dataset import Batch, Dataset
 from steadytrain.batching.loading import Filler
 from steadytrain.doctor.case import Case
 from steadytrain.errors import InputError
 from steadytrain.guard.step import BatchLoss, ForwardLoss, Step
 from steadytrain.guard.tally import LossTally
 from steadytrain.recipe import Losses, Recipe
+from steadytrain.seeding import other_sample_rng
 from steadytrain.stability.precision import Precision
 from steadytrain.stability.zero_infinity import watching_ctc
 from steadytrain.storage import Weights, load_state, save_state
 
 log = logging.getLogger(__name__)
 
+_CPU = torch.device("cpu")
+
 
 @dataclass
 class RecipeLoss(ForwardLoss):
     recipe: Recipe[Any]
+    dataset: Dataset | None = None
 
     def forward(self, model: nn.Module, batch: Batch) -> tuple[Tensor, BatchLoss]:
         losses = guarded_losses(self.recipe, model, batch)
@@ -40,11 +45,14 @@ class RecipeLoss(ForwardLoss):
         return tally
 
     def case(self, step: Step, model: nn.Module, precision: Precision) -> Case:
-        return self._case(model, *_without_fillers(step), step.loss_scale)
+        micro_batches, seeds = _without_fillers(step)
+        case = self._case(model, micro_batches, seeds, step.loss_scale)
+        case.redraw = cache(partial(self._redrawn, micro_batches, case.device))
+        return case
 
     def size_in_bytes(self, step: Step, model: nn.Module) -> int:
         inputs = [tensor for batch in step.micro_batches for tensor in batch.tensors.values()]
-        return sum(tensor.nbytes for tensor in (*model.state_dict().values(), *inputs))
+        return sum(tensor.nbytes for tensor in (*model.state_dict().values(), *inputs, *inputs))
 
     def save(self, step: Step, model: nn.Module, folder: Path) -> None:
         """All that a replay needs in a new process."""
@@ -53,6 +61,7 @@ class RecipeLoss(ForwardLoss):
         state = {
             "step": step.number,
             "micro_batches": [vars(batch) for batch in micro_batches],
+            "redrawn": [vars(batch) for batch in self._redrawn(micro_batches, _CPU, 0) or ()],
             "loss_scale": step.loss_scale,
             "seeds": seeds,
             "cudnn_attention": torch.backends.cuda.cudnn_sdp_enabled(),
@@ -68,8 +77,23 @@ class RecipeLoss(ForwardLoss):
             parameter.requires_grad_(name not in state["frozen"])
         for name, module in model.named_modules():
             module.training = name not in state["in_eval_mode"]
-        micro_batches = [Batch(**fields).to(device) for fields in state["micro_batches"]]
-        return self._case(model, micro_batches, state["seeds"], state["loss_scale"])
+        micro_batches, redrawn = (
+            [Batch(**fields).to(device) for fields in state.get(key, ())]
+            for key in ("micro_batches", "redrawn")
+        )
+        case = self._case(model, micro_batches, state["seeds"], state["loss_scale"])
+        case.redraw = lambda number: redrawn or None
+        return case
+
+    def _redrawn(self, batches: list[Batch], device: torch.device, draw: int) -> list[Batch] | None:
+        """A sample's noise and augmentation come with it from the dataset."""
+        redrawn, seed = [], self.recipe.config.seed
+        for indices in (batch.indices for batch in batches):
+            if self.dataset is None or indices is None:
+                return None
+            rngs = [other_sample_rng(seed, draw, index) for index in indices]
+            redrawn.append(self.dataset.batch(indices, rngs, training=True).to(device))
+        return redrawn
 
     def _case(
         self, model: nn.Module, micro_batches: list[Batch], seeds: list[Any], loss_scale: float

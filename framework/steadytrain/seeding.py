@@ -10,12 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_SAMPLE, _FIXED_SAMPLE, _ORDER = range(3)
+_SAMPLE, _FIXED_SAMPLE, _ORDER, _OTHER_SAMPLE = range(4)
 
 
 def sample_rng(seed: int, epoch: int | None, index: int) -> np.random.Generator:
     """For a sample's augmentation and noise. Evaluation has no epoch, so its noise is fixed."""
     return _rng(seed, _FIXED_SAMPLE, index) if epoch is None else _rng(seed, _SAMPLE, epoch, index)
+
+
+def other_sample_rng(seed: int, draw: int, index: int) -> np.random.Generator:
+    """For the doctor, to try a sample under draws that training does not make."""
+    return _rng(seed, _OTHER_SAMPLE, draw, index)
 
 
 def order_rng(seed: int, epoch: int) -> np.random.Generator:
@@ -33,6 +38,12 @@ def seed_torch(seed: int, device: torch.device) -> None:
     if device.type == "cuda":
         with torch.cuda.device(device):
             torch.cuda.manual_seed(seed)
+
+
+def seed_all(seed: int, device: torch.device) -> None:
+    seed_torch(seed, device)
+    random.seed(seed)
+    np.random.seed(seed)
 
 
 class RandomState(NamedTuple):

@@ -37,6 +37,8 @@ class Batch:
     """Where each sample comes from, for the doctor to name."""
     on_host: Sequence[str] = ()
     """Tensors that stay on the CPU, such as lengths, so that reading them waits for no device."""
+    indices: list[int] | None = None
+    """Internal. Each sample's in its dataset, which the loader notes."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -56,6 +58,7 @@ class Batch:
             {name: [texts[row] for row in rows] for name, texts in self.texts.items()},
             None if self.files is None else [self.files[row] for row in rows],
             self.on_host,
+            None if self.indices is None else [self.indices[row] for row in rows],
         )
 
     def to(self, device: torch.device) -> "Batch":

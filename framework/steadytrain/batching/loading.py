@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -150,7 +150,8 @@ class _Builder(torch.utils.data.Dataset[Any]):
         keys = indices if self.noise_keys is None else self.noise_keys[indices].tolist()
         rngs = [sample_rng(self.seed, epoch, key) for key in keys]
         with torch.autocast("cpu", enabled=False):  # evaluation asks for batches under it
-            return self.dataset.batch(indices, rngs, training=epoch is not None)
+            batch = self.dataset.batch(indices, rngs, training=epoch is not None)
+        return replace(batch, indices=indices) if len(batch) == len(indices) else batch
 
 
 def _unchanged(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Report what is wrong with a recipe's data, without training."""
+"""Report what is wrong with a recipe's data or model, without training."""
 
 import json
 import logging
@@ -22,6 +22,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.epilog = "example:\n  steadytrain check recipe=asr_ctc data.train=train.csv"
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for train")
     parser.add_argument("--json", action="store_true", help="print one JSON object, by split")
+    parser.add_argument(
+        "--model",
+        action="store_true",
+        help="check the model on the first batch, in place of the data",
+    )
     add_config_options(parser)
 
 
@@ -30,7 +35,14 @@ def run(args: Namespace) -> int:
     from steadytrain.config.compose import compose
     from steadytrain.recipe import load_recipe
 
-    found = check_data(load_recipe(compose(args.overrides, config_options(args))))
+    recipe = load_recipe(compose(args.overrides, config_options(args)))
+    if args.model:
+        from steadytrain.training.model_check import check_model
+
+        report = check_model(recipe)
+        print(json.dumps(report.to_dict()) if args.json else report)
+        return 0
+    found = check_data(recipe)
     if args.json:
         print(json.dumps({split: _as_json(inspection) for split, inspection in found.items()}))
     else:

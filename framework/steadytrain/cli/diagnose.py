@@ -67,7 +67,7 @@ def _diagnose(incident: Path, overrides: list[str]) -> "Report":
     from steadytrain.distributed.parallel_model import wrap_blocks
     from steadytrain.doctor.diagnosis import Diagnosis
     from steadytrain.doctor.report import Report
-    from steadytrain.guard.incident_folder import BATCH_STEM, REPORT_FILE
+    from steadytrain.guard.incident_folder import BATCH_STEM, FIRST_BATCH, REPORT_FILE
     from steadytrain.inference.trained_model import TrainedModel
     from steadytrain.recipe_loss import RecipeLoss
     from steadytrain.stability.backends import without_cudnn_attention
@@ -76,6 +76,9 @@ def _diagnose(incident: Path, overrides: list[str]) -> "Report":
     if (incident / f"{BATCH_STEM}.json").is_file():
         log.info("This incident is from a loop of your own, so its stored report is not replayed.")
         return Report.from_dict(read_json(incident / REPORT_FILE))
+    if (stored := read_json(incident / REPORT_FILE)).get("signature") == FIRST_BATCH:
+        log.info("This is the stored check of the first batch. 'check --model' makes it again.")
+        return Report.from_dict(stored)
     if not (incident / "step.json").is_file():
         raise InputError(
             f"{incident} holds only report.json, and no step to replay. Raise doctor.max_disk_mb."
@@ -89,4 +92,4 @@ def _diagnose(incident: Path, overrides: list[str]) -> "Report":
     # The replay needs the kernels that the step had.
     had_cudnn = read_json(incident / "step.json").get("cudnn_attention", True)
     with using_device(config.trainer), nullcontext() if had_cudnn else without_cudnn_attention():
-        return Diagnosis(case, config.doctor.max_replays, known_to_fail=True).report()
+        return Diagnosis(case, config.doctor.max_replays).report_failure()

@@ -12,8 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steadytrain.doctor.tensors import with_same_strides
-from steadytrain.stability.precision import HALF_DTYPES, call_rounded, call_widened, widen
+from steadytrain.doctor.tensors import float_tensors, is_finite, with_same_strides
+from steadytrain.stability.nested import map_tensors
+from steadytrain.stability.precision import (
+    DTYPES,
+    HALF_DTYPES,
+    call_rounded,
+    call_widened,
+    is_emulated,
+    widen,
+)
 
 _aten = torch.ops.aten
 _LOOKUPS = {_aten.embedding, _aten.index_select, _aten.index}
@@ -23,13 +31,35 @@ _FIRST_FACTOR = {_aten.mm: 0, _aten.bmm: 0, _aten.addmm: 1, _aten.baddbmm: 1}
 
 
 class Arithmetic:
-    def __init__(self, emulates: bool, in_fp32: bool, digits_of: torch.dtype | None) -> None:
-        """With `digits_of`, fp32 matmuls round as that dtype's do, but never leave their range."""
-        self._emulates, self.in_fp32, self._digits_of = emulates, in_fp32, digits_of
+    def __init__(
+        self,
+        device: torch.device,
+        in_fp32: bool = False,
+        digits_of: torch.dtype | None = None,
+        keeps_finite: bool = False,
+    ) -> None:
+        """With `digits_of`, fp32 matmuls round as that dtype's do, but never leave their range.
+
+        `keeps_finite` replaces each non-finite value that an operation takes or gives.
+        """
+        self._emulated = {dtype for name, dtype in DTYPES.items() if is_emulated(device, name)}
+        self.in_fp32, self._digits_of, self._keeps_finite = in_fp32, digits_of, keeps_finite
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if not self._keeps_finite or func.is_view:
+            return self._compute(func, args, kwargs)
+        if not func._schema.is_mutable:
+            args, kwargs = map_tensors(_made_finite, (args, kwargs))
+        result = self._compute(func, args, kwargs)
+        for output in float_tensors(result):
+            if not is_finite(output):
+                output.copy_(_made_finite(output))
+        return result
+
+    def _compute(self, func: Any, args: Any, kwargs: Any) -> Any:
         if not self.in_fp32:
-            emulates = self._emulates or func in _RECURRENT
+            is_slow = bool(args) and getattr(args[0], "dtype", None) in self._emulated
+            emulates = is_slow or func in _RECURRENT
             return call_rounded(func, args, kwargs) if emulates else func(*args, **kwargs)
         if kwargs.get("dtype") in HALF_DTYPES:  # the model's own `x.half()`
             kwargs = kwargs | {"dtype": torch.float32}
@@ -62,14 +92,18 @@ class MatmulFlops:
         self._by_dtype: Counter[torch.dtype] = Counter()
 
     @property
-    def half_share(self) -> float | None:
-        total = self._by_dtype.total()
-        return sum(self._by_dtype[dtype] for dtype in HALF_DTYPES) / total if total else None
+    def total(self) -> int:
+        return self._by_dtype.total()
 
     @property
-    def half_dtype(self) -> torch.dtype | None:
-        used = (dtype for dtype, flops in self._by_dtype.most_common() if flops)
-        return next((dtype for dtype in used if dtype in HALF_DTYPES), None)
+    def half_share(self) -> float | None:
+        half = sum(self._by_dtype[dtype] for dtype in HALF_DTYPES)
+        return half / self.total if self.total else None
+
+    @property
+    def half_dtypes(self) -> list[torch.dtype]:
+        """The most used first."""
+        return [dtype for dtype, n in self._by_dtype.most_common() if n and dtype in HALF_DTYPES]
 
     def count(self, func: Any, args: Any, result: Any) -> None:
         """Of the forward pass."""
@@ -81,6 +115,12 @@ class MatmulFlops:
             self._by_dtype[result.dtype] += positions.numel() * args[1][0].numel()
         elif is_fused_attention(func) and not args[0].is_nested:
             self._by_dtype[args[0].dtype] += 2 * args[0].numel() * args[1].shape[-2]
+
+
+def _made_finite(tensor: Tensor) -> Tensor:
+    """Probabilities, scales and lengths can all be 1."""
+    is_spoiled = float_tensors(tensor) and not is_finite(tensor)
+    return tensor.nan_to_num(1.0, 1.0, 1.0) if is_spoiled else tensor
 
 
 def is_fused_attention(func: Any) -> bool:

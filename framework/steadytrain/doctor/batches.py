@@ -1,74 +1,244 @@
-"""Count, name and cut the rows of a batch of any shape."""
+"""Find the samples in a batch of any shape: stacked, packed end to end, or listed."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 from steadytrain.batching.dataset import Batch
-from steadytrain.stability.nested import children, rebuilt
+from steadytrain.doctor import packing
+from steadytrain.stability.nested import children, map_tensors, rebuilt, tensors_in
 
 _ID_KEYS = ("id", "ids", "sample_id", "sample_ids", "utt_id", "utt_ids")
 _FILE_KEYS = ("file", "files", "path", "paths")
+
+Take = Callable[[Sequence[int]], Any]
+"""Gives a field of the batch with only these samples."""
+
+
+class Piece(NamedTuple):
+    """What one sample has of a tensor."""
+
+    row: int
+    name: str
+    """The tensor's."""
+    field: str
+    """The same for the pieces that are alike in all samples."""
+    values: Tensor
 
 
 def named_tensors(batch: Any, name: str = "batch") -> Iterator[tuple[str, Tensor]]:
     if isinstance(batch, Tensor):
         yield name, batch
-    for key, child in children(batch.tensors if isinstance(batch, Batch) else batch).items():
+    for key, child in _inside(batch).items():
         yield from named_tensors(child, f"{name}[{key!r}]")
 
 
-def row_count(batch: Any) -> int:
-    """The size that the most tensors have along a sample axis; of equal ones, the first."""
-    if isinstance(batch, Batch):
-        return len(batch)
-    tensors = [tensor for _, tensor in named_tensors(batch) if tensor.ndim]
-    sizes = dict.fromkeys(len(tensor) for tensor in tensors)
-    return max(sizes, key=lambda n: sum(row_axis(t, n) is not None for t in tensors), default=0)
+class Layout:
+    """A reading of a batch as `count` samples. Fields that do not fit it are shared by all."""
+
+    def __init__(self, batch: Any, count: int, is_list: bool = False) -> None:
+        """`is_list` takes any list of that length for samples, where it could be one of fields."""
+        self._batch, self.count, self._is_list = batch, count, is_list
+
+    @classmethod
+    def of(cls, batch: Any) -> "Layout":
+        """The count that fits the most fields; of equal ones, the first."""
+        if isinstance(batch, Batch):
+            return cls(batch, len(batch))
+        fields = list(_fields(batch))
+        counts = [*packing.stated_counts(fields), *map(_length, fields)]
+        layouts = (cls(batch, count) for count in dict.fromkeys(counts) if count)
+        return max(layouts, key=lambda layout: layout._fit, default=cls(batch, 0))
+
+    def as_list(self) -> "Layout | None":
+        """A list of like items may hold samples or fields, and only the loss function can tell."""
+        counts = () if isinstance(self._batch, Batch) else dict.fromkeys(_list_lengths(self._batch))
+        layouts = (Layout(self._batch, count, is_list=True) for count in counts)
+        best = max(layouts, key=lambda layout: layout._fit, default=None)
+        is_new = best and best._split_fields.keys() != self._split_fields.keys()
+        return best if best and is_new and best._fit >= self._fit else None
+
+    @property
+    def can_trim(self) -> bool:
+        return bool(self._lengths)
+
+    def cut(self, rows: Sequence[int], trims: bool = False) -> Any:
+        """`trims` drops the padding that these rows do not need. Some losses refuse it."""
+        sizes = {max(each): max(each[row] for row in rows) for each in self._lengths if trims}
+
+        def trimmed(item: Any) -> Any:
+            axis = _row_axis(item, len(rows)) if _is_dense(item) else None
+            if axis is None or not sizes:
+                return item
+            kept = [None if dim == axis else sizes.get(size) for dim, size in enumerate(item.shape)]
+            part = item[tuple(map(slice, kept))]
+            return part.contiguous() if isinstance(part, Tensor) else part
+
+        def visit(item: Any, name: str) -> Any:
+            if name in self._split_fields:
+                return trimmed(self._split_fields[name][1](rows))
+            inner = {key: visit(child, f"{name}[{key!r}]") for key, child in children(item).items()}
+            return rebuilt(item, inner) if inner else item
+
+        if isinstance(self._batch, Batch):
+            selected = self._batch.select(rows)
+            return replace(selected, tensors=map_tensors(trimmed, selected.tensors))
+        return visit(self._batch, "batch")
+
+    def pieces(self) -> Iterator[Piece]:
+        for name, (item, take) in self._split_fields.items():
+            for row in range(self.count if tensors_in(item) else 0):
+                if isinstance(item, PackedSequence):
+                    yield Piece(row, f"{name}[0]", name, take([row]).data)
+                elif isinstance(item, Tensor):
+                    part = take([row])
+                    yield Piece(row, name, name, part[0] if part.is_nested else part.squeeze(0))
+                else:
+                    for inner, tensor in named_tensors(item[row], ""):
+                        yield Piece(row, f"{name}[{row}]{inner}", name + inner, tensor)
+
+    def ids(self) -> list[Any] | None:
+        return self._batch.ids if isinstance(self._batch, Batch) else self._column(_ID_KEYS)
+
+    def files(self) -> list[str] | None:
+        files = self._batch.files if isinstance(self._batch, Batch) else self._column(_FILE_KEYS)
+        return files and [str(file) for file in files]
+
+    @cached_property
+    def _split_fields(self) -> dict[str, tuple[Any, Take]]:
+        """By name, each field that has a part for every sample."""
+        found: dict[str, tuple[Any, Take]] = {}
+
+        def visit(item: Any, name: str) -> None:
+            if take := self._take(item):
+                found[name] = item, take
+                return
+            for key, child in _inside(item).items() if tensors_in(item) or _is_record(item) else ():
+                visit(child, f"{name}[{key!r}]")
+
+        visit(self._batch, "batch")
+        return found
+
+    @property
+    def _fit(self) -> int:
+        return sum(len(tensors_in(item)) or 1 for item, _ in self._split_fields.values())
+
+    @cached_property
+    def _lengths(self) -> list[list[int]]:
+        """The fields that could hold each sample's length."""
+        vectors = filter(None, map(packing.whole_numbers, _fields(self._batch)))
+        return [vector for vector in vectors if len(vector) == self.count]
+
+    @cached_property
+    def _segmentations(self) -> list[list[int]]:
+        return [*packing.stated_lengths(_fields(self._batch), self.count), *self._lengths]
+
+    def _take(self, item: Any) -> Take | None:
+        if _is_ragged(item):
+            return partial(_take_ragged, item) if _length(item) == self.count else None
+        if isinstance(item, list | tuple):
+            is_split = len(item) == self.count and self._holds_samples(item)
+            return (lambda rows: type(item)(item[row] for row in rows)) if is_split else None
+        if not _is_dense(item):
+            return None
+        if (axis := _row_axis(item, self.count)) is not None:
+            return lambda rows: item[(slice(None),) * axis + (list(rows),)]
+        return packing.take_packed(item, self._segmentations)
+
+    def _holds_samples(self, items: Sequence[Any]) -> bool:
+        if not _are_alike(items):
+            return False
+        tensors = tensors_in(items)
+        may_be_fields = items is self._batch or all(_length(t) == self.count for t in tensors)
+        return self._is_list or not (tensors and may_be_fields)
+
+    def _column(self, keys: Sequence[str]) -> list[Any] | None:
+        batch = self._batch
+        for key in keys:
+            if "batch" in self._split_fields and isinstance(batch, list | tuple):
+                column = [children(sample).get(key) for sample in batch]
+            else:
+                column = children(batch).get(key)  # type: ignore[assignment]
+            if isinstance(column, Tensor | np.ndarray) and column.ndim == 1:
+                column = column.tolist()
+            is_listed = isinstance(column, list | tuple) and len(column) == self.count
+            if is_listed and all(value is not None for value in column):
+                return [value if isinstance(value, int) else str(value) for value in column]
+        return None
 
 
-def row_axis(tensor: Tensor | np.ndarray, count: int) -> int | None:
-    """The first dimension or, for (time, batch, features), the second."""
-    if tensor.ndim and len(tensor) == count:
-        return 0
-    return 1 if tensor.ndim > 2 and tensor.shape[1] == count else None
+def _inside(item: Any) -> Mapping[Any, Any]:
+    return children(item.tensors if isinstance(item, Batch) else item)
 
 
-def row_ids(batch: Any) -> list[Any] | None:
-    return batch.ids if isinstance(batch, Batch) else _column(batch, _ID_KEYS)
+def _fields(item: Any) -> Iterator[Any]:
+    """Arrays, and lists of plain values."""
+    is_plain_list = isinstance(item, list | tuple) and not _is_record(item)
+    if _is_dense(item) or _is_ragged(item) or is_plain_list:
+        yield item
+        return
+    for child in _inside(item).values():
+        yield from _fields(child)
 
 
-def row_files(batch: Any) -> list[Any] | None:
-    files = batch.files if isinstance(batch, Batch) else _column(batch, _FILE_KEYS)
-    return files and [str(file) for file in files]
+def _is_record(item: Any) -> bool:
+    """Whether it holds more than plain values, such as strings or lists of numbers."""
+    if not isinstance(item, list | tuple):
+        return bool(_inside(item))
+    return not _are_alike(item) or any(
+        isinstance(child, Tensor | np.ndarray) or _is_record(child) for child in item[:1]
+    )
 
 
-def cut(batch: Any, rows: Sequence[int]) -> Any:
-    """Whatever has a row for each sample is cut down, and the rest is kept whole."""
-    if isinstance(batch, Batch):
-        return batch.select(rows)
-    count = row_count(batch)
+def _list_lengths(item: Any) -> Iterator[int]:
+    if isinstance(item, list | tuple) and _are_alike(item) and tensors_in(item):
+        yield len(item)
+    for child in children(item).values() if _is_record(item) else ():
+        yield from _list_lengths(child)
 
-    def visit(item: Any) -> Any:
+
+def _are_alike(items: Sequence[Any]) -> bool:
+    def kind(item: Any) -> Any:
         if isinstance(item, Tensor | np.ndarray):
-            axis = row_axis(item, count)
-            return item if axis is None else item[(slice(None),) * axis + (list(rows),)]
-        if isinstance(item, list | tuple) and len(item) == count and not row_count(item):
-            return [item[row] for row in rows]
-        inner = children(item)
-        return rebuilt(item, {key: visit(child) for key, child in inner.items()}) if inner else item
+            return item.dtype, item.ndim
+        return frozenset(item) if isinstance(item, Mapping) else type(item)
 
-    return visit(batch)
+    return not hasattr(items, "_fields") and len(set(map(kind, items))) == 1
 
 
-def _column(batch: Any, keys: Sequence[str]) -> list[Any] | None:
-    fields = batch if isinstance(batch, Mapping) else children(batch)
-    for key in keys:
-        column = fields.get(key)
-        if isinstance(column, Tensor | np.ndarray) and column.ndim == 1:
-            column = column.tolist()
-        if isinstance(column, list | tuple) and len(column) == row_count(batch):
-            return [value if isinstance(value, int) else str(value) for value in column]
-    return None
+def _is_dense(item: Any) -> bool:
+    if isinstance(item, Tensor):
+        return item.ndim > 0 and item.layout == torch.strided and not item.is_nested
+    return isinstance(item, np.ndarray) and item.ndim > 0
+
+
+def _is_ragged(item: Any) -> bool:
+    return isinstance(item, PackedSequence) or (isinstance(item, Tensor) and item.is_nested)
+
+
+def _length(item: Any) -> int:
+    if isinstance(item, PackedSequence):
+        return int(item.batch_sizes[0])
+    return (item.size(0) if item.ndim else 0) if isinstance(item, Tensor) else len(item)
+
+
+def _row_axis(array: Tensor | np.ndarray, count: int) -> int | None:
+    """The first dimension or, for (time, batch, features) and (time, batch) tokens, the second."""
+    if len(array) == count:
+        return 0
+    holds_tokens = array.ndim == 2 and packing.is_integer(array)
+    return 1 if (array.ndim > 2 or holds_tokens) and array.shape[1] == count else None
+
+
+def _take_ragged(item: Any, rows: Sequence[int]) -> Any:
+    if isinstance(item, PackedSequence):
+        parts = unpack_sequence(item)
+        return pack_sequence([parts[row] for row in rows], enforce_sorted=False)
+    parts = item.unbind()
+    return torch.nested.as_nested_tensor([parts[row] for row in rows], layout=item.layout)

@@ -10,6 +10,8 @@ MAX_REPLAYS = 80
 class DoctorConfig(Section):
     enabled: bool = True
     """Diagnose and store bad steps. `stability.heal` does so whatever this says."""
+    check_first_batch: bool = True
+    """Replay the first step, to find faults that leave it finite. It needs `enabled` or `heal`."""
     max_replays: PositiveInt = MAX_REPLAYS
     """For one diagnosis. Most replays take part of the batch, or stop after forward."""
     max_incidents: NonNegativeInt = 10

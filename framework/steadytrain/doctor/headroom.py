@@ -19,7 +19,7 @@ from steadytrain.stability.selection import blocks_and_output
 log = logging.getLogger(__name__)
 
 _LOW_HEADROOM = 4.0
-_LARGE_LOGIT = 1000.0
+_LARGE_LOGIT, _LOGIT_GROWTH = 1000.0, 4.0
 
 
 class HeadroomWatch:
@@ -27,14 +27,17 @@ class HeadroomWatch:
         self._model, self._is_sharded = model, is_sharded
         self._warned_at: dict[str, float] = {}
 
-    def measure(self, forward: Callable[[], object], step: int) -> dict[str, float]:
+    def measure(
+        self, forward: Callable[[], object], step: int, first_logit: float | None = None
+    ) -> dict[str, float]:
         """Runs `forward` once more, so that ordinary steps carry no hook.
 
+        `first_logit` is the largest at the start of the run: some healthy models have huge ones.
         It raises only if a sharded model's pass does, as the other ranks then wait for this one.
         """
         finished: list[object] = []
         try:
-            return self._measure(lambda: finished.append(forward()), step)
+            return self._measure(lambda: finished.append(forward()), step, first_logit or 0.0)
         except Exception as error:
             if self._is_sharded and not finished:
                 raise
@@ -44,7 +47,9 @@ class HeadroomWatch:
                 )
             return {}
 
-    def _measure(self, forward: Callable[[], object], step: int) -> dict[str, float]:
+    def _measure(
+        self, forward: Callable[[], object], step: int, first_logit: float
+    ) -> dict[str, float]:
         blocks = {name: block for name, block in blocks_and_output(self._model).items() if name}
         seen: list[tuple[str, str, bool, Tensor]] = []  # block, module, is it fp16, peak
         failures: list[Exception] = []
@@ -63,7 +68,7 @@ class HeadroomWatch:
             for block_name, block in (blocks or {"model": self._model}).items():
                 for name, module in block.named_modules(prefix=block_name):
                     stack.enter_context(module.register_forward_hook(recorder(block_name, name)))
-            logits = stack.enter_context(_AttentionLogits(failures))
+            logits = stack.enter_context(AttentionLogits(failures))
             forward()
         if failures:
             raise failures[0]
@@ -80,11 +85,12 @@ class HeadroomWatch:
                     "Consider the fp32 flags, stability.fp32_modules=[%s] or stability.heal=true.",
                     *(step, name, peak, FP16_MAX / peak, block_name),
                 )
-        if logits.peaks:
-            metrics["attention/max_logit"] = largest = float(torch.stack(logits.peaks).max())
-            if _LARGE_LOGIT < largest < math.inf and self._is_news("attention", largest):
+        if (largest := logits.largest) is not None:
+            metrics["attention/max_logit"] = largest
+            limit = max(_LARGE_LOGIT, _LOGIT_GROWTH * first_logit)
+            if limit < largest < math.inf and self._is_news("attention", largest):
                 log.warning(
-                    "Step %d: an attention logit reaches %.0f, which can precede divergence. "
+                    "Step %d: an attention logit has grown to %.0f, which can precede divergence. "
                     "Consider QK-norm or a lower optim.lr.",
                     *(step, largest),
                 )
@@ -107,13 +113,17 @@ def _noting(failures: list[Exception]) -> Iterator[None]:
         failures.append(error)
 
 
-class _AttentionLogits(TorchFunctionMode):
+class AttentionLogits(TorchFunctionMode):
     """The fused kernel never shows its logits, so they are computed again beside it."""
 
     def __init__(self, failures: list[Exception]) -> None:
         super().__init__()
         self._failures = failures
-        self.peaks: list[Tensor] = []
+        self._peaks: list[Tensor] = []
+
+    @property
+    def largest(self) -> float | None:
+        return float(torch.stack(self._peaks).max()) if self._peaks else None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -129,4 +139,4 @@ class _AttentionLogits(TorchFunctionMode):
         scale = given.get("scale") or query.shape[-1] ** -0.5
         with no_autocast(query):
             for rows in query.split(256, -2):  # bounds the memory
-                self.peaks.append((rows @ key.mT).abs().max() * scale)
+                self._peaks.append((rows @ key.mT).abs().max() * scale)

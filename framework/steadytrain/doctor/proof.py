@@ -5,7 +5,8 @@ from collections import deque
 from steadytrain.doctor import wording
 from steadytrain.doctor.candidates import Candidate
 from steadytrain.doctor.cures import Proven
-from steadytrain.doctor.replay import Outcome, Replayer
+from steadytrain.doctor.outcome import Outcome
+from steadytrain.doctor.replay import Replayer
 from steadytrain.doctor.search import PrecisionSearch
 from steadytrain.doctor.trial import Trial, other_steps
 

@@ -20,7 +20,9 @@ _DRAWS = {
 class RandomTape:
     """The same seed is not enough: kernels draw differently for another dtype or shape."""
 
-    def __init__(self) -> None:
+    def __init__(self, other_seed: int | None = None) -> None:
+        """`other_seed` is for the generators that the step passes to operations itself."""
+        self._other_seed, self.met_generator = other_seed, False
         self._draws: dict[tuple[int, Any, int], Tensor] = {}
         self._seen: Counter[Any] = Counter()
         self._generators: dict[torch.Generator, Tensor] = {}
@@ -42,7 +44,9 @@ class RandomTape:
         """For an operation that draws random numbers."""
         generator = kwargs.get("generator")
         if generator is not None and generator not in self._generators:
-            self._generators[generator] = generator.get_state()
+            self._generators[generator], self.met_generator = generator.get_state(), True
+            if self._other_seed is not None:
+                generator.manual_seed(self._other_seed + len(self._generators))
         if is_fused_attention(func):
             args = self._attention_arguments(func, args)
         result = run(func, args, kwargs)

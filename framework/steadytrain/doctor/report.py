@@ -22,10 +22,19 @@ Cause = Literal[
     "non_finite_buffer",
     "loss_scale_overflow",
     "kernel_fault",
+    "no_gradient",
+    "unnormalised_input",
+    "update_rounds_away",
+    "update_overflow",
     "not_reproduced",
     "unknown",
 ]
-Phase = Literal["forward", "backward", "input", "weights"]
+Phase = Literal["forward", "backward", "input", "weights", "update"]
+Blame = Literal["samples", "draw", "none", "unknown"]
+_NO_SAMPLES: dict[Blame, str] = {
+    "draw": "none is to blame: it is the random draw",
+    "unknown": "the doctor could not tell",
+}
 
 
 @dataclass(frozen=True)
@@ -72,6 +81,21 @@ class Report:
     """Candidates that raised an exception, each with its message."""
     ran_out_of: Resource | None = None
     """What cut the diagnosis short, if anything did."""
+    blame: Blame = "none"
+    """Whether the fault is that of `samples`, of a random draw, of neither, or it is not known."""
+    parameters: list[str] = field(default_factory=list)
+    """Those that get no gradient, or whose update goes wrong."""
+    also: list[str] = field(default_factory=list)
+    """Further silent faults of the same step, each with its cause and advice."""
+
+    @property
+    def is_of_the_batch(self) -> bool:
+        """Internal. Whether the fault lies with the data or a draw, and not with the weights."""
+        return self.blame in ("samples", "draw") or self.cause == "bad_input"
+
+    def describe_samples(self, limit: int = 10) -> str:
+        named = abridge(sample_names(self.samples), limit)
+        return named or _NO_SAMPLES.get(self.blame, "none is to blame")
 
     def to_dict(self) -> dict[str, Any]:
         values = asdict(self)
@@ -83,6 +107,8 @@ class Report:
     def from_dict(cls, values: Mapping[str, Any]) -> "Report":
         """From `to_dict`, or from an incident's report.json, which holds more."""
         report = cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
+        if report.samples:  # release 0.1.0 stored no `blame`
+            report.blame = "samples"
         if origin := values["origin"]:
             report.origin = Origin(**origin | {"inputs": tuple(origin["inputs"])})
         return report
@@ -94,7 +120,7 @@ class Report:
         if self.origin:
             rows += [("Origin", str(self.origin)), ("  in", "\n".join(self.origin.inputs))]
             rows += [("  out", self.origin.output or "")]
-            rows += [("Samples", abridge(sample_names(self.samples), 10) or "none is to blame")]
+            rows += [("Samples", self.describe_samples())]
         rows += [("Files", "\n".join(self.files[:10]))]
         rows += [("Cure", shlex.join(self.cure) or "no flag is offered")]
         rows += [
@@ -102,6 +128,7 @@ class Report:
             ("Cost", self._cost()),
             ("Tried", "\n".join(textwrap.fill(line, 88) for line in self.could_not_run)),
             ("Advice", textwrap.fill(self.advice, 88)),
+            *(("Also", textwrap.fill(fault, 88)) for fault in self.also),
         ]
         lines = (f"{label:<9}" + text.replace("\n", "\n" + " " * 9) for label, text in rows if text)
         return printable("\n".join(lines))

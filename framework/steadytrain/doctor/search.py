@@ -3,9 +3,9 @@
 from collections import Counter
 
 from steadytrain.doctor.candidates import Candidate, flags_to_try
-from steadytrain.doctor.comparison import silent_fault
+from steadytrain.doctor.comparison import beyond_rounding
 from steadytrain.doctor.cures import WHOLE_MODEL
-from steadytrain.doctor.replay import Outcome
+from steadytrain.doctor.outcome import Outcome
 from steadytrain.doctor.sites import Site
 from steadytrain.doctor.trial import Trial
 from steadytrain.stability.precision import FP16_MAX
@@ -131,7 +131,7 @@ class PrecisionSearch:
         if outcome.is_finite:
             if self._trial.is_right(outcome):
                 return None
-            silent = silent_fault(trial.replay, candidate.cure, outcome, trial.reference)
+            silent = beyond_rounding(outcome, trial.reference)
             if silent is None and not self._is_first:
                 return None
             findings = [silent] if silent else []

@@ -3,6 +3,7 @@
 import bisect
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+
+from steadytrain.doctor.module_outputs import hookable_modules
 
 _PACKAGE = Path(__file__).parents[1]
 _NOT_THE_USERS = (
@@ -42,12 +45,10 @@ class Locator:
         """Source lines are looked for below `outermost_frame`."""
         self._outermost_frame = outermost_frame
         with ExitStack() as hooks:
-            for name, module in self._model.named_modules():
-                if not isinstance(module, torch.jit.ScriptModule):  # those take no hooks
-                    hooks.enter_context(
-                        module.register_forward_pre_hook(self._enter(name), prepend=True)
-                    )
-                    hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            for name, module in hookable_modules(self._model):
+                enter = self._enter(name)
+                hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+                hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
             try:
                 yield
             finally:
@@ -81,10 +82,22 @@ class Locator:
         self._finished = self._stack.pop() or self._finished
 
     def _source(self) -> str | None:
-        frame: FrameType | None = sys._getframe(2)
-        while frame is not None and frame is not self._outermost_frame:
-            file = frame.f_code.co_filename
-            if not file.startswith(_NOT_THE_USERS):
-                return f"{file.rpartition(os.sep)[2]}:{frame.f_lineno}"
-            frame = frame.f_back
-        return None
+        return source_line(self._outermost_frame)
+
+
+def source_line(outermost: FrameType | None = None) -> str | None:
+    """The line of the user's code that is running, below the `outermost` frame."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not outermost:
+        file = frame.f_code.co_filename
+        if not file.startswith(_NOT_THE_USERS):
+            return f"{file.rpartition(os.sep)[2]}:{frame.f_lineno}"
+        frame = frame.f_back
+    return None
+
+
+def error_place(error: Exception) -> str:
+    """The same for an exception that recurs, in the loop or in any replay."""
+    lines = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    users = [line for line in lines if not line[0].startswith(_NOT_THE_USERS)]
+    return f"{type(error).__name__} {users[-1:]}"

@@ -40,6 +40,7 @@ class Tracer:
             _memory(t): (name, t) for name, t in (*model.named_parameters(), *model.named_buffers())
         }
         self._inputs: dict[int, str] = {}
+        self._latest: frozenset[Finding] = frozenset()
 
     def start(self, part: Part) -> None:
         self._part = part
@@ -55,6 +56,10 @@ class Tracer:
         lineages = filter(None, map(self._stems_from, spoiled))
         return sorted({min(lineage, key=Finding.rank) for lineage in lineages}, key=Finding.rank)
 
+    def latest_causes(self) -> list[Finding]:
+        """Of the last non-finite value that was made or tested, which an exception may be about."""
+        return sorted(self._latest, key=Finding.rank)[:1]
+
     def observe(self, call: _Call, func: Any, args: Any, kwargs: Any) -> Any:
         op = func.overloadpacket.__name__
         site = self.locator.site(op)
@@ -63,9 +68,15 @@ class Tracer:
         in_place = func._schema.is_mutable
         inputs = tensors.float_tensors((args, kwargs))
         before = map_tensors(torch.clone, (args, kwargs)) if in_place else (args, kwargs)
-        result = call(func, args, kwargs)
+        try:
+            result = call(func, args, kwargs)
+        except Exception:
+            self._note_tested(inputs)
+            raise
 
         outputs, input_memory = tensors.float_tensors(result), set(map(_memory, inputs))
+        if not outputs:
+            self._note_tested(inputs)
         for index, output in enumerate(outputs):
             if _memory(output) not in input_memory:  # new memory, perhaps at an old address
                 self._marks.pop(_memory(output), None)
@@ -86,7 +97,16 @@ class Tracer:
                 )
             kept = self._marks.get(_memory(output), frozenset())
             self._marks[_memory(output)] = causes | kept
+            self._note_latest(causes)
         return result
+
+    def _note_tested(self, inputs: list[Tensor]) -> None:
+        for tensor in inputs:
+            if not tensors.is_finite(tensor):
+                self._note_latest(self._stems_from(tensor))
+
+    def _note_latest(self, causes: frozenset[Finding]) -> None:
+        self._latest = frozenset(f for f in causes if not f.is_intended) or self._latest
 
     def _note_peak(self, site: Site, low: float, high: float) -> None:
         # In fp32 a large negative result of a matmul is no mask, but an overflow to come.

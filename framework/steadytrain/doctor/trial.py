@@ -5,14 +5,15 @@ from functools import cached_property
 
 from steadytrain.doctor.comparison import absorbed_overflow
 from steadytrain.doctor.cures import Cure
-from steadytrain.doctor.replay import Outcome, Replayer
+from steadytrain.doctor.outcome import Outcome
+from steadytrain.doctor.replay import Replayer
 
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 0.01, 0.05
 # A replay that rounds only matmuls is one sample of the model's noise, and tends to be low.
 _ROUNDING_MARGIN = 3.0
 _WIDEST_TOLERANCE = 0.9  # an all-zero gradient has a relative error of 1
 _SCALE_STEP, _HIGHEST_SCALE = 32, 2.0**24
-_OTHER_SEEDS = (7001, 7002)
+OTHER_SEEDS = (7001, 7002)
 
 
 class Trial:
@@ -33,7 +34,7 @@ class Trial:
         return rounded.errors(self.reference) if rounded and rounded.is_finite else (0.0, 0.0)
 
     def is_exact(self, outcome: Outcome) -> bool:
-        return self._is_within(outcome, LOSS_TOLERANCE, GRADIENT_TOLERANCE)
+        return is_within(outcome, self.reference)
 
     def is_right(self, outcome: Outcome) -> bool:
         if not outcome.is_finite or self.is_exact(outcome):
@@ -41,9 +42,7 @@ class Trial:
         if absorbed_overflow(outcome, self.reference):  # so the error is more than rounding
             return False
         loss, gradient = (min(_ROUNDING_MARGIN * e, _WIDEST_TOLERANCE) for e in self.rounding)
-        return self._is_within(
-            outcome, max(loss, LOSS_TOLERANCE), max(gradient, GRADIENT_TOLERANCE)
-        )
+        return is_within(outcome, self.reference, loss, gradient)
 
     def attempt(self, cure: Cure, scale: float) -> Outcome | None:
         """A traced replay at the working loss scale nearest to `scale`. None if it cannot run."""
@@ -70,23 +69,25 @@ class Trial:
                 outcome = higher
         return outcome
 
-    def _is_within(self, outcome: Outcome, loss: float, gradient: float) -> bool:
-        if not outcome.is_finite:
-            return False
-        loss_error, gradient_error = outcome.errors(self.reference)
-        return loss_error <= loss and gradient_error <= gradient
+
+def is_within(outcome: Outcome, reference: Outcome, loss: float = 0, gradient: float = 0) -> bool:
+    """Of these relative errors, or of the usual tolerances if those are wider."""
+    if not outcome.is_finite:
+        return False
+    errors = outcome.errors(reference)
+    return errors[0] <= max(loss, LOSS_TOLERANCE) and errors[1] <= max(gradient, GRADIENT_TOLERANCE)
 
 
 def other_steps(replay: Replayer) -> tuple[list[Replayer], list[Replayer]]:
     """The same batch under other seeds, if the step draws random numbers, and the other batches."""
     case = replay.case
-    seeds = _OTHER_SEEDS if replay.draws_random_numbers else ()
+    seeds = OTHER_SEEDS if replay.draws_random_numbers else ()
     return (
         [replay.on(replace(case, other_seed=seed)) for seed in seeds],
         [
             replay.on(
                 replace(case, micro_batches=[batch], seeds=None, factors=None, other_seed=number)
             )
-            for number, batch in enumerate(case.more_batches, max(_OTHER_SEEDS) + 1)
+            for number, batch in enumerate(case.more_batches, max(OTHER_SEEDS) + 1)
         ],
     )

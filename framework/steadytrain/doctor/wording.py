@@ -3,64 +3,29 @@
 from collections.abc import Iterable
 
 from steadytrain.doctor.budget import Resource
-from steadytrain.doctor.cures import Cure
-from steadytrain.doctor.report import Cause
+from steadytrain.doctor.report import Cause, sample_names
 from steadytrain.errors import abridge
 
-_WIDER = "Use bf16 or fp32, or keep these values smaller."
-
-CAUSES: dict[Cause, tuple[str, str]] = {  # the explanation, and the advice if no cure is proven
-    "fp16_overflow": (
-        "a value exceeded fp16's limit of 65,504. The step is finite in fp32.",
-        _WIDER,
-    ),
-    "fp16_underflow": (
-        "a small value, such as an epsilon, became zero in fp16. The step is finite in fp32.",
-        "Use a larger epsilon, or bf16 or fp32.",
-    ),
-    "precision_loss": ("half precision has too few digits here.", "Run this part in fp32."),
-    "bad_input": (
-        "the batch holds values that are not finite, or far larger than in other samples.",
-        "Fix or remove these samples. No flag can correct them.",
-    ),
-    "unalignable": (
-        "CTC has too few frames for a transcript.",
-        "Fix or remove these samples, subsample less, or give the CTC loss zero_infinity=True.",
-    ),
-    "undefined_operation": (
-        "an operation has no finite result for these inputs, in fp32 too.",
-        "Guard that line, for example with an epsilon or a mask, or remove the samples named.",
-    ),
-    "overflow": (
-        "a value is too large even for fp32.",
-        "If the weights have grown this large, go back to a checkpoint at a lower learning rate.",
-    ),
-    "non_finite_weights": (
-        "the model held a non-finite value before the step.",
-        "Load an earlier checkpoint. No flag can repair weights.",
-    ),
-    "gradient_norm_overflow": (
-        "every gradient is finite, but their norm is not. This parameter's gradient dominates.",
-        "Look at the scale of that parameter's inputs and of the loss, or lower the learning rate.",
-    ),
-    "non_finite_buffer": (
-        "the step made a buffer non-finite.",
-        "Look at the scale of that module's input.",
-    ),
-    "loss_scale_overflow": (
-        "the gradients overflow only because the loss scale is too high.",
-        "This is routine: lower the scale and continue.",
-    ),
-    "kernel_fault": (
-        "a kernel gave values that are not finite, and another kernel does not.",
-        "The eager step has a fault too. Set stability.disable_compile=true, and diagnose again.",
-    ),
-    "not_reproduced": (
-        "the fault did not reproduce: a replay of the step was finite.",
-        "Look for state outside the model, batch and seed, or for faulty hardware.",
-    ),
-    "unknown": ("the step is not finite, and the doctor could not tell why.", ""),
+CAUSES: dict[Cause, str] = {
+    "fp16_overflow": "a value exceeded fp16's limit of 65,504. The step is finite in fp32.",
+    "fp16_underflow": "a small value, such as an epsilon, became zero in fp16. The step is finite "
+    "in fp32.",
+    "precision_loss": "half precision has too few digits here.",
+    "bad_input": "the batch holds values that are not finite, or far larger than in other samples.",
+    "unalignable": "CTC has too few frames for a transcript.",
+    "undefined_operation": "an operation has no finite result for these inputs, in fp32 too.",
+    "overflow": "a value is too large even for fp32.",
+    "non_finite_weights": "the model held a non-finite value before the step. No flag can repair "
+    "that.",
+    "gradient_norm_overflow": "every gradient is finite, but their norm is not. This parameter's "
+    "gradient dominates.",
+    "non_finite_buffer": "the step made a buffer non-finite.",
+    "loss_scale_overflow": "the gradients overflow only because the loss scale is too high.",
+    "kernel_fault": "a kernel gave values that are not finite, and another kernel does not.",
+    "not_reproduced": "the fault did not reproduce: a replay of the step was finite.",
+    "unknown": "the step is not finite, and the doctor could not tell why.",
 }
+FINITE_UNTOUCHED = "A first replay, with any compiled code left as it is, was finite."
 ONLY_COMPILED = "the step is not finite when it is compiled, and finite when it is not."
 NO_FP32 = "The step does not run in fp32, so a cure has no reference to match."
 HEALTHY = "The step is healthy. If it failed before, the fault did not reproduce."
@@ -105,11 +70,31 @@ def also_finite(finite: list[bool]) -> str:
     )
 
 
-def needs_loss_scale(scale: float) -> str:
+def without_compilation(by_flag: bool) -> str:
+    if by_flag:
+        return (
+            "Remove torch.compile, or give it another backend. In a replay, the step was also "
+            "finite after stabilize(model, ['stability.disable_compile=true'])."
+        )
+    return "Remove torch.compile from the loss function too, or give it another backend."
+
+
+def unnormalised_ctc(total: float) -> tuple[str, str]:
+    """The explanation, and the advice."""
     return (
-        "Small gradients underflow at your loss scale. Use a GradScaler, or a loss scale of "
-        f"about {scale:,.0f}."
+        "the CTC loss needs normalised log-probabilities, or its value and gradient are wrong. "
+        f"Here the probabilities of a typical frame sum to {total:.3g}, not to 1.",
+        "Apply log_softmax over the classes, and no other activation, just before the loss.",
     )
+
+
+def in_the_samples(facts: list[str]) -> str:
+    return f" Where it fails, {abridge(facts, 3)}." if facts else ""
+
+
+def by_the_draw(ids: list[str | int]) -> str:
+    subject = f"It met {abridge(sample_names(ids), 3)}, which" if ids else "The batch"
+    return f" {subject} passed under another random draw."
 
 
 def not_compared(error: str) -> str:
@@ -139,15 +124,3 @@ def shortfalls(ids: list[str | int], frames: Iterable[tuple[int, int]]) -> str:
         )
         + "."
     )
-
-
-def advice_with(cure: Cure, cause: Cause | None) -> str:
-    if "zero_infinity" in cure:
-        return "The flag skips such samples. To keep them, fix their text or subsample less."
-    if "grad_clamp_modules" in cure:
-        return "The clamp only limits the damage. Fix that operation's backward pass if you can."
-    if cause == "kernel_fault":
-        return "The cure may cost speed and memory. Try without it after an upgrade of torch."
-    if cause == "fp16_overflow":
-        return "If values keep growing after the cure, the learning rate may be too high."
-    return ""

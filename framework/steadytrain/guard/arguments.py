@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from steadytrain.distributed.wrapped_model import WrappedModel
+from steadytrain.doctor.updates import checked_optimizers
 from steadytrain.errors import InputError, suggest
 from steadytrain.guard.parameters import Optimizer
 from steadytrain.stability.flags import Stability
@@ -36,11 +37,7 @@ def check_stability(given: object) -> None:
 
 
 def optimizers(given: Any) -> list[Optimizer]:
-    found = list(given) if isinstance(given, list | tuple) else [given]
-    if not (found and all(hasattr(each, "param_groups") for each in found)):
-        raise InputError(
-            f"The optimizer is a {type(given).__name__}. Give a torch optimizer, or a list of them."
-        )
+    found = checked_optimizers(given)
     for optimizer in found:
         closure = inspect.signature(optimizer.step).parameters.get("closure")
         if closure and closure.default is closure.empty:

@@ -52,8 +52,8 @@ class StepCounters:
             self._add("skipped_steps", 1, step, f"skipped as a spike, because {reason}")
         elif verdict.skipped:
             self._add("skipped_steps", 1, step, f"skipped, because {reason}{_blamed(verdict)}")
-        elif verdict.kind is StepKind.DIVERGED and verdict.updated:
-            self._log(f"Step {step}: {reason}. No rollback is possible; try a lower learning rate.")
+        if (blow_up := verdict.blow_up) and not (verdict.is_rescue or verdict.limit):
+            self._log(f"Step {step}: training has blown up: {blow_up.reason}. {blow_up.advice}")
         self.counts["clipped_steps"] += verdict.clipped
         if step % _STEPS_BETWEEN_TOTALS == 0:
             self.log_totals(step)
@@ -61,12 +61,12 @@ class StepCounters:
     def count_unreadable(self, step: int, problem: str) -> None:
         self._add("unreadable_samples", 1, step, f"left out: {problem}", about=problem)
 
-    def count_rollback(self, step: int, target: int, reason: str) -> None:
+    def count_rollback(self, step: int, target: int, reason: str, lr: float | None) -> None:
         self.counts["rollbacks"] += 1
         self._log(
             f"Step {step}: rolled back to step {target} ({self.counts['rollbacks']} of at most "
             f"{self._stability.max_rollbacks}), because {reason}. The {step - target} batches "
-            "between are skipped."
+            "between are skipped." + (f" The learning rate is now {lr:g}." if lr else "")
         )
 
     def log_totals(self, step: int) -> None:

@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 
 from steadytrain.distributed.wrapped_model import WrappedModel
-from steadytrain.errors import abridge
+from steadytrain.doctor.budget import Budget
+from steadytrain.doctor.replay import Replayer
+from steadytrain.errors import abridge, shortened
+from steadytrain.guard.blow_ups import is_measured
 from steadytrain.guard.parameters import TrainedParameters
 from steadytrain.guard.step import Step
 from steadytrain.guard.tally import LossTally
@@ -29,6 +32,8 @@ class Gradients:
     clamped: tuple[tuple[str, int, int], ...] = ()
     """For each module and rank: the values clamped, and the infinite ones among them."""
     buffers_spoiled: bool = False
+    weight_norms: tuple[float, ...] = ()
+    """Of some matrices, every few steps."""
 
     @property
     def loss(self) -> float | None:
@@ -85,10 +90,28 @@ class GradientPass:
         flags = self._model.flags
         flags.begin_step(loss_scale * self._ranks.size)  # the ranks' gradients are averaged
         step.loss_scale, step.losses, step.zeroed_before = loss_scale, [], flags.zeroed_samples
+        step.error = None
 
     def run(self, step: Step) -> None:
         """Forward and backward for each micro-batch."""
         self._parameters.clear_gradients()
+        try:
+            self._run(step)
+        except Exception as error:
+            if not self._is_caused_by_nan(error, step):
+                raise
+            step.error = shortened(error)
+
+    def _is_caused_by_nan(self, error: Exception, step: Step) -> bool:
+        """With several ranks, the others would wait for ever for this one's backward pass."""
+        if self._ranks.size > 1:
+            return False
+        step.buffers.restore()
+        with self._model.gathered() as model:
+            case = step.loss.case(step, model, self._precision)
+            return Replayer(case, Budget(2)).is_caused_by_nan(error)
+
+    def _run(self, step: Step) -> None:
         for number in range(len(step.micro_batches)):
             step.start_micro_batch(number, self._device)
             with (
@@ -107,6 +130,9 @@ class GradientPass:
     def measure(self, step: Step) -> Gradients:
         if not step.micro_batches:
             return Gradients([], LossTally())
+        if step.error:
+            weights = tuple(self._weight_norms(step).tolist())
+            return Gradients([], LossTally(non_finite=["the batch"]), weight_norms=weights)
         tensors = self._parameters.local_gradients()
         parts = (step.gather or self._ranks.gather)(self._measure_here(step, tensors))
         samples = LossTally.merged(part["samples"] for part in parts)
@@ -114,6 +140,7 @@ class GradientPass:
         kept = (samples.weight + samples.zeroed_weight) / samples.weight if samples.weight else 1
         unscale, norms = kept / step.loss_scale, [part["norm"] for part in parts]
         is_alike = not self._model.is_sharded and all(map(math.isfinite, norms))
+        sharing = parts if self._model.is_sharded else parts[:1]
         return Gradients(
             tensors,
             samples,
@@ -121,12 +148,15 @@ class GradientPass:
             norm=(norms[0] if is_alike else math.hypot(*norms)) * unscale,
             clamped=tuple(tuple(row) for part in parts for row in part["clamped"]),
             buffers_spoiled=any(part["spoiled"] for part in parts),
+            weight_norms=tuple(map(math.hypot, *(part["weights"] for part in sharing))),
         )
 
     def describe_fault(self, gradients: Gradients, step: Step) -> str | None:
         """What is not finite. Ask before any replay, which clears what `inf_check` has seen."""
         if gradients.is_finite:
             return None
+        if step.error:
+            return f"a value that is not finite caused {step.error}"
         if culprits := gradients.samples.non_finite:
             fault = f"the loss is not finite for {abridge(culprits, 3)}"
         elif gradients.buffers_spoiled:
@@ -142,10 +172,11 @@ class GradientPass:
     def _measure_here(self, step: Step, tensors: list[Tensor]) -> dict[str, Any]:
         flags = self._model.flags
         clamped = flags.clamp_counts()
-        norm, buffer_norm, *rest = self._to_host(
+        norm, buffer_norm, weight_norms, *rest = self._to_host(
             [
                 self._norm(tensors),
                 self._norm(step.buffers.floating_now()),
+                self._weight_norms(step),
                 *(loss.values for loss in step.losses),
                 *clamped.values(),
             ]
@@ -156,18 +187,25 @@ class GradientPass:
         return {
             "samples": vars(step.loss.tally(step, losses, zeroed_rows)),
             "norm": float(norm),
+            "weights": weight_norms.tolist(),
             "clamped": [row for row in rows if row[1]],
             # A mask may have held infinities all along, which takes a closer look to tell.
             "spoiled": not math.isfinite(buffer_norm) and bool(step.buffers.spoiled_names()),
         }
 
+    def _weight_norms(self, step: Step) -> Tensor:
+        return self._norms(self._parameters.some_matrices() if is_measured(step.number) else [])
+
     def _norm(self, tensors: list[Tensor]) -> Tensor:
+        return torch.linalg.vector_norm(self._norms(tensors))
+
+    def _norms(self, tensors: list[Tensor]) -> Tensor:
         if not tensors:
-            return torch.zeros((), device=self._device)
+            return torch.empty(0, device=self._device)
         norms = torch._foreach_norm(tensors)
         if self._model.spans_devices:
             norms = tuple(norm.to(self._device) for norm in norms)
-        return torch.linalg.vector_norm(torch.stack(norms))
+        return torch.stack(norms)
 
     def _to_host(self, tensors: list[Tensor]) -> list[np.ndarray]:
         """In one transfer, so that the step waits for the device once."""

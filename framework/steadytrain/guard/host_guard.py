@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,7 @@ class HostGuard(StepGuard):
         scaler: Scaler | None,
         stability: Stability | None,
         incidents: Path | str | None,
+        doctor: Mapping[str, Any] | None = None,
         checks_whole_model: bool = False,
     ) -> None:
         """`checks_whole_model` is for a host that clips gradients which no optimizer holds."""
@@ -51,7 +52,8 @@ class HostGuard(StepGuard):
         if stability is None:
             stabilize(WrappedModel(model).module, [])
         self._checks_whole_model = checks_whole_model
-        super().__init__(model, optimizer, "fp32", stability, incidents)  # autocast is the host's
+        # Autocast is the host's.
+        super().__init__(model, optimizer, "fp32", stability, incidents, doctor=doctor)
         self._scaler = scaler if scaler and scaler.is_enabled() else None
         self._open: tuple[Step, HostLoss] | None = None
 

@@ -1,7 +1,6 @@
 """The loss of a host: another library's loop, which runs forward and backward itself."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 
 from steadytrain.distributed.wrapped_model import WrappedModel
 from steadytrain.doctor.case import Case
-from steadytrain.doctor.replay import precision_seen
 from steadytrain.guard.batch_copier import BatchCopier, with_new_containers
 from steadytrain.guard.scalar_loss import MicroBatchLoss
 from steadytrain.guard.step import BatchLoss, Step
@@ -35,7 +33,6 @@ class HostLoss(MicroBatchLoss):
         super().__init__(model)
         self._scaler, self._copier = scaler, copier
         self._reruns: list[tuple[Rerun, Callable[[], torch.autocast]]] = []
-        self._precision: Precision | None = None
         self.has_run_again = False
 
     def add(self, rerun: Rerun) -> None:
@@ -55,8 +52,8 @@ class HostLoss(MicroBatchLoss):
         return BatchLoss(rerun.forward_and_backward(batch).detach())
 
     def case(self, step: Step, model: nn.Module, precision: Precision) -> Case:
-        """A host's settings do not tell its precision: on a CPU, they fall back to another."""
-        case = Case(
+        """The host's autocast is inside each loss, and a replay sees which precision it gives."""
+        return Case(
             model,
             [partial(_replayed_loss, *rerun) for rerun in self._reruns],
             step.micro_batches,
@@ -66,11 +63,8 @@ class HostLoss(MicroBatchLoss):
             factors=step.factors,
             stability=self._model.flags.stability,
             sources=[source for rerun, _ in self._reruns for source in rerun.sources],
-            needs_autocast=False,
             can_scale_loss=self._scaler is not None,
         )
-        self._precision = self._precision or precision_seen(case)
-        return replace(case, precision=self._precision)
 
 
 def _replayed_loss(

@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import nn
 
+from steadytrain.config.validation import validate
 from steadytrain.distributed.wrapped_model import WrappedModel
+from steadytrain.doctor.config import DoctorConfig
 from steadytrain.doctor.cures import apply_flags, stabilize
 from steadytrain.guard import arguments
 from steadytrain.guard.counters import StepCounters
@@ -21,9 +23,15 @@ from steadytrain.stability.flags import Stability
 class HostRuns:
     """Each run has its own guard, since its optimizer and wrappers are new."""
 
-    def __init__(self, stability: Stability | None, incidents: Path | str | None) -> None:
+    def __init__(
+        self,
+        stability: Stability | None,
+        incidents: Path | str | None,
+        doctor: Mapping[str, Any] | None,
+    ) -> None:
         arguments.check_stability(stability)
-        self._given, self._incidents = stability, incidents
+        validate(DoctorConfig, doctor or {}, "doctor")
+        self._given, self._incidents, self._doctor = stability, incidents, doctor
         self._module: nn.Module | None = None
         self._stability: Stability | None = None
         self._state: dict[str, Any] = {}
@@ -61,7 +69,7 @@ class HostRuns:
         checks_whole_model: bool = False,
     ) -> HostGuard:
         """A run from step 0 inherits only the cures, which the model still has."""
-        settings = self._stability, self._incidents, checks_whole_model
+        settings = self._stability, self._incidents, self._doctor, checks_whole_model
         guard = HostGuard(model, optimizer, scaler, *settings)
         if state := self.state_dict():
             fresh = guard.state_dict() | {"healed": state["healed"]}

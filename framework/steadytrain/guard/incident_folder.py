@@ -9,6 +9,8 @@ from steadytrain.storage import read_json, write_json
 REPORT_FILE = "report.json"
 BATCH_STEM = "batch"
 """An incident of a plain loop holds its batch under this name, and no weights."""
+FIRST_BATCH = "first batch"
+"""The signature of a silent fault. Its incident holds only the report."""
 _STEPS_LISTED = 1000
 
 

@@ -14,12 +14,17 @@ from torch import nn
 
 from steadytrain.distributed.wrapped_model import WrappedModel
 from steadytrain.doctor.budget import Budget
+from steadytrain.doctor.case import Case
 from steadytrain.doctor.config import DoctorConfig
 from steadytrain.doctor.diagnosis import Diagnosis
-from steadytrain.doctor.replay import NeedsOtherRanks, Replayer
+from steadytrain.doctor.replay import Replayer
+from steadytrain.doctor.replay_mode import NeedsOtherRanks
 from steadytrain.doctor.report import Report
-from steadytrain.guard.incident_folder import Incident, IncidentFolder
+from steadytrain.guard.blow_ups import BlowUp
+from steadytrain.guard.incident_folder import FIRST_BATCH, Incident, IncidentFolder
+from steadytrain.guard.parameters import TrainedParameters
 from steadytrain.guard.step import Step
+from steadytrain.stability.buffers import BufferSnapshot
 from steadytrain.stability.flags import Stability
 from steadytrain.stability.precision import Precision
 
@@ -46,10 +51,31 @@ class IncidentHandler:
         self._attempts: Counter[str] = Counter()  # in this process, by signature
         self._to_log: list[str] = []
         self._notices: set[str] = set()
+        self._blow_up: BlowUp | None = None
         self.healed: list[dict[str, Any]] = []
         """The step and the cure of each healing."""
 
-    def diagnose(self, step: Step, is_finite_again: Callable[[], bool]) -> Report | None:
+    def check_first_batch(self, step: Step, parameters: TrainedParameters) -> Report | None:
+        """For a finite step. None unless it has a silent fault."""
+        is_on = self._config.check_first_batch and (self._config.enabled or self._stability.heal)
+        if not (is_on and self._model.can_replay):
+            return None
+        report, after = None, BufferSnapshot(self._model.module)
+        step.buffers.restore()
+        try:
+            with (
+                self._model.gathered() as model,
+                self._never_fatal("The first batch is not checked"),
+            ):
+                if self._ranks.is_main:
+                    report = self._silent_faults(step, model, parameters)
+        finally:
+            after.restore()
+        return self._shared(report, 0)
+
+    def diagnose(
+        self, step: Step, is_finite_again: Callable[[], bool], blow_up: BlowUp | None = None
+    ) -> Report | None:
         """For a step that is not finite. None if the doctor is off, or could not replay it.
 
         `is_finite_again` takes the step once more, on all ranks, as the loop took it.
@@ -57,7 +83,7 @@ class IncidentHandler:
         if not (self._config.enabled or self._stability.heal):
             return None
         step.buffers.restore()
-        report = None
+        report, self._blow_up = None, blow_up
         with self._model.gathered() as model:
             finite = self._ranks.gather(self._replay_is_finite(step, model))
         only_compiled = all(finite) and self._fails_only_compiled(step, is_finite_again)
@@ -65,11 +91,7 @@ class IncidentHandler:
         with self._model.gathered() as model, self._never_fatal():
             if self._ranks.rank == source:
                 report = self._report(step, model, only_compiled)
-        values, lines = self._ranks.share([report and report.to_dict(), self._to_log], source)
-        self._to_log = []
-        for line in lines if self._ranks.is_main else ():
-            log.warning("%s", line)
-        return Report.from_dict(values) if values else None
+        return self._shared(report, source)
 
     def heal(self, step: int, cure: list[str]) -> None:
         self._model.apply_cure(cure)
@@ -83,6 +105,38 @@ class IncidentHandler:
         for healing in healed:
             self._model.apply_cure(healing["cure"])
             log.info("Keeping the cure of step %d: %s", healing["step"], " ".join(healing["cure"]))
+
+    def _shared(self, report: Report | None, source: int) -> Report | None:
+        values, lines = self._ranks.share([report and report.to_dict(), self._to_log], source)
+        self._to_log = []
+        for line in lines if self._ranks.is_main else ():
+            log.warning("%s", line)
+        return Report.from_dict(values) if values else None
+
+    def _case(self, step: Step, model: nn.Module) -> Case:
+        case = step.loss.case(step, model, self._precision)
+        case.deadline = time.monotonic() + self._model.diagnosis_seconds
+        return case
+
+    def _silent_faults(
+        self, step: Step, model: nn.Module, parameters: TrainedParameters
+    ) -> Report | None:
+        case = self._case(step, model)
+        # In fp32 an update does not round away, and its copy would take much memory.
+        case.trained, case.optimizers = parameters.names(), parameters.narrow_optimizers()
+        report = Diagnosis(case, self._config.max_replays).report_silent_faults()
+        if report.ran_out_of == "memory" and not report.cause and case.rows[1:]:
+            smaller = replace(case, micro_batches=[next(case.parts([0])).batch])
+            report = Diagnosis(smaller, self._config.max_replays).report_silent_faults()
+        if report.cause is None:
+            if report.ran_out_of:
+                self._notify(f"The check of the first batch ran out of {report.ran_out_of}.")
+            return None
+        incident = self._folder.find(FIRST_BATCH) or self._folder.create(step.number, FIRST_BATCH)
+        incident.values.update(report.to_dict(), step=step.number)
+        self._folder.note_step(incident, step.number)
+        self._to_log.append(f"Step {step.number} is finite, but has a silent fault:\n{report}")
+        return report
 
     def _replay_is_finite(self, step: Step, model: nn.Module) -> bool | None:
         """Of this rank's micro-batches. None if it cannot run, or nothing depends on it."""
@@ -104,10 +158,9 @@ class IncidentHandler:
     def _report(self, step: Step, model: nn.Module, only_compiled: bool) -> Report | None:
         if not self._model.can_replay:
             raise NeedsOtherRanks("the model is sharded")
-        case = step.loss.case(step, model, self._precision)
-        case.deadline = time.monotonic() + self._model.diagnosis_seconds
+        case = self._case(step, model)
         case.fails_only_compiled = only_compiled
-        diagnosis = Diagnosis(case, self._config.max_replays, known_to_fail=True)
+        diagnosis = Diagnosis(case, self._config.max_replays)
         signature = diagnosis.signature()
         if known := self._folder.find(signature):
             if self._is_due_again(known.values):
@@ -117,7 +170,7 @@ class IncidentHandler:
             self._notify(
                 "doctor.max_incidents is reached, so new kinds of bad step are not stored."
             )
-            return diagnosis.report() if self._stability.heal else None
+            return diagnosis.report_failure() if self._stability.heal else None
         self._attempts[signature] += 1
         incident = self._folder.create(step.number, signature)
         return self._diagnose_into(incident, diagnosis, step, model)
@@ -136,7 +189,9 @@ class IncidentHandler:
             self._store_step(incident.path, step, model)
         report = Report("unknown", explanation="the diagnosis did not finish.")
         try:
-            report = diagnosis.report()
+            report = diagnosis.report_failure()
+            if (blow_up := self._blow_up) and not report.is_of_the_batch:
+                report.advice = f"This is a symptom: {blow_up.reason}. {blow_up.advice}"
         finally:
             incident.values.update(report.to_dict(), step=step.number)
             self._folder.note_step(incident, step.number)
@@ -151,7 +206,7 @@ class IncidentHandler:
         is_of_samples = report.cause == "bad_input" or report.samples
         needs_proof = report.cure and (self._stability.heal or not diagnosis.confirms(report.cure))
         if is_of_samples or needs_proof:
-            report, later = diagnosis.report(), stored.setdefault("later_files", [])
+            report, later = diagnosis.report_failure(), stored.setdefault("later_files", [])
             new = [file for file in report.files if file not in (*stored["files"], *later)]
             later += new[: max(_FILES_LISTED - len(later), 0)]
         else:
@@ -168,11 +223,11 @@ class IncidentHandler:
             self._notify("doctor.max_disk_mb is reached, so incidents keep only their report.")
 
     @contextmanager
-    def _never_fatal(self) -> Iterator[None]:
+    def _never_fatal(self, lost: str = "Bad steps are skipped but not diagnosed") -> Iterator[None]:
         try:
             yield
         except NeedsOtherRanks as error:
-            self._notify(f"Bad steps are skipped but not diagnosed, because {error}.")
+            self._notify(f"{lost}, because {error}.")
         except Exception as error:
             self._notify(f"The doctor failed, and training continues without it: {error!r}")
 

@@ -7,12 +7,16 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from steadytrain.doctor.updates import held_by
 from steadytrain.errors import InputError, abridge
+from steadytrain.guard.blow_ups import Rates
 from steadytrain.stability import shards
+from steadytrain.stability.precision import is_narrow
 
 log = logging.getLogger(__name__)
 
 _LARGEST_SAFE_WEIGHT = 1e30
+_MATRICES_WATCHED = 16
 
 
 class Optimizer(Protocol):
@@ -58,6 +62,32 @@ class TrainedParameters:
             found.append(gradient if type(gradient) is Tensor else shards.local(gradient))
         self._check_dtypes({gradient.dtype for gradient in found})  # some may have been unfrozen
         return found
+
+    def names(self) -> list[str]:
+        """Of those in the model that an optimizer updates."""
+        return held_by(self._optimizers, self._model)
+
+    def narrow_optimizers(self) -> list[Optimizer]:
+        """Those that update weights in half precision."""
+
+        def is_in_half(group: dict[str, Any]) -> bool:
+            return any(p.requires_grad and is_narrow(p) for p in group["params"])
+
+        return [each for each in self._optimizers if any(map(is_in_half, each.param_groups))]
+
+    def some_matrices(self) -> list[Tensor]:
+        """From across the model, and this rank's share of each."""
+        matrices = [p for p in self._all if p.requires_grad and p.ndim > 1]
+        # An odd stride meets both of LoRA's matrices, of which one starts at zero.
+        stride = len(matrices) // _MATRICES_WATCHED | 1
+        return [shards.local(matrix.detach()) for matrix in matrices[::stride]]
+
+    def rates(self) -> Rates:
+        """A torch scheduler notes the peak in each group, and our trainer on its optimizer."""
+        groups = self._groups()
+        now = max(float(group.get("lr") or 0) for group in groups)
+        peaks = [float(group.get("initial_lr") or 0) for group in groups]
+        return Rates(now, max(now, *peaks, *(getattr(o, "peak_lr", 0) for o in self._optimizers)))
 
     def update_is_safe(self) -> bool:
         """Whether the next update stays in fp32's range. At usual rates this reads no tensor."""

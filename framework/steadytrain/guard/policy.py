@@ -1,30 +1,50 @@
 """The one place that decides what happens to a step. It sees only numbers."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Protocol
 
+from steadytrain.guard.blow_ups import WINDOW, BlowUp, BlowUpWatch, Rates, of_loss
 from steadytrain.guard.spikes import DivergenceWatch, SpikeDetector
 from steadytrain.guard.verdict import Action, StepKind, Verdict
 from steadytrain.stability.flags import Stability
 
+_TRIAL_STEPS = WINDOW + 5
+
 
 class Checkpoints(Protocol):
-    def is_intact(self, step: int) -> bool: ...
+    def is_intact(self, step: int) -> bool:
+        """Step 0 is the start."""
 
 
 class Policy:
     def __init__(self, stability: Stability) -> None:
         self._stability = stability
         self._spikes, self._divergence = SpikeDetector(stability), DivergenceWatch()
+        self.blow_ups, self._rates = BlowUpWatch(), Rates()
         self._bad_in_a_row = self._rollbacks = 0
         self._checkpoints: Checkpoints | None = None
         self.good_step: int | None = None
         """The newest checkpoint whose weights have since made a healthy update."""
         self._untried_step: int | None = None
 
-    def heals(self, cure: list[str]) -> bool:
+    @property
+    def steps_to_keep(self) -> list[int]:
+        """The checkpoints that a rollback may need."""
+        return [step for step in (self.good_step, self._untried_step) if step]
+
+    def watch(
+        self, step: int, loss: float | None, is_finite: bool, norms: Sequence[float], rates: Rates
+    ) -> BlowUp | None:
+        """Before each `decide`: the evidence that training has blown up, if there is any."""
+        self._rates = rates
+        if is_finite:
+            return self.blow_ups.check(step, loss, norms, rates)
+        return self.blow_ups.check_bad_step(step, norms, rates)
+
+    def heals(self, cure: list[str], blow_up: BlowUp | None = None) -> bool:
         """Whether to apply a proven cure, and take the step again before deciding."""
-        return bool(cure) and self._stability.heal
+        return bool(cure) and self._stability.heal and self._rescue_target(blow_up) is None
 
     def decide(
         self,
@@ -35,6 +55,7 @@ class Policy:
         fault: str | None = None,
         update_is_safe: bool = True,
         has_cure: bool = False,
+        blow_up: BlowUp | None = None,
     ) -> Verdict:
         """`loss` is None if no sample counted. `fault` says what is not finite, if anything."""
         verdict = Verdict(
@@ -55,9 +76,11 @@ class Policy:
             verdict.kind, verdict.action, verdict.reason = StepKind.SPIKE, Action.SKIP, spike
         elif divergence := self._divergence.check(loss):
             verdict.kind, verdict.reason = StepKind.DIVERGED, divergence
-            self._after_divergence(verdict)
-        else:
-            self._after_healthy_step(loss)
+            blow_up = self._after_divergence(verdict, blow_up)
+        elif not blow_up:
+            self._after_healthy_step(step, loss)
+        if blow_up:
+            self._after_blow_up(verdict, blow_up)
         return verdict
 
     def allow_rollbacks(self, checkpoints: Checkpoints) -> None:
@@ -66,19 +89,21 @@ class Policy:
 
     def note_checkpoint(self, step: int) -> None:
         """Not for one that a signal asked for, or stopping a run would change its course."""
-        self._untried_step = step
+        if not (self._stability.heal and self._untried_step):
+            self._untried_step = step
 
-    def note_rollback(self, earlier: dict[str, Any]) -> None:
+    def note_rollback(self, earlier: dict[str, Any], step: int) -> None:
         """`earlier` is the checkpoint's `state_dict`. The budget is not restored with it."""
         self._load_history(earlier)
         self._divergence.begin_probation()
-        self._bad_in_a_row, self._untried_step = 0, None
+        self._bad_in_a_row, self.good_step, self._untried_step = 0, step or None, None
         self._rollbacks += 1
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "spikes": self._spikes.state_dict(),
             "divergence": self._divergence.state_dict(),
+            "blow_ups": self.blow_ups.state_dict(),
             "bad_in_a_row": self._bad_in_a_row,
             "rollbacks": self._rollbacks,
             "steps": [self.good_step, self._untried_step],
@@ -89,10 +114,14 @@ class Policy:
         self._bad_in_a_row, self._rollbacks = state["bad_in_a_row"], state["rollbacks"]
         self.good_step, self._untried_step = state["steps"]
 
-    def _after_healthy_step(self, loss: float) -> None:
-        if self._untried_step and loss <= self._divergence.limit:
-            self.good_step = self._untried_step
-        self._bad_in_a_row, self._untried_step = 0, None
+    def _after_healthy_step(self, step: int, loss: float) -> None:
+        self._bad_in_a_row, untried, watch = 0, self._untried_step, self.blow_ups
+        is_early = untried and (step - untried < _TRIAL_STEPS or watch.jump or watch.standing)
+        if is_early and self._stability.heal:  # a rescue needs one from before the blow-up began
+            return
+        if untried and loss <= self._divergence.limit:
+            self.good_step = untried
+        self._untried_step = None
 
     def _after_bad_step(self, verdict: Verdict, has_cure: bool) -> None:
         flags = self._stability
@@ -103,30 +132,53 @@ class Policy:
             self._stop(verdict, "on_bad_step=raise")
         elif self._bad_in_a_row < flags.max_bad_steps:
             verdict.action = Action.SKIP
-        elif not has_cure and self._can_roll_back():  # with a cure, the weights are not to blame
+        elif not has_cure and self._can_roll_back(self.good_step):  # or the weights are innocent
             verdict.action, verdict.rollback_to = Action.ROLL_BACK, self.good_step
         else:
             self._stop(verdict, f"max_bad_steps={flags.max_bad_steps}, all in a row")
 
-    def _after_divergence(self, verdict: Verdict) -> None:
+    def _after_divergence(self, verdict: Verdict, blow_up: BlowUp | None) -> BlowUp | None:
+        """A change of the data can look the same, so a first rollback keeps the learning rate."""
         allowed, self._bad_in_a_row = self._stability.max_rollbacks, 0
-        if self._can_roll_back():
+        blow_up = blow_up or self.blow_ups.with_jump(verdict.reason, self._rates)
+        risen = of_loss(verdict.reason, self._divergence.best, self._rates.peak / 4)
+        if self._can_roll_back(self.good_step):
             verdict.action, verdict.rollback_to = Action.ROLL_BACK, self.good_step
-        elif 0 < allowed <= self._rollbacks:
+            return blow_up or (risen if self._rollbacks else None)
+        if 0 < allowed <= self._rollbacks:
             self._stop(verdict, f"max_rollbacks={allowed}")
         else:  # the update goes ahead, with a warning
             self._divergence.start_afresh()
+        return blow_up or risen
+
+    def _after_blow_up(self, verdict: Verdict, blow_up: BlowUp) -> None:
+        is_new = self.blow_ups.standing is None
+        self.blow_ups.standing = self.blow_ups.standing or blow_up
+        if verdict.kind is StepKind.HEALTHY:
+            verdict.kind, verdict.reason = StepKind.DIVERGED, blow_up.reason
+        if (target := self._rescue_target(blow_up)) is not None:
+            verdict.action, verdict.rollback_to, verdict.limit = Action.ROLL_BACK, target, ""
+            verdict.is_rescue = True
+        if is_new or verdict.action in (Action.ROLL_BACK, Action.STOP):
+            verdict.blow_up = blow_up
+
+    def _rescue_target(self, blow_up: BlowUp | None) -> int | None:
+        """The step to go back to, with a lower learning rate."""
+        if not (blow_up and blow_up.lr_to_try and self._stability.heal):
+            return None
+        steps = [0] if blow_up.is_from_start else [self.good_step, 0]
+        return next(filter(self._can_roll_back, steps), None)
 
     def _stop(self, verdict: Verdict, limit: str) -> None:
         verdict.action, verdict.limit = Action.STOP, f"stability.{limit}"
         self._bad_in_a_row = 0  # a resumed run gets a fresh allowance
 
-    def _can_roll_back(self) -> bool:
-        if self._checkpoints is None or self.good_step is None:
+    def _can_roll_back(self, step: int | None) -> bool:
+        if self._checkpoints is None or step is None:
             return False
-        has_budget = self._rollbacks < self._stability.max_rollbacks
-        return has_budget and self._checkpoints.is_intact(self.good_step)
+        return self._rollbacks < self._stability.max_rollbacks and self._checkpoints.is_intact(step)
 
     def _load_history(self, state: dict[str, Any]) -> None:
         self._spikes.load_state_dict(state["spikes"])
         self._divergence.load_state_dict(state["divergence"])
+        self.blow_ups = BlowUpWatch.from_state(state.get("blow_ups", {}))

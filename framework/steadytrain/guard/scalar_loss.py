@@ -78,6 +78,7 @@ class ScalarLoss(MicroBatchLoss, ForwardLoss):
             step.random_starts,
             factors=[step.factor(number) for number in range(len(step.micro_batches))],
             stability=self._model.flags.stability,
+            can_scale_loss=precision == "fp16",
         )
 
     def _batches(self, step: Step) -> list[Any]:

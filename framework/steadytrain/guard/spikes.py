@@ -60,7 +60,7 @@ class DivergenceWatch:
 
     def start_afresh(self) -> None:
         self._recent: list[float] = []
-        self._first = self._best = self.limit = math.inf
+        self._first = self.best = self.limit = math.inf
         self._probation = 0
 
     def begin_probation(self) -> None:
@@ -76,23 +76,23 @@ class DivergenceWatch:
         if len(self._recent) < _TREND_STEPS:
             return None
         median = statistics.median(self._recent)
-        if median < self._best:
+        if median < self.best:
             self._first = median if self._first == math.inf else self._first
             noise = statistics.median(abs(each - median) for each in self._recent)
             # It has to double, lose a fifth of all that was gained, and stand clear of the noise.
             margin = max(abs(median), (self._first - median) / 5, 6 * noise)
-            self._best, self.limit = median, median + margin
+            self.best, self.limit = median, median + margin
         if median > self.limit and not self._probation:
-            return f"the loss has diverged: its median rose from {self._best:.3g} to {median:.3g}"
+            return f"the loss has diverged: its median rose from {self.best:.3g} to {median:.3g}"
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        levels = [self._first, self._best, self.limit] if self._best < math.inf else None
+        levels = [self._first, self.best, self.limit] if self.best < math.inf else None
         return {"recent": self._recent, "levels": levels, "probation": self._probation}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._recent, self._probation = state["recent"], state["probation"]
-        self._first, self._best, self.limit = state["levels"] or [math.inf] * 3
+        self._first, self.best, self.limit = state["levels"] or [math.inf] * 3
 
 
 def _quartiles(values: deque[float]) -> tuple[float, float]:

@@ -44,6 +44,8 @@ class Step:
     """Of the micro-batches that the latest pass has finished."""
     zeroed_before: int = 0
     """What `Guards.zeroed_samples` was before the latest pass."""
+    error: str | None = None
+    """The exception that a non-finite value caused in the latest pass, if one did."""
     gather: Callable[[Any], list[Any]] | None = None
     """In place of `Ranks.gather`, for a loop that sends news of its own with the measurements."""
 

@@ -12,9 +12,11 @@ from steadytrain.config.validation import validate
 from steadytrain.distributed.wrapped_model import WrappedModel
 from steadytrain.doctor.case import LossFunction
 from steadytrain.doctor.config import DoctorConfig
+from steadytrain.doctor.report import Report
 from steadytrain.errors import InputError
 from steadytrain.guard import arguments
 from steadytrain.guard.batch_copier import BatchCopier
+from steadytrain.guard.blow_ups import BlowUp
 from steadytrain.guard.counters import StepCounters
 from steadytrain.guard.gradients import GradientPass, Gradients
 from steadytrain.guard.incidents import IncidentHandler
@@ -38,6 +40,7 @@ class StepGuard:
     `model` may be under DDP or compiled, and `optimizer` may be a list. The guard runs autocast at
     `precision`, scales an fp16 loss, applies the flags of `stability` to the model, and clips as
     they say. Each kind of bad step is diagnosed, and stored under `incidents` if that is given.
+    The first batch is also checked for faults that leave it finite.
     `loss_scale` and `doctor` take the config keys of `trainer.loss_scale` and `doctor`.
     """
 
@@ -70,6 +73,7 @@ class StepGuard:
         self._loss_scale = LossScale(scaling, enabled=precision == "fp16")
         self._pass = GradientPass(self._model, self._parameters, precision)
         self._copier, self._steps = BatchCopier(), 0
+        self._has_checked = False
 
     def step(self, loss_fn: LossFunction, batch: Any) -> Verdict:
         """Take one step on `loss_fn(model, batch)`, which returns the batch's mean loss.
@@ -118,6 +122,7 @@ class StepGuard:
         state = {
             "format_version": FORMAT_VERSION,
             "steps": self._steps,
+            "has_checked": self._has_checked,
             "loss_scale": self._loss_scale.state_dict(),
             "policy": self.policy.state_dict(),
             "counts": self.counters.counts,
@@ -129,7 +134,7 @@ class StepGuard:
         """This applies the stored cures to the model again."""
         check_version(state)
         state = copy.deepcopy(state)
-        self._steps = state["steps"]
+        self._steps, self._has_checked = state["steps"], state.get("has_checked", True)
         self._loss_scale.load_state_dict(state["loss_scale"])
         self.policy.load_state_dict(state["policy"])
         self.counters.counts |= state["counts"]
@@ -174,21 +179,24 @@ class StepGuard:
         """`earlier` is the checkpoint's `state_dict`. Counts and cures are not undone."""
         self._steps = earlier["steps"]
         self._loss_scale.load_state_dict(earlier["loss_scale"])
-        self.policy.note_rollback(earlier["policy"])
+        self.policy.note_rollback(earlier["policy"], self._steps)
 
     def _decide(self, step: Step, gradients: Gradients, overflows: int) -> Verdict:
         """After backward. If the verdict is to update, the gradients are ready for that."""
-        fault, report, healed = self._pass.describe_fault(gradients, step), None, []
-        if fault:
-            report = self._incidents.diagnose(
-                step, lambda: self._pass.again(step, step.loss_scale).is_finite
-            )
-        if report and self.policy.heals(report.cure):
+        report, blow_up, healed = None, None, []
+        if fault := self._pass.describe_fault(gradients, step):
+            report, blow_up = self._diagnose(step, gradients)
+        elif gradients.loss is not None and not self._has_checked:
+            self._has_checked = True
+            report = self._incidents.check_first_batch(step, self._parameters)
+        if report and self.policy.heals(report.cure, blow_up):
             healed = report.cure
             self._incidents.heal(step.number, healed)
             gradients = self._pass.again(step, self._loss_scale.value)
             gradients, overflows = self._without_overflow(step, gradients)
             fault = self._pass.describe_fault(gradients, step)
+        if not fault:
+            blow_up = self._watch(step, gradients) or blow_up
         verdict = self.policy.decide(
             step.number,
             gradients.loss,
@@ -196,6 +204,7 @@ class StepGuard:
             fault=fault,
             update_is_safe=self._parameters.update_is_safe(),
             has_cure=bool(report and report.cure and not healed),
+            blow_up=blow_up,
         )
         if verdict.updated:
             verdict.clipped = self._prepare_update(gradients)
@@ -206,6 +215,18 @@ class StepGuard:
         self.counters.count(verdict)
         self._steps = step.number
         return verdict
+
+    def _diagnose(self, step: Step, gradients: Gradients) -> tuple[Report | None, BlowUp | None]:
+        """Also gives the blow-up that a bad step is a symptom of, unless its samples explain it."""
+        blow_up = self._watch(step, gradients)
+        report = self._incidents.diagnose(
+            step, lambda: self._pass.again(step, step.loss_scale).is_finite, blow_up
+        )
+        return report, None if report and report.is_of_the_batch else blow_up
+
+    def _watch(self, step: Step, gradients: Gradients) -> BlowUp | None:
+        norms, rates = gradients.weight_norms, self._parameters.rates()
+        return self.policy.watch(step.number, gradients.loss, gradients.is_finite, norms, rates)
 
     def _prepare_update(self, gradients: Gradients) -> bool:
         """Returns whether the gradients were clipped."""

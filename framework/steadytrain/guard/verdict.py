@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from steadytrain.doctor.report import Report
 from steadytrain.errors import TrainingError
+from steadytrain.guard.blow_ups import BlowUp
 
 
 class StepKind(StrEnum):
@@ -19,7 +20,7 @@ class StepKind(StrEnum):
     SPIKE = "spike"
     """The loss or the gradient norm is finite, and far above its recent range."""
     DIVERGED = "diverged"
-    """The median of the recent losses has risen far above its best."""
+    """Training has blown up: the loss has risen far, or stalled after the weights grew suddenly."""
     EMPTY = "empty"
     """No sample counted towards the loss."""
     OVERFLOW = "overflow"
@@ -55,7 +56,7 @@ class Verdict:
     reason: str = ""
     """What was wrong, unless the step was healthy."""
     report: Report | None = None
-    """The doctor's diagnosis of a step that was not finite, also if it was then healed."""
+    """The doctor's diagnosis of a bad step or of a silent fault, also if it was then healed."""
     healed: list[str] = field(default_factory=list)
     """The cure that was applied before the step was taken again."""
     clipped: bool = False
@@ -74,6 +75,15 @@ class Verdict:
     rollback_to: int | None = None
     limit: str = ""
     """With `Action.STOP`, the setting that calls for it."""
+    blow_up: BlowUp | None = None
+    """Internal. On the step that reveals one, and on one that ends in a rollback or a stop."""
+    is_rescue: bool = False
+    """Internal. With `Action.ROLL_BACK`: go on at `lr_to_try`."""
+
+    @property
+    def lr_to_try(self) -> float | None:
+        """If training has blown up, a peak learning rate that should be safe."""
+        return (self.blow_up and self.blow_up.lr_to_try) or None
 
     @property
     def updated(self) -> bool:
@@ -97,8 +107,11 @@ class Verdict:
 
     def error(self, advice: str = "") -> TrainingError:
         """For `Action.STOP`."""
-        if self.kind is StepKind.DIVERGED:
-            advice = " Lower optim.lr, and raise that limit to roll back once more."
+        if self.blow_up and self.kind is not StepKind.DIVERGED:
+            advice += f" Training has blown up: {self.blow_up.reason}. {self.blow_up.advice}"
+            advice += " The weights are damaged, so start from earlier ones."
+        elif self.blow_up:
+            advice = f" {self.blow_up.advice} Raise that limit to roll back once more."
         error = TrainingError(
             f"Stopped at step {self.step} ({self.limit}), because {self.reason}.{advice}"
         )

@@ -47,6 +47,12 @@ class History:
         config = folder.stored_config() or {}
         return cls(name, folder, config, summary, metrics, read_records(folder.events))
 
+    @property
+    def outcome(self) -> str:
+        """Empty for a run that is not over, unless it has diverged, and for one of 0.1.0."""
+        outcome = self.summary.get("outcome", "")
+        return outcome if outcome == "diverged" or self.summary["status"] == "finished" else ""
+
     def series(self, key: str) -> list[tuple[int, float]]:
         return [(row["step"], row[key]) for row in self.metrics if key in row]
 

@@ -10,7 +10,7 @@ import jinja2
 import yaml
 
 from steadytrain.config.changes import flatten
-from steadytrain.doctor.report import Origin
+from steadytrain.doctor.report import Report
 from steadytrain.errors import printable
 from steadytrain.html_report import samples
 from steadytrain.html_report.charts import Chart, Line, colour
@@ -18,8 +18,10 @@ from steadytrain.html_report.history import History, read_histories
 from steadytrain.html_report.ranking import ranking
 from steadytrain.html_report.recipe_charts import recipe_charts
 from steadytrain.storage import write_text
+from steadytrain.store.run_folder import describe_outcome
 
 _MARKS = {"skipped": "#d33030", "spike": "#e8a200", "healed": "#19a34a", "rollback": "#8a3ffc"}
+_MARKS |= {"diverged": "#1c2128"}
 _TITLES = {
     "train/grad_norm": "Gradient norm",
     "train/lr": "Learning rate",
@@ -28,6 +30,7 @@ _TITLES = {
 }
 _LINEAR = ("train/lr", "time/samples_per_second")
 _COUNTS = ("skipped_steps", "spikes", "rollbacks", "zeroed_samples", "unreadable_samples")
+_RARE_EVENTS = ("healed", "rollback", "diverged")
 _MOST_EVENTS = 200
 
 
@@ -65,12 +68,15 @@ def _details(run: History, run_colour: str) -> dict[str, Any]:
     counts = {name: run.summary.get(name, last.get(f"train/{name}", 0)) for name in _COUNTS}
     incidents = run.incidents()
     for incident in incidents:
-        incident["origin"] = Origin(**incident["origin"]) if incident["origin"] else None
+        report = Report.from_dict(incident)
+        incident |= {"origin": report.origin, "blamed": report.describe_samples(_MOST_EVENTS)}
     # The rare kinds first, so that a flood of skipped steps cannot push them out.
-    events = sorted(run.events, key=lambda event: event["kind"] not in ("healed", "rollback"))
+    events = sorted(run.events, key=lambda event: event["kind"] not in _RARE_EVENTS)
     return vars(run) | {
         "colour": run_colour,
         "counts": counts,
+        "outcome": run.outcome,
+        "outcome_text": describe_outcome(run.summary) if run.outcome else "",
         "incidents": incidents,
         "shown_events": sorted(events[:_MOST_EVENTS], key=lambda event: event["step"]),
         "launches": run.folder.stored_launches(),

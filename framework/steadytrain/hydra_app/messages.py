@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from steadytrain.current_job import in_launch_folder
+from steadytrain.store.run_folder import describe_outcome
 
 
 def closing_words(summary: dict[str, Any], run_dir: Path, next_command: list[str]) -> str:
@@ -17,6 +18,12 @@ def closing_words(summary: dict[str, Any], run_dir: Path, next_command: list[str
     lines = [f"Finished {summary['step']} steps in {summary['minutes']:.1f} minutes: {run_dir}"]
     lines += [f"  {name:<{width}}  {round(value, 4)}" for name, value in figures.items()]
     lines += [f"  healed at step {h['step']}: {shlex.join(h['cure'])}" for h in summary["healed"]]
+    lines += [
+        f"  rescued at step {r['step']}: back to step {r['to']}, with optim.lr={r['lr']:g}"
+        for r in summary.get("rescues", ())
+    ]
+    if "outcome" in summary:  # release 0.1.0 stored none
+        lines += ["", f"Outcome: {describe_outcome(summary)}"]
     if summary["examples"]:
         lines += ["", *(f"  {line}" for line in summary["examples"])]
     if summary["preview"]:

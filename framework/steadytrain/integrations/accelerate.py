@@ -1,6 +1,6 @@
 """The step guard in an Accelerate script."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,13 +36,15 @@ def step_guard(
     optimizer: Any,
     stability: Stability | None = None,
     incidents: Path | str | None = None,
+    *,
+    doctor: Mapping[str, Any] | None = None,
 ) -> StepGuard:
     """A guard whose `step(loss_fn, batch)` replaces forward, backward, clipping and the update.
 
     Give it what `accelerator.prepare` returned, and build it before `accelerator.load_state`.
     Without `stability` it turns on no flag. It clips only if `stability` sets `clip_norm`.
     """
-    return _AccelerateGuard(accelerator, model, optimizer, stability, incidents)
+    return _AccelerateGuard(accelerator, model, optimizer, stability, incidents, doctor)
 
 
 class _AccelerateGuard(HostGuard):
@@ -53,6 +55,7 @@ class _AccelerateGuard(HostGuard):
         optimizer: Any,
         stability: Stability | None,
         incidents: Path | str | None,
+        doctor: Mapping[str, Any] | None,
     ) -> None:
         setup.check_accelerator(accelerator)
         arguments.check(model, "fp32", stability)
@@ -61,7 +64,7 @@ class _AccelerateGuard(HostGuard):
             check_optimizer(each)
         _check_prepared(accelerator, model, optimizers)
         setup.put_flags_inside_autocast(model)
-        super().__init__(model, optimizers, accelerator.scaler, stability, incidents)
+        super().__init__(model, optimizers, accelerator.scaler, stability, incidents, doctor)
         self._accelerator = accelerator
         # Numbered as Accelerate numbers the optimizers' files.
         self._number = accelerator._optimizers.index(optimizers[0])

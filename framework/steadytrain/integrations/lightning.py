@@ -50,9 +50,13 @@ class GuardCallback(Callback):
     """
 
     def __init__(
-        self, stability: Stability | None = None, incidents: Path | str | None = None
+        self,
+        stability: Stability | None = None,
+        incidents: Path | str | None = None,
+        *,
+        doctor: Mapping[str, Any] | None = None,
     ) -> None:
-        self._runs = HostRuns(stability, incidents)
+        self._runs = HostRuns(stability, incidents, doctor)
         self._optimizer: object = None
         self._patches = ExitStack()
         self.verdict: Verdict | None = None

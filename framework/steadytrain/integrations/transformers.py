@@ -1,7 +1,7 @@
 """The step guard in the `Trainer` of transformers, and in its subclasses."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,7 +33,11 @@ __all__ = ["guard_trainer"]
 
 
 def guard_trainer(
-    trainer: "Trainer", stability: Stability | None = None, incidents: Path | str | None = None
+    trainer: "Trainer",
+    stability: Stability | None = None,
+    incidents: Path | str | None = None,
+    *,
+    doctor: Mapping[str, Any] | None = None,
 ) -> "TrainerGuard":
     """From now on, `trainer.train` skips, diagnoses and heals its bad steps.
 
@@ -42,7 +46,7 @@ def guard_trainer(
     `counts`, the `cures` and the latest `verdict`.
     """
     _check(trainer)
-    guard = TrainerGuard(trainer, stability, incidents)
+    guard = TrainerGuard(trainer, stability, incidents, doctor)
     trainer.add_callback(guard)
     trainer.add_callback(StepGuardState())
     return guard
@@ -62,10 +66,14 @@ class StepGuardState(TrainerCallback, ExportableState):
 
 class TrainerGuard(TrainerCallback):
     def __init__(
-        self, trainer: Any, stability: Stability | None, incidents: Path | str | None
+        self,
+        trainer: Any,
+        stability: Stability | None,
+        incidents: Path | str | None,
+        doctor: Mapping[str, Any] | None,
     ) -> None:
         self._trainer = trainer
-        self._runs, self._patches = HostRuns(stability, incidents), ExitStack()
+        self._runs, self._patches = HostRuns(stability, incidents, doctor), ExitStack()
         self._runs.use_model(trainer.model)
         setup.put_flags_inside_autocast(trainer.model)
         self._runs.apply_flags()

@@ -60,13 +60,16 @@ class Recorder:
         if verdict.skipped:
             kind = "spike" if verdict.kind is StepKind.SPIKE else "skipped"
             self.event(verdict.step, kind, reason=verdict.reason, samples=verdict.suspects)
-        elif verdict.kind is StepKind.DIVERGED and verdict.updated:
-            self.event(verdict.step, "diverged", reason=verdict.reason)
+        if verdict.blow_up and verdict.rollback_to is None:
+            advice = {"lr_to_try": verdict.lr_to_try}
+            self.event(verdict.step, "diverged", reason=verdict.blow_up.reason, **advice)
 
-    def note_rollback(self, step: int, target: int, reason: str, recorded_step: int) -> None:
+    def note_rollback(
+        self, step: int, target: int, reason: str, lr: float | None, recorded_step: int
+    ) -> None:
         """The metrics of the steps between are taken back. Their events stay."""
         self._window.clear()
-        self.event(step, "rollback", to=target, reason=reason)
+        self.event(step, "rollback", to=target, reason=reason, **{"lr": lr} if lr else {})
         if self._is_main:
             self._metrics.close()
             self._open_metrics(recorded_step)

@@ -79,11 +79,11 @@ class Optimizers:
             if isinstance(optimizer, Muon):
                 optimizer.ranks = ranks
         self._names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
-        self._peak_lrs = [group["lr"] for group in self.param_groups]
+        self.peak_lrs = [group["lr"] for group in self.param_groups]
         self.shared_state = SharedState(self._all)
 
     def scale_learning_rates(self, factor: float) -> None:
-        for group, peak in zip(self.param_groups, self._peak_lrs, strict=True):
+        for group, peak in zip(self.param_groups, self.peak_lrs, strict=True):
             group["lr"] = peak * factor
 
     def step(self) -> None:

@@ -50,7 +50,8 @@ class SharedState:
                     del group[key]
                 group |= copy.deepcopy(at_first)
                 group |= {key: _like(value, at_first.get(key)) for key, value in changed.items()}
-            states = whole["state"] | stored["state"]
+            own = {key: value for key, value in whole["state"].items() if not isinstance(key, str)}
+            states = own | stored["state"]
             optimizer.load_state_dict(whole | stored["other"] | {"state": states})
 
 

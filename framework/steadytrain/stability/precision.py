@@ -11,7 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from steadytrain.stability.backends import without_cudnn_attention
 
 Precision = Literal["fp32", "bf16", "fp16"]
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES: dict[Precision, torch.dtype] = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+}
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 _NARROW_DTYPES = (*HALF_DTYPES, *FP8_DTYPES)
@@ -58,11 +62,16 @@ def inference(device: torch.device, precision: Precision) -> Iterator[None]:
 
 @contextmanager
 def evaluating(model: nn.Module, device: torch.device, precision: Precision) -> Iterator[None]:
+    with eval_mode(model), inference(device, precision), without_cudnn_attention():
+        yield
+
+
+@contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}  # a frozen part stays frozen
     model.eval()
     try:
-        with inference(device, precision), without_cudnn_attention():
-            yield
+        yield
     finally:
         for module, mode in modes.items():
             module.training = mode
@@ -111,7 +120,9 @@ def call_rounded(func: Any, args: Any, kwargs: Any) -> Any:
     dtype = args[0].dtype
     is_recurrent = func.overloadpacket.__name__.startswith("mkldnn_rnn")  # its states may be fp32
     floats = (a for a in args if isinstance(a, Tensor) and a.is_floating_point())
-    if not is_recurrent and any(operand.dtype != dtype for operand in floats):
+    # Layerwise casting has put a weight back into fp8 by backward, and oneDNN accepts that.
+    accepted = (dtype, *FP8_DTYPES) if func is _aten.convolution_backward.default else (dtype,)
+    if not is_recurrent and any(operand.dtype not in accepted for operand in floats):
         return func(*args, **kwargs)
     result = call_widened(func, args, kwargs)
     if isinstance(result, Tensor):

@@ -27,7 +27,8 @@ class Checkpoints:
         self._folder = run_dir / "checkpoints"
 
     def path(self, step: int) -> Path:
-        return self._folder / f"step-{step:08d}"
+        """The start is only for a rollback: it is not among the `steps`, and never resumed."""
+        return self._folder / (f"step-{step:08d}" if step else "start")
 
     def steps(self) -> list[int]:
         matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self._folder.glob("*"))
@@ -65,10 +66,10 @@ class Checkpoints:
     def config(self, step: int) -> dict[str, Any]:
         return storage.Weights.load_header(self.path(step) / storage.WEIGHTS_FILE).config
 
-    def best_steps_at(self, step: int | None) -> list[int]:
+    def best_steps_at(self, step: int) -> list[int]:
         """The steps that would be the best again after a rollback to this checkpoint."""
         try:
-            state = storage.read_json(self.path(step or 0) / "state.json")
+            state = storage.read_json(self.path(step) / "state.json")
         except storage.DamagedFile:  # or missing; either way, nothing can roll back to it
             return []
         return [best for _, best in state["progress"]["best"]]
@@ -111,6 +112,10 @@ class Checkpoints:
     def prune(self, keep: int, protected: Iterable[int | None]) -> None:
         for step in set(self.steps()[:-keep]) - set(protected):
             self._remove(self.path(step))
+
+    def remove_start(self) -> None:
+        if self.path(0).is_dir():
+            self._remove(self.path(0))
 
     def remove_after(self, step: int) -> None:
         for later in reversed(self.steps()):

@@ -168,6 +168,19 @@ def monitored(summary: Mapping[str, Any]) -> float | None:
     )
 
 
+def describe_outcome(summary: Mapping[str, Any]) -> str:
+    outcome, blow_up = summary["outcome"], summary["blow_up"]
+    if outcome == "no_progress":
+        return f"{outcome}. The loss is no better than at the start."
+    if not blow_up:
+        return outcome
+    text = f"{outcome}. Training blew up and did not recover: {blow_up['reason']}."
+    if lr := blow_up["lr_to_try"]:
+        text += f" Start a new run with optim.lr={lr:g}"
+        text += "." if summary["rescues"] else ", or with stability.heal=true."
+    return text
+
+
 def badness(summary: Mapping[str, Any] | None) -> float:
     """Sorts runs from the best to those that have no score."""
     if not summary or (score := monitored(summary)) is None:

@@ -82,7 +82,9 @@ class TrainingState:
 
     def is_intact(self, step: int) -> bool:
         self.writer.wait()
-        return bool(self.ranks.share(self.ranks.is_main and self._checkpoints.is_intact(step)))
+        checkpoints = self._checkpoints
+        is_here = self.ranks.is_main and (step > 0 or checkpoints.path(0).is_dir())
+        return bool(self.ranks.share(is_here and checkpoints.is_intact(step)))
 
     def rewind(self, step: int, kept: Iterable[str]) -> dict[str, Any]:
         """Go back to a checkpoint, and remove the later ones. Returns the state that it holds."""

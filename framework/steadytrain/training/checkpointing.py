@@ -2,6 +2,7 @@
 
 import logging
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from steadytrain.config.changes import changes
 from steadytrain.distributed.ranks import is_on_all_ranks
 from steadytrain.errors import describe
+from steadytrain.guard.verdict import Verdict
 from steadytrain.recipe import Recipe
 from steadytrain.stability import shards
 from steadytrain.storage import Weights, split_state
@@ -23,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _PICK_HELD_OUT = ("data.train", "data.root", "data.valid_share", "data.split_seed", "data.hold_out")
 # What has happened is not undone with the weights. The guard restores part of its own state.
-_SURVIVES_ROLLBACK = ("guard", "recorder", "unreadable")
+_SURVIVES_ROLLBACK = ("guard", "recorder", "unreadable", "rescues")
 
 
 class Checkpointer:
@@ -47,6 +49,7 @@ class Checkpointer:
         state.track("optimizer", self._update.optimizers)
         state.track("optimizer_shared", self._update.optimizers.shared_state)
         state.track("ema", self._update.ema)
+        self._rescues = state.track("rescues", self._update.rescues)
         self._guard = state.track("guard", stepper.guard)
         self._policy.allow_rollbacks(state)
         split_state(state.state_dict())  # what cannot be stored should fail now
@@ -64,23 +67,28 @@ class Checkpointer:
 
     def save(self, prune: bool) -> None:
         """In the background, so all that follows the write is decided now."""
-        step, best_steps, good_step = (
-            self._progress.step,
-            self._progress.best_steps,
-            self._policy.good_step,
-        )
+        step, best_steps = self._progress.step, self._progress.best_steps
+        targets = self._policy.steps_to_keep
         # No sooner than the checkpoint, or a resumed run would have a cure too early.
         healed = self._config.model_copy(deep=True) if self._guard.cures else None
 
         def tidy() -> None:
             self._checkpoints.link(next(iter(best_steps), None))
             if prune:
-                protected = [*best_steps, good_step, *self._checkpoints.best_steps_at(good_step)]
+                best_then = (best for t in targets for best in self._checkpoints.best_steps_at(t))
+                protected = [*best_steps, *targets, *best_then]
                 self._checkpoints.prune(self._config.checkpoint.keep, protected)
             if healed:
                 self._folder.write_config(healed)
 
         self._state.save(step, self._weights, tidy)
+
+    def save_start(self) -> None:
+        """Under `heal`, so that a blow-up can be undone before there is any other checkpoint."""
+        if self._ranks.is_main:
+            self._checkpoints.remove_start()  # that of a launch which left no checkpoint
+        if self._config.stability.heal and self._config.stability.max_rollbacks:
+            self._state.save(0, self._weights)
 
     def end_write(self, on_all_ranks: bool = False) -> None:
         """For a run that is ending anyway. A failed write is logged, and can be made again."""
@@ -124,13 +132,18 @@ class Checkpointer:
         if self._ranks.is_main:
             weights.save(self._folder.path)
             self._checkpoints.link(self._progress.best_step)
+            self._checkpoints.remove_start()
 
-    def roll_back(self, step: int) -> None:
+    def roll_back(self, verdict: Verdict, reason: str) -> None:
         """The data and the clock go on from where they are."""
-        progress = self._progress
-        spent = progress.position, progress.epochs, progress.minutes
-        self._guard.note_rollback(self._state.rewind(step, _SURVIVES_ROLLBACK)["guard"])
-        progress.position, progress.epochs, progress.minutes = spent
+        progress, target = self._progress, verdict.rollback_to
+        assert target is not None
+        spent = replace(progress)
+        self._guard.note_rollback(self._state.rewind(target, _SURVIVES_ROLLBACK)["guard"])
+        progress.go_on_from(spent, counts_epochs=not verdict.is_rescue)
+        if verdict.is_rescue and verdict.lr_to_try:
+            lr = self._rescues.lr * verdict.lr_to_try / self._update.peak_lr
+            self._rescues.add(verdict.step, target, reason, float(f"{lr:.2g}"))
         self.review_best()
 
     def review_best(self) -> None:

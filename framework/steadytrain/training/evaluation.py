@@ -146,7 +146,9 @@ class Evaluator:
         with model.gathered(weights, shares_buffers=False) as whole:
             return {name: copy(tensor) for name, tensor in whole.state_dict().items()}
 
-    def headroom(self, batch: Batch, step: int, is_last: bool) -> dict[str, float]:
+    def headroom(
+        self, batch: Batch, step: int, is_last: bool, first_logit: float | None
+    ) -> dict[str, float]:
         """Called at each step that is logged; measures at about every `watch_every` steps."""
         config = self._recipe.config
         every = config.doctor.watch_every
@@ -154,7 +156,7 @@ class Evaluator:
             return {}
         forward = partial(guarded_losses, self._recipe, self._model.module, batch)
         with inference(self._model.device, self._precision):
-            return self._watch.measure(partial(self._model.run_eagerly, forward), step)
+            return self._watch.measure(partial(self._model.run_eagerly, forward), step, first_logit)
 
     def _store(self, name: SplitName, model: nn.Module, step: int) -> None:
         if records := self.scores[name].records:

@@ -24,6 +24,8 @@ class Progress:
     """The fingerprint of the samples that those were scored on."""
     warmup_end: list[float] = field(default_factory=lambda: [0.0, 0.0])
     """The epochs and minutes at which `schedule.warmup_steps` were done."""
+    epochs_undone: float = 0.0
+    """Those that were read for steps which a rescue took back, and that do not count."""
     unreported: dict[str, Any] | None = None
     """This step's row of metrics, until its validation is done and it is written."""
 
@@ -44,12 +46,19 @@ class Progress:
     def advancing(self, batch: RankBatch) -> Iterator[None]:
         """Around a step. One that raises has not been taken."""
         before = self.step, self.position, self.epochs
-        self.step, self.position, self.epochs = self.step + 1, batch.following, batch.epochs
+        self.step, self.position = self.step + 1, batch.following
+        self.epochs = batch.epochs - self.epochs_undone
         try:
             yield
         except BaseException:
             self.step, self.position, self.epochs = before
             raise
+
+    def go_on_from(self, spent: "Progress", counts_epochs: bool) -> None:
+        """After a rollback from `spent`, whose position in the data and whose minutes stay."""
+        self.position, self.minutes = spent.position, spent.minutes
+        self.epochs = spent.epochs if counts_epochs else self.epochs
+        self.epochs_undone = spent.epochs_undone + (spent.epochs - self.epochs)
 
     def is_over(self, limits: TrainerConfig) -> bool:
         return self.share_of_first_limit(limits) >= 1
@@ -69,7 +78,8 @@ class Progress:
             self.warmup_end = [self.epochs, self.minutes]
         if steps is not None and middle < steps:
             return middle / steps
-        done = _shares(limits, middle, (self.epochs + epochs_after) / 2, self.minutes)[0]
+        epochs = (self.epochs + epochs_after - self.epochs_undone) / 2
+        done = _shares(limits, middle, epochs, self.minutes)[0]
         warmup = None if steps is None else _shares(limits, steps, *self.warmup_end)[0]
         return schedule.factor(done, warmup)
 

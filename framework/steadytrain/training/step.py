@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from steadytrain.batching.dataset import Batch
+from steadytrain.batching.dataset import Batch, Dataset
 from steadytrain.batching.loading import Filler
 from steadytrain.distributed.parallel_model import ParallelModel
 from steadytrain.distributed.ranks import Ranks
+from steadytrain.doctor.case import Case
 from steadytrain.failures import name_lone_sample
 from steadytrain.guard.step import Step
 from steadytrain.guard.step_guard import StepGuard
@@ -23,6 +24,7 @@ from steadytrain.recipe_loss import RecipeLoss, total_weight
 from steadytrain.schema import Config
 from steadytrain.seeding import dropout_seed
 from steadytrain.stability import shards
+from steadytrain.training.rescues import Rescues
 
 
 @dataclass
@@ -76,6 +78,12 @@ class WeightUpdate:
         self.optimizers, self.ema = Optimizers(config.optim, model, ranks), Ema(config.ema, model)
         self.is_half_done = False
         """True after an exception during the update."""
+        self.rescues = Rescues(config.optim.lr)
+
+    @property
+    def peak_lr(self) -> float:
+        """Of the group with the highest."""
+        return max(self.optimizers.peak_lrs) * self.rescues.lr_factor
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -92,9 +100,14 @@ class RecipeStepper:
     """It weighs and seeds the micro-batches. The guard does the rest."""
 
     def __init__(
-        self, recipe: Recipe[Any], model: ParallelModel, incidents: Path | None = None
+        self,
+        recipe: Recipe[Any],
+        model: ParallelModel,
+        incidents: Path | None = None,
+        dataset: Dataset | None = None,
     ) -> None:
-        config, self._loss = recipe.config, RecipeLoss(recipe)
+        """With the `dataset`, the doctor can try a sample under other random draws."""
+        config, self._loss = recipe.config, RecipeLoss(recipe, dataset)
         self._seed, self._module, self._ranks = config.seed, model.module, model.ranks
         self.update = WeightUpdate(config, model.module, model.ranks)
         self.guard = StepGuard(
@@ -137,6 +150,13 @@ class RecipeStepper:
         except Exception as error:
             _name_unfinished_sample(error, step)
             raise
+
+    def case(self, micro_batches: list[Batch]) -> Case:
+        """These as the first step."""
+        step = self._begin(micro_batches, 1)
+        return self._loss.case(
+            step, self._module, self._loss.recipe.config.trainer.chosen_precision
+        )
 
     def _begin(
         self, micro_batches: list[Batch], number: int, weights: list[Any] | None = None

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from steadytrain.batching.loading import Loader, RankBatch
+from steadytrain.batching.loading import Loader, Position, RankBatch
 from steadytrain.batching.plan import log_plan
 from steadytrain.batching.splits import load_splits
 from steadytrain.batching.unreadable import UnreadableSamples
@@ -18,7 +18,8 @@ from steadytrain.distributed.device import pick_device
 from steadytrain.distributed.hardware import builds_matmul_kernels
 from steadytrain.distributed.parallel_model import ParallelModel
 from steadytrain.distributed.ranks import Ranks
-from steadytrain.errors import SteadytrainError, TrainingError, describe
+from steadytrain.doctor.case import Case
+from steadytrain.errors import InputError, SteadytrainError, TrainingError, describe
 from steadytrain.failures import explained, free_memory_of
 from steadytrain.guard.verdict import Action, Verdict
 from steadytrain.metrics.files import finite
@@ -33,6 +34,7 @@ from steadytrain.storage import plain_assets
 from steadytrain.store.run_folder import RunFolder
 from steadytrain.store.training_state import TrainingState
 from steadytrain.store.warm_start import warm_start
+from steadytrain.training.baseline import Baseline
 from steadytrain.training.checkpointing import Checkpointer
 from steadytrain.training.evaluation import Evaluator
 from steadytrain.training.exchange import StepExchange
@@ -68,8 +70,10 @@ class TrainingLoop:
             log.info("Widened %s trainable parameters to fp32", f"{widened:,}")
 
         parallel = ParallelModel(self.model, self._limits, config.stability, self._device, ranks)
-        self._stepper = stepper = RecipeStepper(recipe, parallel, folder.incidents)
-        self._counters = stepper.guard.counters
+        self._stepper = stepper = RecipeStepper(
+            recipe, parallel, folder.incidents, self.splits["train"].dataset
+        )
+        self._counters, self._rescues = stepper.guard.counters, stepper.update.rescues
         self.recorder = state.track(
             "recorder", Recorder(folder, self._limits.max_steps, ranks.is_main)
         )
@@ -81,6 +85,8 @@ class TrainingLoop:
         )
         average = stepper.update.ema.average
         self._evaluator = Evaluator(recipe, parallel, average, self._loader, self.splits, folder)
+        baseline = Baseline(recipe, parallel, self._loader, self.splits["train"])
+        self._baseline = state.track("baseline", baseline)
         self._checkpointer = Checkpointer(
             recipe, folder, state, self._progress, stepper, self._evaluator, self._hooks
         )
@@ -110,6 +116,9 @@ class TrainingLoop:
         progress = self._progress
         try:
             self._dry_run()
+            if not self.step:
+                self._baseline.measure_start()
+                self._checkpointer.save_start()
             batches = self._loader.for_training(self.splits["train"], progress.position)
             recording = self.recorder.recording(progress.recorded_step, self._share_done())
             with recording, closing(batches):
@@ -128,6 +137,14 @@ class TrainingLoop:
         finally:
             self._checkpointer.end_write()  # the folder is locked only until this returns
 
+    def first_step(self) -> Case:
+        """For the doctor to replay."""
+        with closing(self._loader.for_training(self.splits["train"], Position())) as batches:
+            readable = next(batch for batch in batches if batch.micro_batches or batch.epochs >= 1)
+        if not readable.micro_batches:
+            raise InputError(f"No training sample can be read. The last: {readable.unreadable[-1]}")
+        return self._stepper.case(readable.micro_batches)
+
     def _train(self, batches: Iterator[RankBatch], signals: StopSignals) -> None:
         progress, limits = self._progress, self._limits
         started = time.monotonic() - 60 * progress.minutes
@@ -144,6 +161,7 @@ class TrainingLoop:
                 batch, weights = exchange.next_batch(batches, self.step + 1 == limits.max_steps)
             unread = batch.unreadable
             lr_factor = progress.next_lr_factor(limits, self.config.schedule, batch.epochs)
+            lr_factor *= self._rescues.lr_factor
             self._evaluator.forget_scores()
             with (
                 self._throughput.timing("stepping"),
@@ -194,7 +212,10 @@ class TrainingLoop:
         metrics = {f"train/{name}": value for name, value in training.items()}
         metrics |= {"time/minutes": progress.minutes, **self._throughput.take_metrics()}
         if verdict.updated:
-            metrics |= self._evaluator.headroom(batch.micro_batches[0], self.step, is_last)
+            at_start = self._baseline.max_logit
+            metrics |= self._evaluator.headroom(
+                batch.micro_batches[0], self.step, is_last, at_start
+            )
         return {"metrics": metrics, "validates": validates}
 
     def _report_and_save(self, failure: SteadytrainError | None = None) -> None:
@@ -220,13 +241,15 @@ class TrainingLoop:
             self._save(prune=not failure, waits=ends)
 
     def _roll_back(self, verdict: Verdict) -> None:
-        assert verdict.rollback_to is not None
         reason = verdict.reason
-        if verdict.skipped:
+        if verdict.is_rescue and verdict.blow_up:
+            reason = verdict.blow_up.reason
+        elif verdict.skipped:
             reason = f"{self.config.stability.max_bad_steps} steps in a row were bad"
-        self._checkpointer.roll_back(verdict.rollback_to)
-        self._counters.count_rollback(verdict.step, self.step, reason)
-        self.recorder.note_rollback(verdict.step, self.step, reason, self._progress.recorded_step)
+        self._checkpointer.roll_back(verdict, reason)
+        facts = verdict.step, self.step, reason, self._rescues.lr if verdict.is_rescue else None
+        self._counters.count_rollback(*facts)
+        self.recorder.note_rollback(*facts, self._progress.recorded_step)
         self._report_and_save()
 
     def _note_unreadable(self, by_rank: tuple[list[str], ...]) -> SteadytrainError | None:
@@ -278,8 +301,10 @@ class TrainingLoop:
         self._counters.log_totals(self.step)
         progress, preview = self._progress, self._evaluator.preview
         scores = list(self._evaluator.scores.values()) if status == "finished" else []
+        watch = self._stepper.guard.policy.blow_ups
         summary = {
             "status": status,
+            "outcome": self._baseline.outcome(watch, measures=status == "finished"),
             "step": self.step,
             "minutes": progress.minutes,
             "epochs": progress.epochs,
@@ -287,6 +312,8 @@ class TrainingLoop:
             **monitor_of(self.recipe),
             **self.counts,
             "healed": self._stepper.guard.cures,
+            "rescues": self._rescues.listed,
+            "blow_up": watch.standing and watch.standing.describe(),
             "best_step": progress.best_step,
             "averaged_steps": self._checkpointer.averaged_steps,
             "examples": scores[-1].examples if scores else [],
@@ -323,7 +350,8 @@ class TrainingLoop:
     def _announce(self, parallel: ParallelModel) -> None:
         config, limits, (epoch, batch) = self.config, self._limits, self._progress.position
         steps_in_epoch = len(self.splits["train"].batches(order_rng(config.seed, epoch)))
-        self._progress.epochs = epoch + min(batch / steps_in_epoch, 1)
+        read = epoch + min(batch / steps_in_epoch, 1)
+        self._progress.epochs = read - self._progress.epochs_undone
         log_plan(self.splits, limits, config.schedule.warmup_steps, steps_in_epoch)
         log.info("Model: %s, %s on %s", describe_weights(self.model), limits.precision, parallel)
         parallel.flags.log_reach()
