@@ -133,5 +133,27 @@ def print_diagnoses() -> None:
         print(f"{name:8} {optimizer} at {rate:<9} {cost}", flush=True)
 
 
+def first_step_seconds(name: str, *overrides: str) -> float:
+    setup = Setup(name, *overrides)
+    return seconds(setup.step, setup.batches(1)[0])
+
+
+def print_first_batch() -> None:
+    """It downloads wav2vec2-base."""
+    models = [("asr_ctc",), ("dit",), ("speech_dit",), ("asr_ctc", "model=wav2vec2")]
+    for model, precision in itertools.product(models, ("fp32", "bf16", "fp16")):
+        given = (*model, f"trainer.precision={precision}")
+        setup = Setup(*given)
+        batch = setup.batches(1)[0]
+        ordinary = statistics.median([seconds(setup.step, batch) for _ in range(7)][2:])
+        added = statistics.median(
+            first_step_seconds(*given)
+            - first_step_seconds(*given, "doctor.check_first_batch=false")
+            for _ in range(3)
+        )
+        print(f"{' '.join(model):23} {precision} {added / ordinary:.1f} steps", flush=True)
+
+
 if __name__ == "__main__":
-    run_chosen({"overheads": print_overheads, "diagnoses": print_diagnoses}, __doc__)
+    parts = {"overheads": print_overheads, "diagnoses": print_diagnoses}
+    run_chosen(parts | {"first_batch": print_first_batch}, __doc__)

@@ -258,7 +258,7 @@ class Probe(Hook):
 
     def _note(self, name, module, inputs, output):
         if torch.is_grad_enabled():
-            self.dtypes[name] = [str(tensors_in(x)[0].dtype) for x in (inputs, output)]
+            self.dtypes.setdefault(name, [str(tensors_in(x)[0].dtype) for x in (inputs, output)])
 
     def on_step(self, trainer, result):
         gradient = torch.cat([whole(p.grad).flatten().cpu() for p in trainer.model.parameters()])
@@ -311,7 +311,7 @@ class Raise(Hook):
 
         def failing_batch(indices, rngs, training):
             self.built += training
-            if self.built > self.step:  # one is for the dry run
+            if self.built > self.step + 2:  # one is for the dry run, and two for the outcome
                 self.fail("dataset", at_any_step=True)
             return batch(indices, rngs, training)
 
@@ -388,26 +388,3 @@ class Detach(Hook):
     def on_start(self, trainer):
         module = trainer.model.get_submodule(self.module)
         module.register_forward_hook(lambda _, __, output: output.detach())
-
-
-class SingularTimestep(Hook):
-    """The loss is infinite for this share of the dataset's random draws."""
-
-    def __init__(self, share: float):
-        self.share = share
-
-    def on_start(self, trainer):
-        dataset, losses = trainer.splits["train"].dataset, trainer.recipe.losses
-        batch = dataset.batch
-
-        def with_divisor(indices, rngs, training):
-            made = batch(indices, rngs, training)
-            made.tensors["snr"] = torch.tensor([float(r.random() > self.share) for r in rngs])
-            return made
-
-        def weighted(model, samples):
-            found = losses(model, samples)
-            found.values = found.values / samples.tensors.get("snr", 1)
-            return found
-
-        dataset.batch, trainer.recipe.losses = with_divisor, weighted

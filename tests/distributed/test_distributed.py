@@ -38,6 +38,7 @@ DIT_SETTINGS = {
     "stopped": [*RESUMABLE, *hook("Signal", step=4, name="SIGTERM", rank=1)],
     "healed": [*hook("LargeGates"), "trainer.precision=fp16", "stability=none"],
     "rolled_back": [*hook("Wreck", step=6, factor=1e20), "checkpoint.every_steps=4"],
+    "rescued": ["optim=adamw", "optim.lr=1", "stability.heal=true", "trainer.max_steps=12"],
     "fails_on_rank_1": [*RESUMABLE, *hook("Raise", place="dataset", step=4, rank=1)],
     "validation_fails": [*RESUMABLE, *hook("Raise", place="validation", step=8, rank=1)],
     "hook_fails": [*RESUMABLE, *hook("Raise", place="on_step", step=4, rank=1)],
@@ -229,6 +230,15 @@ def test_the_cure_reaches_all_ranks(on_two):
 def test_all_ranks_roll_back(on_two):
     summary = on_two("dit", "rolled_back").summary
     assert (summary["status"], summary["rollbacks"], summary["skipped_steps"]) == ("finished", 1, 2)
+
+
+def test_all_ranks_make_the_rescue_that_one_would(on_two, on_one):
+    two, one = (run("dit", "rescued").summary for run in (on_two, on_one))
+    assert [(r["step"], r["lr"]) for r in two["rescues"]] == [
+        (r["step"], r["lr"]) for r in one["rescues"]
+    ]
+    assert (len(two["rescues"]), two["outcome"]) == (1, "learned")
+    assert two["metrics"] == pytest.approx(one["metrics"], rel=0.02)
 
 
 def test_a_signal_to_one_rank_stops_all_and_resuming_is_exact(on_two, device):

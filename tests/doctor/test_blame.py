@@ -14,8 +14,9 @@ from torch.nn import functional
 from torch.nn.utils import rnn
 
 from faults import BAD_ROW, WIDTH, Apply, Around, mean_square, rows
-from helpers import hook
 from steadytrain import StepGuard, StepKind, diagnose
+from steadytrain_recipes.dit import Dit
+from steadytrain_recipes.dit.dataset import ImageDataset
 
 LENGTHS = [5, 9, 4, 7]
 EQUAL = [6] * 4
@@ -155,8 +156,22 @@ def test_a_bad_sample_is_still_blamed_in_a_step_with_dropout():
     assert diagnose(model, mean_square, rows(0.0)).samples == [BAD_ROW]
 
 
-def test_a_draw_that_a_recipes_dataset_made_is_blamed_also_in_a_new_process(cli):
-    run = cli.train("dit", *hook("SingularTimestep", share=0.03), steps=6)
+def test_a_draw_that_a_recipes_dataset_made_is_blamed_also_in_a_new_process(cli, monkeypatch):
+    batch, losses = ImageDataset.batch, Dit.losses
+
+    def with_divisor(self, indices, rngs, training):
+        made = batch(self, indices, rngs, training)
+        made.tensors["snr"] = torch.tensor([float(rng.random() > 0.03) for rng in rngs])
+        return made
+
+    def weighted(self, model, samples):
+        found = losses(self, model, samples)
+        found.values = found.values / samples["snr"]
+        return found
+
+    monkeypatch.setattr(ImageDataset, "batch", with_divisor)
+    monkeypatch.setattr(Dit, "losses", weighted)
+    run = cli.train("dit", steps=6)
     incident = next((run.dir / "incidents").iterdir())
     stored = json.loads((incident / "report.json").read_text())
     for report in (stored, json.loads(cli("diagnose", incident, "--json").out)):
@@ -191,7 +206,8 @@ def test_an_overflow_that_raises_gets_its_cure():
     model = Around(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH)))
     model.part[0].weight.data *= 2e5
     report = diagnose(model, lambda m, b: RAISERS["validation"](m(b).float()), 3 * rows(), "fp16")
-    assert report.cure == ["stability.fp32_modules=[part.0]"], report
+    assert (report.cause, report.origin.module) == ("fp16_overflow", "part.0")
+    assert report.cure == ["stability.fp32_modules=[part.0,part.1]"]
 
 
 def test_any_other_exception_is_raised_as_it_is_even_after_a_nan():

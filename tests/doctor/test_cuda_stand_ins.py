@@ -15,6 +15,8 @@ from cuda_stand_ins import EfficientAttention, cuda_autocast, device_thread
 from fault_answers import ANSWERS, WIDENED_BY_CUDAS_AUTOCAST
 from faults import BAD_ROW, FAULTS, Apply, Around, mean_square, rows
 from helpers import hook
+from steadytrain.doctor.case import Case
+from steadytrain.doctor.diagnosis import Diagnosis
 from steadytrain.doctor.randomness import RandomTape
 from steadytrain.stability.backends import tf32
 
@@ -94,7 +96,8 @@ def test_reentrant_checkpointing_is_replayed_off_the_device_thread(monkeypatch):
 
     def diagnose():
         with device_thread():
-            return steadytrain.diagnose(Stack(), mean_square, rows()).origin
+            case = Case(Stack(), mean_square, [rows()], "fp32")
+            return Diagnosis(case, 20).report_failure().origin
 
     def blamed():
         with ThreadPoolExecutor() as pool:  # it numbers autograd's nodes from 0, as a new process

@@ -193,7 +193,7 @@ def test_an_awkward_model_is_diagnosed_and_left_as_it_was(factor, reentrant):
     assert (report.cause is None) == (factor == 1)
 
 
-def test_a_fault_drawn_at_random_is_replayed_and_pinned_on_its_row():
+def test_a_fault_drawn_at_random_is_replayed_and_blamed_on_the_draw():
     def loss_fn(model, x):
         snr = torch.randint(8, (len(x),))
         return (model(x).square().mean((1, 2)) / snr).mean()
@@ -202,7 +202,8 @@ def test_a_fault_drawn_at_random_is_replayed_and_pinned_on_its_row():
     torch.manual_seed(1)
     report = diagnose(model, loss_fn, batch)
     expected = (torch.randint(8, (16,)) == 0).nonzero().flatten().tolist()
-    assert report.samples == expected != []
+    assert (report.blame, report.samples) == ("draw", [])
+    assert f"It met {', '.join(f'row {row}' for row in expected)}, which" in report.explanation
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, 1e29])
@@ -216,10 +217,10 @@ def test_corrupt_samples_are_named_by_id_and_file(value, precision):
     assert (report.files, report.origin.tensor) == (["b.npy", "e.npy"], "batch['x']")
 
 
-def test_a_batch_that_cannot_be_cut_still_gets_its_operation_named():
+def test_a_batch_of_a_fixed_size_is_filled_with_repeats_of_the_rows_to_try():
     model = Around(Apply(lambda x: x.view(6, 5, WIDTH).abs().log()))
     report = diagnose(model, mean_square, rows(0.0))
-    assert (report.origin.op, report.samples) == ("log", [])
+    assert (report.origin.op, report.samples) == ("log", [BAD_ROW])
 
 
 def test_bf16_that_rounds_timesteps_is_caught_though_finite():

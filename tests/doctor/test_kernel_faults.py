@@ -121,9 +121,10 @@ HOWS = ["whole", "in place", "part", "forward"]
 def test_a_miscompiled_model_is_diagnosed_and_cured(how):
     model, batch = compiled(how), rows()
     report = steadytrain.diagnose(model, mean_square, batch, "bf16")
-    assert (report.cause, report.cure) == ("kernel_fault", EAGER), report
+    assert (report.cause, report.cure) == ("kernel_fault", []), report
+    assert "Remove torch.compile" in report.advice and str(EAGER) in report.advice
     assert not is_finite(model, batch)
-    guards = steadytrain.stabilize(model, report.cure)
+    guards = steadytrain.stabilize(model, EAGER)
     assert is_finite(model, batch)
     assert steadytrain.diagnose(model, mean_square, batch).cause is None
     guards.remove()

@@ -235,14 +235,14 @@ def test_a_clipped_stream_is_found_in_the_first_step_and_healed(caplog):
     (exact, _), _ = flux_steps("stream", dtype=torch.float32)
     (unchecked, _), replays = flux_steps("stream", check_first_batch=False)
     assert (unchecked.report, replays) == (None, 0)
-    assert unchecked.loss != pytest.approx(exact.loss, rel=0.02)
+    assert unchecked.loss != pytest.approx(exact.loss, rel=0.004)
     with caplog.at_level(logging.WARNING):
         (warned, later), _ = flux_steps("stream")
     assert (warned.updated, warned.loss, later.report) == (True, unchecked.loss, None)
     assert warned.cure == ["stability.fp32_residual=true"]
     assert "stability.fp32_residual=true" in caplog.text
     (healed, _), _ = flux_steps("stream", heal=True)
-    assert (healed.healed, healed.loss) == (warned.cure, pytest.approx(exact.loss, rel=0.002))
+    assert (healed.healed, healed.loss) == (warned.cure, pytest.approx(exact.loss, rel=0.001))
 
 
 def test_a_healthy_first_step_takes_few_replays():

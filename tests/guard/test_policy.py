@@ -26,7 +26,7 @@ class Fed:
         verdict = self.policy.decide(self.step, loss, norm, **facts)
         if verdict.action is Action.ROLL_BACK:
             self.step = verdict.rollback_to
-            self.policy.note_rollback(self.saved[self.step])
+            self.policy.note_rollback(self.saved[self.step], self.step)
         return verdict
 
     def healthy(self, count, checkpoint_every=10):

@@ -42,7 +42,7 @@ def test_a_speech_report_marks_errors_and_keeps_markup_as_text(cli, tones, tmp_p
 
 @pytest.mark.charts
 def test_incidents_cures_marks_and_grids(cli):
-    settings = ["trainer.precision=fp16", "stability=none", "optim=adamw", "optim.lr=0.4"]
+    settings = ["trainer.precision=fp16", "stability=none", *hook("LargeBranches", after_step=9)]
     settings += ["stability.heal=true", "trainer.validate_every=20", "trainer.log_every=5"]
     run = cli.train("dit", *settings, steps=40)
     page, cure = Page(run.dir / "report.html"), run.summary["healed"][0]["cure"][0]

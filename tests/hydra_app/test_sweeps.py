@@ -159,8 +159,9 @@ def test_a_search_outlives_diverged_trials_and_the_report_ranks_them(cli):
     assert f"Best run</span><b>{best}</b>" in page
     assert f"optim.lr={result['best_params']['optim.lr']}" in page
     assert "valid/loss by optim.lr</figcaption><svg" in page
-    statuses = re.findall(r'<td class="(\w+)"', page[: page.index("Side by side")])
-    assert statuses == ["finished"] * len(scores) + ["failed"] * (7 - len(scores))
+    classes = re.findall(r'<td class="(\w*)"', page[: page.index("Side by side")])
+    assert classes[::2] == ["finished"] * len(scores) + ["failed"] * (7 - len(scores))
+    assert (classes[1], classes[-1]) == ("learned", "diverged")
 
 
 def test_a_search_in_which_no_trial_finishes_fails(cli):

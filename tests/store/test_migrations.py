@@ -21,11 +21,13 @@ def test_counts_cures_budgets_and_the_loss_scale_carry_over():
     model = torch.nn.Sequential(torch.nn.Linear(1, 1))
     guard = StepGuard(model, torch.optim.SGD(model.parameters()), "fp16")
     guard.load_state_dict(new["guard"])
-    assert guard.state_dict() == new["guard"]
+    state = guard.state_dict()
+    assert state.pop("has_checked") and not state["policy"].pop("blow_ups")["standing"]
+    assert state == new["guard"]
     assert (guard.counts, guard.cures) == (old["ledger"]["counts"], old["clinic"]["healed"])
     assert (guard.loss_scale, guard.stability.fp32_modules) == (256, ["0"])
     policy = {name: old[name] for name in ("spikes", "divergence")} | old["recovery"]
-    assert guard.policy.state_dict() == policy | {"rollbacks": 2}
+    assert state["policy"] == policy | {"rollbacks": 2}
     assert new["recorder"]["window"] == old["ledger"]["window"]
     assert new["unreadable"] == {"problems": ["a.png is empty"]}
     assert migrated(new) == new

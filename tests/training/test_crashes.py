@@ -185,7 +185,7 @@ def test_a_resumed_run_builds_no_batch_that_it_has_passed(cli, monkeypatch):
 
     monkeypatch.setattr(ImageDataset, "batch", counted)
     cli.train("dit", steps=41, into="run")
-    assert sum(built) == 2  # the largest batch, and step 41
+    assert sum(built) == 4  # the largest batch, step 41, and two for the outcome
 
 
 def test_the_largest_batch_comes_first_so_memory_runs_out_at_once(cli, tones, tmp_path):

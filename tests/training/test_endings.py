@@ -165,6 +165,7 @@ def test_a_run_that_leaves_no_model_has_failed(cli, fault, message):
         run = cli.train("dit", *fault, "doctor.enabled=false", steps=3, into="run")
         assert (run.status, run.summary["status"]) == (3, "failed")
         assert message in run.err.splitlines()[-1]
+        assert (run.summary["outcome"] == "diverged") == ("validation" in message)
         assert not (run.dir / "model.safetensors").exists()
 
 

@@ -150,7 +150,7 @@ def test_incidents_have_caps(cli):
 
 
 @pytest.mark.crashes
-@pytest.mark.parametrize("method", ["signature", "report"])
+@pytest.mark.parametrize("method", ["signature", "report_failure"])
 def test_a_failure_inside_the_doctor_does_not_end_the_run(cli, monkeypatch, method):
     monkeypatch.setattr(Diagnosis, method, lambda self: 1 / 0)
     run = cli.train(
@@ -174,7 +174,9 @@ def test_headroom_is_logged_and_warned_of_before_an_overflow(cli, recipe):
     assert near.metrics[-1]["headroom/blocks.1"] == pytest.approx(65_504 / 30_000, rel=0.11)
     assert near.err.count("the fp16 output of 'blocks.1.attention") == 1
     sharp = cli.train(recipe, *hook("Rescale", module="blocks.0.attention.qkv", factor=100))
-    assert "an attention logit reaches" in sharp.err
+    assert sharp.metrics[-1]["attention/max_logit"] > 1000 and "QK-norm" not in sharp.err
+    grown = cli.train(recipe, *hook("Wreck", step=3, factor=30), "stability.spike_factor=null")
+    assert "an attention logit has grown" in grown.err
 
 
 class OnDevice(torch.Tensor):
@@ -204,6 +206,8 @@ class OnDevice(torch.Tensor):
 def test_a_step_waits_for_the_device_once(recipe, tones, flags):
     built, model, micro_batches = build(recipe, tones, "trainer.accumulate=2", *flags)
     moved = [batch._map(lambda tensor: tensor.as_subclass(OnDevice)) for batch in micro_batches]
+    stepper = stepper_for(built, model)
+    stepper.step(micro_batches, 1)  # the first is checked for silent faults
     OnDevice.waits = 0
-    assert stepper_for(built, model).step(moved, 1).updated
+    assert stepper.step(moved, 2).updated
     assert OnDevice.waits == 1

@@ -5,7 +5,7 @@ import pytest
 from helpers import assert_same, hook
 
 SMALL = ["model.depth=1", "optim=adamw", "trainer.log_every=10"]
-TOO_HIGH, HEAL = [*SMALL, "optim.lr=1"], "stability.heal=true"
+TOO_HIGH, HEAL = [*SMALL, "optim.lr=0.3"], "stability.heal=true"
 
 
 def test_heal_lowers_the_rate_of_a_run_that_would_diverge(cli):
@@ -23,13 +23,13 @@ def test_heal_lowers_the_rate_of_a_run_that_would_diverge(cli):
     assert [row["step"] for row in run.metrics] == list(range(10, 61, 10))
     assert max(row["train/lr"] for row in run.metrics) <= advised
     assert f"The learning rate is now {advised:g}" in run.err
-    assert f"learning rate from 1 to {advised:g}" in (run.dir / "report.html").read_text()
+    assert f"learning rate from 0.3 to {advised:g}" in (run.dir / "report.html").read_text()
     assert not (run.dir / "checkpoints/start").exists()
 
 
 def test_an_overflow_that_is_a_symptom_is_not_healed_by_wider_layers(cli):
     half = ["trainer.precision=fp16", "stability=none"]
-    run = cli.train("dit", *SMALL, *half, "optim.lr=30", HEAL, steps=12)
+    run = cli.train("dit", *SMALL, *half, "optim.lr=1", HEAL, steps=12)
     assert (run.summary["healed"], len(run.summary["rescues"]) > 0) == ([], True)
     assert "This is a symptom" in run.err
 
@@ -55,7 +55,7 @@ def test_steps_that_were_rolled_back_do_not_use_up_epochs(cli):
 
 
 def test_rescues_are_bounded(cli):
-    fault = hook("Wreck", step=3, factor=3, always=True)
+    fault = hook("Wreck", step=3, factor=30, always=True)
     run = cli.train("dit", *SMALL, *fault, HEAL, "stability.max_rollbacks=2", steps=16)
     assert (run.status, len(run.summary["rescues"]), run.summary["outcome"]) == (0, 2, "diverged")
 

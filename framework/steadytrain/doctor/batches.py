@@ -60,7 +60,8 @@ class Layout:
         """A list of like items may hold samples or fields, and only the loss function can tell."""
         counts = () if isinstance(self._batch, Batch) else dict.fromkeys(_list_lengths(self._batch))
         layouts = (Layout(self._batch, count, is_list=True) for count in counts)
-        best = max(layouts, key=lambda layout: layout._fit, default=None)
+        # Where lists are nested, there are usually more samples than fields.
+        best = max(layouts, key=lambda layout: (layout._fit, layout.count), default=None)
         is_new = best and best._split_fields.keys() != self._split_fields.keys()
         return best if best and is_new and best._fit >= self._fit else None
 

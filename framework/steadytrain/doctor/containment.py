@@ -30,7 +30,8 @@ def contain(replay: Replayer, cause: Finding, others: list[int] | None) -> Prove
     if not (cured and cured.is_finite):
         return None
     proof = "with it, the step is finite"
-    if healthy := replay.if_possible(rows=others or []):
+    healthy = replay.if_possible(rows=others or [])
+    if healthy and healthy.is_finite:  # or the loss has its own copy of the failing rows' targets
         spared = replay.if_possible(cure, rows=others)
         if not (spared and max(spared.errors(healthy)) <= _UNCHANGED):
             return None

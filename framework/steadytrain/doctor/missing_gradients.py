@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from steadytrain.doctor.module_outputs import hookable_modules
 from steadytrain.doctor.outcome import Outcome
 from steadytrain.doctor.replay import Replayer
-from steadytrain.doctor.report import Origin, Report
+from steadytrain.doctor.report import Cause, Origin, Report
 from steadytrain.doctor.trial import other_steps
 from steadytrain.errors import abridge
 from steadytrain.stability.precision import eval_mode
@@ -109,7 +109,10 @@ class _Search:
         }
 
     def _replay_until_settled(self, undo: ExitStack) -> bool:
-        """False if the replays ended while there were still zeros to move."""
+        """False if the replays ended while there were still zeros to move.
+
+        A replay is idle if no zero was moved for it, so that only its random draws are new.
+        """
         replay, outcome, idle = self._replay, self._first, 0
         for number in range(_MOST_REPLAYS):
             has_moved = self._move_zeros(outcome.gradients, undo)
@@ -165,12 +168,12 @@ class _Search:
     @contextmanager
     def _watching_calls(self) -> Iterator[None]:
         def note(name: str, module: nn.Module, args: Any) -> None:
-            if not self._model.training and was_training:
+            if self._model.training != was_training:  # it is a replay in eval mode
                 return
-            files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
             if torch.is_grad_enabled():
                 self._calls[name] = "detached"
             elif name not in self._calls:
+                files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
                 is_recomputed = any(file.endswith("checkpoint.py") for file in files)
                 self._calls[name] = "checkpointed" if is_recomputed else "no_grad"
 
@@ -191,14 +194,15 @@ def _owner(name: str) -> str:
 
 
 def _unnumbered(name: str) -> str:
-    """Without the last index, as that of an expert."""
-    return re.sub(r"\d+(?=\D*$)", "", re.sub(r"\.[^.\d]*\d+\.(weight|bias)$", "", name), count=1)
+    """Without the last index, as that of an expert. The number in `w1.weight` is not one."""
+    outer = re.sub(r"\.[^.\d]+\d+\.(weight|bias)$", "", name)
+    return re.sub(r"\d+(?=\D*$)", "", outer)
 
 
 def _listed(names: list[str], trained: Collection[str]) -> str:
     return f"{len(names)} of the {len(trained)} trainable parameters: {abridge(names, 3)}"
 
 
-def _report(cause: Any, names: list[str], explanation: str, advice: str) -> Report:
+def _report(cause: Cause, names: list[str], explanation: str, advice: str) -> Report:
     origin = Origin("backward", _owner(names[0]), tensor=names[0])
     return Report(cause, origin, explanation=explanation, advice=advice, parameters=names)

@@ -12,6 +12,7 @@ from steadytrain.doctor.config import MAX_REPLAYS
 from steadytrain.doctor.diagnosis import Diagnosis
 from steadytrain.doctor.report import Report
 from steadytrain.doctor.updates import checked_optimizers, held_by
+from steadytrain.doctor.wording import NOT_AGAIN
 from steadytrain.errors import InputError, suggest
 from steadytrain.stability.flags import Stability
 from steadytrain.stability.precision import DTYPES, Precision
@@ -58,4 +59,7 @@ def diagnose(
                 "The optimizer holds none of the model's trainable parameters. Build it from "
                 "model.parameters(), after anything that replaces them."
             )
-    return Diagnosis(case, max_replays + _REPLAYS_PER_BATCH * len(more)).report()
+    report = Diagnosis(case, max_replays + _REPLAYS_PER_BATCH * len(more)).report()
+    if report.cause is None:
+        report.advice = report.advice or NOT_AGAIN
+    return report

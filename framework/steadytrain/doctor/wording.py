@@ -28,7 +28,8 @@ CAUSES: dict[Cause, str] = {
 FINITE_UNTOUCHED = "A first replay, with any compiled code left as it is, was finite."
 ONLY_COMPILED = "the step is not finite when it is compiled, and finite when it is not."
 NO_FP32 = "The step does not run in fp32, so a cure has no reference to match."
-HEALTHY = "The step is healthy. If it failed before, the fault did not reproduce."
+HEALTHY = "The step is healthy."
+NOT_AGAIN = "If it failed before, the fault did not reproduce."
 RAN_OUT: dict[Resource, str] = {
     "replays": "The replay budget ran out, so this report may be incomplete. Raise max_replays.",
     "time": "The other ranks could wait no longer, so this report may be incomplete. Run "

@@ -162,7 +162,8 @@ class BlowUpWatch:
     def _of_jump(self, symptom: str, rates: Rates, recovered_below: float | None = None) -> BlowUp:
         assert self.jump
         growth, steps = self.jump["growth"], self.jump["steps"]
-        reason = f"the weights grew {growth:.3g}-fold in {steps:.0f} steps, and {symptom}"
+        span = "one step" if steps == 1 else f"{steps:.0f} steps"
+        reason = f"the weights grew {growth:.3g}-fold in {span}, and {symptom}"
         if recovered_below is None:
             opening = self.opening or [0.0]
             fives = (opening[start : start + 5] for start in range(max(len(opening) - 4, 1)))

@@ -107,7 +107,8 @@ class Verdict:
 
     def error(self, advice: str = "") -> TrainingError:
         """For `Action.STOP`."""
-        if self.blow_up and self.kind is not StepKind.DIVERGED:
+        is_ruined = self.blow_up is not None and self.kind is not StepKind.DIVERGED
+        if self.blow_up and is_ruined:
             advice += f" Training has blown up: {self.blow_up.reason}. {self.blow_up.advice}"
             advice += " The weights are damaged, so start from earlier ones."
         elif self.blow_up:
@@ -115,5 +116,5 @@ class Verdict:
         error = TrainingError(
             f"Stopped at step {self.step} ({self.limit}), because {self.reason}.{advice}"
         )
-        error.cure = self.cure
+        error.cure, error.can_go_on = self.cure, not is_ruined
         return error

@@ -36,23 +36,29 @@ class Baseline:
         self._loader = replace(loader, workers=0)
         self.loss: float | None = None
         self.max_logit: float | None = None
+        self._last: float | None = None
+        self._has_ended = False
 
     def measure_start(self) -> None:
         loss, self.max_logit = self._measure()
         self.loss = loss if loss is not None and math.isfinite(loss) else None
 
-    def outcome(self, watch: BlowUpWatch, measures: bool) -> Outcome:
-        """Without `measures`, as for a run that has to end at once, from its training losses."""
-        if watch.standing:
+    def measure_end(self) -> None:
+        self._has_ended = True
+        self._last = None if self.loss is None else self._measure()[0]
+
+    def outcome(self, watch: BlowUpWatch) -> Outcome:
+        """A run that had to stop before `measure_end` is judged by its training losses."""
+        first, last = self.loss, self._last
+        if watch.standing or (last is not None and not math.isfinite(last)):
             return "diverged"
-        first, last = self.loss, self._measure()[0] if measures and self.loss is not None else None
         if first is not None and last is not None:
             if abs(last - first) <= _UNCHANGED * abs(first):
                 return "no_progress"
             if first - last > _BETTER * abs(first):
                 return "learned"
         # Two batches can mislead about a slow fine-tune, and release 0.1.0 did not measure them.
-        is_unknown = measures and first is None
+        is_unknown = self._has_ended and first is None
         return "learned" if watch.has_improved() or is_unknown else "no_progress"
 
     def state_dict(self) -> dict[str, Any]:
@@ -62,7 +68,7 @@ class Baseline:
         self.loss, self.max_logit = state["loss"], state["max_logit"]
 
     def _measure(self) -> tuple[float | None, float | None]:
-        """The mean loss, and the largest attention logit."""
+        """The mean loss, which is NaN if none is finite, and the largest attention logit."""
         tally, logits = LossTally(), AttentionLogits([])
         with self._model.gathered() as model, random_state_kept(self._model.device):
             buffers = BufferSnapshot(model)
@@ -75,7 +81,9 @@ class Baseline:
                 buffers.restore()
         tallies, peaks = zip(*self._model.ranks.gather([vars(tally), logits.largest]), strict=True)
         finite = [peak for peak in peaks if peak is not None and math.isfinite(peak)]
-        return LossTally.merged(tallies).means().get("loss"), max(finite, default=None)
+        merged = LossTally.merged(tallies)
+        loss = merged.means().get("loss", math.nan if merged.non_finite else None)
+        return loss, max(finite, default=None)
 
     def _add_losses(self, model: nn.Module, tally: LossTally) -> None:
         device, precision = self._model.device, self._recipe.config.trainer.chosen_precision

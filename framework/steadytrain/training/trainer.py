@@ -265,6 +265,7 @@ class TrainingLoop:
                 f"All {self.step} steps were skipped, so nothing was learnt. "
                 f"{self._folder.events} gives the reason for each."
             )
+        self._baseline.measure_end()
         self._checkpointer.average_best()
         metrics = self._evaluator.latest("valid", self.step)
         if "valid/loss" not in metrics and "valid/non_finite_samples" in metrics:
@@ -304,7 +305,7 @@ class TrainingLoop:
         watch = self._stepper.guard.policy.blow_ups
         summary = {
             "status": status,
-            "outcome": self._baseline.outcome(watch, measures=status == "finished"),
+            "outcome": self._baseline.outcome(watch),
             "step": self.step,
             "minutes": progress.minutes,
             "epochs": progress.epochs,
