@@ -1,5 +1,6 @@
 """What the guards, CPU fp16 and a diagnosis cost on the shipped recipes, in ordinary steps."""
 
+import gc
 import itertools
 import statistics
 from collections.abc import Callable
@@ -134,12 +135,13 @@ def print_diagnoses() -> None:
 
 
 def first_step_seconds(name: str, *overrides: str) -> float:
+    gc.collect()  # the earlier models
     setup = Setup(name, *overrides)
     return seconds(setup.step, setup.batches(1)[0])
 
 
 def print_first_batch() -> None:
-    """It downloads wav2vec2-base."""
+    """It downloads wav2vec2-base, and takes about 10 minutes on 2 cores."""
     models = [("asr_ctc",), ("dit",), ("speech_dit",), ("asr_ctc", "model=wav2vec2")]
     for model, precision in itertools.product(models, ("fp32", "bf16", "fp16")):
         given = (*model, f"trainer.precision={precision}")

@@ -55,9 +55,10 @@ def test_steps_that_were_rolled_back_do_not_use_up_epochs(cli):
 
 
 def test_rescues_are_bounded(cli):
-    fault = hook("Wreck", step=3, factor=30, always=True)
+    fault = hook("Wreck", step=3, factor=1e20, always=True)
     run = cli.train("dit", *SMALL, *fault, HEAL, "stability.max_rollbacks=2", steps=16)
-    assert (run.status, len(run.summary["rescues"]), run.summary["outcome"]) == (0, 2, "diverged")
+    assert (run.status, len(run.summary["rescues"]), run.summary["outcome"]) == (3, 2, "diverged")
+    assert "Training has blown up" in run.err and "To go on" not in run.err
 
 
 def test_heal_leaves_a_healthy_run_as_it_is(cli, recipe):

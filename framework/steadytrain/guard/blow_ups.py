@@ -155,7 +155,7 @@ class BlowUpWatch:
         if latest < max(_below(level, _PROGRESS), _below(first, _SOLVED)):
             self.jump, self.sizes = None, self.sizes[-1:]
         elif step - jump["step"] >= (WINDOW if jump["growth"] >= _LEAP else _PATIENCE):
-            target = _below(statistics.median(self.opening), 0.25)
+            target = _below(min(first, statistics.median(self.opening)), 0.25)
             return self._of_jump(f"the loss has stalled at {latest:.3g}", rates, target)
         return None
 
@@ -167,7 +167,7 @@ class BlowUpWatch:
         if recovered_below is None:
             opening = self.opening or [0.0]
             fives = (opening[start : start + 5] for start in range(max(len(opening) - 4, 1)))
-            recovered_below = _below(min(map(statistics.median, fives)), 0.5)
+            recovered_below = _below(min(opening[0], *map(statistics.median, fives)), 0.5)
         return BlowUp(reason, _rounded(min(self.jump["rate"], rates.peak / 3)), recovered_below)
 
     def _above_first_loss(self, step: int, rates: Rates) -> BlowUp | None:
