@@ -161,8 +161,10 @@ class _Search:
             siblings = (other for other in self._trained if _unnumbered(other) == _unnumbered(name))
             if any(other not in self.dead for other in siblings):
                 return True
-        parameter, owner = self._trained[name], self._model.get_submodule(_owner(name))
-        is_token = parameter.squeeze().ndim == 1 and next(owner.children(), None) is not None
+        # A token is a vector beside other modules. Weight norm gives a plain layer some too.
+        owner = self._model.get_submodule(_owner(name).partition(".parametrizations")[0])
+        is_layer = dict(owner.named_children()).keys() <= {"parametrizations"}
+        is_token = self._trained[name].squeeze().ndim == 1 and not is_layer
         return is_token and (reason == "all_zero" or self._replay.draws_random_numbers)
 
     @contextmanager
