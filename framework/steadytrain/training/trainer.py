@@ -114,6 +114,8 @@ class TrainingLoop:
     def run(self, signals: StopSignals) -> dict[str, Any]:
         """Returns what summary.json holds."""
         progress = self._progress
+        opening = f"Resuming after step {self.step} in" if self.step else "Run:"
+        log.info("%s %s", opening, self.run_dir)
         try:
             self._dry_run()
             if not self.step:
@@ -356,8 +358,6 @@ class TrainingLoop:
         log_plan(self.splits, limits, config.schedule.warmup_steps, steps_in_epoch)
         log.info("Model: %s, %s on %s", describe_weights(self.model), limits.precision, parallel)
         parallel.flags.log_reach()
-        opening = f"Resuming after step {self.step} in" if self.step else "Run:"
-        log.info("%s %s", opening, self.run_dir)
 
 
 def monitor_of(recipe: Recipe[Any]) -> dict[str, Any]:
