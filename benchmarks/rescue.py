@@ -1,6 +1,6 @@
 """Train each recipe at 30 and 100 times its learning rate with `heal`, against the usual rate.
 
-Prints a Markdown table. All of it takes about 45 minutes on 2 cores.
+Prints a Markdown table. All of it takes about 40 minutes on 2 cores.
 """
 
 import argparse
