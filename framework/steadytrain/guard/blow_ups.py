@@ -137,7 +137,7 @@ class BlowUpWatch:
             move = min(math.sqrt(growth**2 - 1), _FARTHEST_MOVE)
             rate = (self.rate_sum - rate_sum) / WINDOW * _HEALTHY_MOVE / move
             # The first updates all point one way, and so move further than their share.
-            rate *= (WINDOW / (step - since)) ** _EARLY_EXPONENT
+            rate *= (WINDOW / max(step - since, 1)) ** _EARLY_EXPONENT
             self.jump = {"step": step, "rate": rate, "growth": 0}
         if self.jump and growth > self.jump["growth"]:
             self.jump |= {"growth": growth, "steps": step - since}
