@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from steadytrain.stability.grad_clamp import clamp_grad
     from steadytrain.stability.guards import Guards
     from steadytrain.stability.layout import ModelLayout
+    from steadytrain.storage import FrozenBase
     from steadytrain.training.hooks import Hook, Trainer
     from steadytrain.training.launch import RunResult, train
     from steadytrain.training.step import StepResult
@@ -32,6 +33,7 @@ __all__ = [
     "Component",
     "Config",
     "DataConfig",
+    "FrozenBase",
     "Guards",
     "Hook",
     "InputError",
@@ -75,6 +77,7 @@ _HOMES = {
     "stability.grad_clamp": ["clamp_grad"],
     "stability.guards": ["Guards"],
     "stability.layout": ["ModelLayout"],
+    "storage": ["FrozenBase"],
     "guard.step_guard": ["StepGuard"],
     "guard.verdict": ["Action", "StepKind", "Verdict"],
     "training.launch": ["RunResult", "train"],

@@ -16,7 +16,9 @@ from steadytrain.batching.problems import Inspection
 from steadytrain.config.section import import_class
 from steadytrain.config.validation import validate
 from steadytrain.data.audio.recording import Recording
+from steadytrain.frozen_base import leave_out_frozen
 from steadytrain.schema import Config, RecipeChoice
+from steadytrain.storage import FrozenBase
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 
@@ -96,6 +98,8 @@ class Recipe(ABC, Generic[ConfigT]):
     charts: ClassVar[Mapping[str, str | None]] = {}
     """For the report: a chart's title by metric, such as "train/accuracy". Validation metrics are
     charted without this, and None hides one."""
+    export_formats: ClassVar[Sequence[str]] = ()
+    """Other programs' formats that `export_as` writes."""
 
     def __init__(self, config: ConfigT, assets: Mapping[str, Any] | None = None) -> None:
         self.config = config
@@ -120,6 +124,13 @@ class Recipe(ABC, Generic[ConfigT]):
         """What a new run starts from. A resumed run and a stored model do not ask."""
         return None
 
+    def frozen_base(self) -> FrozenBase | None:
+        """Name one if `build_model` reads every frozen parameter from it.
+
+        Checkpoints, incidents and exports then leave those out, and load only onto that base.
+        """
+        return None
+
     def row_labels(self) -> dict[str, list[str]]:
         """By tensor, the token or class of each row, so that rows follow them to another model."""
         return {}
@@ -131,6 +142,10 @@ class Recipe(ABC, Generic[ConfigT]):
     def export_files(self, out: Path) -> None:
         """Write what an export needs beside its weights."""
 
+    def export_as(self, file_format: str, tensors: Mapping[str, Tensor], out: Path) -> None:
+        """Write the stored tensors in one of `export_formats`."""
+        raise NotImplementedError
+
     def inspect(self, split: SplitName) -> Inspection | None:
         """For `steadytrain check`. Override it to list each problem, not only the first."""
         dataset = self.dataset(split)
@@ -139,6 +154,12 @@ class Recipe(ABC, Generic[ConfigT]):
     def score(self, records: list[dict[str, Any]]) -> Scores:
         """Metrics beyond the loss, from the records of a whole split."""
         return Scores()
+
+    def score_model(
+        self, model: nn.Module, dataset: Dataset, indices: np.ndarray
+    ) -> dict[str, float]:
+        """Metrics that need the model again, such as of its samples. One process computes them."""
+        return {}
 
     def preview(self, model: nn.Module, stem: Path) -> Path | None:
         """At each validation, write `stem` with the suffix .png or .wav, and return that path."""
@@ -166,10 +187,27 @@ class Sampler(Protocol):
 
 
 @runtime_checkable
+class PromptSampler(Protocol):
+    """A recipe with this method works with `steadytrain sample --prompt`.
+
+    It yields each image with its prompt. No prompts means those of the config.
+    """
+
+    def generate(self, model: nn.Module, prompts: Sequence[str]) -> Iterator[tuple[str, Image]]: ...
+
+
+@runtime_checkable
 class Speaker(Protocol):
     """A recipe with this method works with `steadytrain sample --text`."""
 
     def speak(self, model: nn.Module, text: str) -> Speech: ...
+
+
+def built_model(recipe: Recipe[Any]) -> nn.Module:
+    model = recipe.build_model()
+    if recipe.frozen_base():
+        leave_out_frozen(model)
+    return model
 
 
 def recipe_class(values: Mapping[str, Any]) -> type[Recipe[Any]]:

@@ -14,6 +14,7 @@ from steadytrain.batching.dataset import Batch, Dataset
 from steadytrain.batching.loading import Filler
 from steadytrain.doctor.case import Case
 from steadytrain.errors import InputError
+from steadytrain.frozen_base import stored_state
 from steadytrain.guard.step import BatchLoss, ForwardLoss, Step
 from steadytrain.guard.tally import LossTally
 from steadytrain.recipe import Losses, Recipe
@@ -52,11 +53,14 @@ class RecipeLoss(ForwardLoss):
 
     def size_in_bytes(self, step: Step, model: nn.Module) -> int:
         inputs = [tensor for batch in step.micro_batches for tensor in batch.tensors.values()]
-        return sum(tensor.nbytes for tensor in (*model.state_dict().values(), *inputs, *inputs))
+        return sum(tensor.nbytes for tensor in (*stored_state(model).values(), *inputs, *inputs))
 
     def save(self, step: Step, model: nn.Module, folder: Path) -> None:
         """All that a replay needs in a new process."""
-        Weights(model.state_dict(), self.recipe.config.to_values(), self.recipe.assets).save(folder)
+        recipe, tensors = self.recipe, stored_state(model)
+        Weights(tensors, recipe.config.to_values(), recipe.assets, recipe.frozen_base()).save(
+            folder
+        )
         micro_batches, seeds = _without_fillers(step)
         state = {
             "step": step.number,

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ from torch import Tensor
 from steadytrain.errors import InputError
 
 FORMAT_VERSION = 1
+WITHOUT_BASE_VERSION = 2
+"""Of weights and training state that leave out a frozen base. Other files keep version 1."""
 WEIGHTS_FILE = "model.safetensors"
 ONNX_FILE = "model.onnx"
 _TENSOR_MARK = "$tensor"
@@ -29,6 +31,24 @@ class DamagedFile(InputError):
     pass
 
 
+@dataclass(frozen=True)
+class FrozenBase:
+    """A pretrained model whose frozen weights are not stored with those that train."""
+
+    name: str
+    fingerprint: str
+    """Text that changes when the weights do, such as from `steadytrain.pretrained.fingerprint`."""
+
+
+def base_fields(base: FrozenBase | None) -> dict[str, Any]:
+    """What a file says of the base that it leaves out."""
+    return {"format_version": WITHOUT_BASE_VERSION, "base": asdict(base)} if base else {}
+
+
+def stored_base(values: Mapping[str, Any]) -> FrozenBase | None:
+    return FrozenBase(**values["base"]) if "base" in values else None
+
+
 @dataclass
 class Weights:
     """A model's tensors, with all that is needed to rebuild the model and its front end."""
@@ -36,11 +56,12 @@ class Weights:
     tensors: Mapping[str, Tensor]
     config: dict[str, Any]
     assets: dict[str, Any]
+    base: FrozenBase | None = None
 
     def header(self) -> str:
         config = _without_run(self.config)
         values = {"format_version": FORMAT_VERSION, "config": config, "assets": self.assets}
-        return json.dumps(values)
+        return json.dumps(values | base_fields(self.base))
 
     def save(self, folder: Path) -> None:
         _save_tensors(self.tensors, folder / WEIGHTS_FILE, {METADATA_KEY: self.header()})
@@ -67,7 +88,8 @@ class Weights:
             )
         with _reading(path):
             header = _versioned(json.loads(metadata[METADATA_KEY]), path)
-            return cls(tensors, _without_run(header["config"]), header["assets"])
+            config = _without_run(header["config"])
+            return cls(tensors, config, header["assets"], stored_base(header))
 
 
 def _without_run(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -206,9 +228,9 @@ def _reading(path: Path) -> Iterator[Path]:
 
 
 def _versioned(values: dict[str, Any], path: Path) -> dict[str, Any]:
-    if values["format_version"] != FORMAT_VERSION:
+    if values["format_version"] not in (FORMAT_VERSION, WITHOUT_BASE_VERSION):
         raise InputError(
             f"{path} has format version {values['format_version']}, and this steadytrain reads "
-            f"version {FORMAT_VERSION}. Upgrade steadytrain."
+            f"versions up to {WITHOUT_BASE_VERSION}. Upgrade steadytrain."
         )
     return values

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -77,6 +77,8 @@ class Dataset(ABC):
     """Samples in a batch or, with `sizes`, the limit on a batch's padded size."""
     sizes: np.ndarray | None = None
     """Each sample's length, in the unit of `batch_size`. Similar lengths are batched together."""
+    buckets: Sequence[Hashable] | None = None
+    """Each sample's bucket key, such as its height and width. A batch has samples of one key."""
     groups: Sequence[str] | None = None
     """Samples of one group, such as a speaker, are held out for validation together."""
 

@@ -1,6 +1,7 @@
 """Which samples go together in each epoch's batches."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from steadytrain.batching.dataset import Dataset
 
 # Lengths are jittered by up to this fraction before sorting, so neighbours vary between epochs.
-_BUCKET_BLUR = 0.2
+_LENGTH_BLUR = 0.2
 
 
 @dataclass(frozen=True)
@@ -53,19 +54,37 @@ class Split:
             dataset.sizes = np.asarray(dataset.sizes)
         return cls(dataset, np.arange(len(dataset)))
 
+    def by_bucket(self) -> list[np.ndarray]:
+        """The indices, with the buckets in the order of their first samples."""
+        if (keys := self.dataset.buckets) is None:
+            return [self.indices]
+        members = defaultdict(list)
+        for index in self.indices.tolist():
+            members[keys[index]].append(index)
+        return list(map(np.array, members.values()))
+
     def batches(self, rng: np.random.Generator | None = None) -> Batches:
         """Every sample once: shuffled with `rng`, and in a fixed order without."""
-        indices = self.indices if rng is None else rng.permutation(self.indices)
+        indices, counts = zip(*(self._cut(part, rng) for part in self.by_bucket()), strict=True)
+        bounds = np.concatenate([[0], *counts]).cumsum()
+        order = np.arange(len(bounds) - 1)
+        if rng is not None and (self.dataset.sizes is not None or len(indices) > 1):
+            order = rng.permutation(len(order))
+        return Batches(np.concatenate(indices), bounds, order)
+
+    def _cut(
+        self, indices: np.ndarray, rng: np.random.Generator | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """One bucket's samples in order, and how many of them each batch takes."""
+        indices = indices if rng is None else rng.permutation(indices)
         sizes, limit = self.dataset.sizes, self.dataset.batch_size
         if sizes is None:  # even sizes, so that no epoch ends on a tiny batch
-            numbers = np.arange(math.ceil(len(indices) / limit) + 1)
-            size, extra = divmod(len(indices), len(numbers) - 1)
-            return Batches(indices, numbers * size + numbers.clip(max=extra), numbers[:-1])
-        blur = 1 if rng is None else 1 + _BUCKET_BLUR * rng.random(len(indices))
+            count = math.ceil(len(indices) / limit)
+            size, extra = divmod(len(indices), count)
+            return indices, size + (np.arange(count) < extra)
+        blur = 1 if rng is None else 1 + _LENGTH_BLUR * rng.random(len(indices))
         indices = indices[np.argsort(sizes[indices] * blur, kind="stable")]
-        bounds = np.array([0, *_cuts(sizes[indices].tolist(), limit), len(indices)])
-        order = np.arange(len(bounds) - 1) if rng is None else rng.permutation(len(bounds) - 1)
-        return Batches(indices, bounds, order)
+        return indices, np.diff([0, *_cuts(sizes[indices].tolist(), limit), len(indices)])
 
 
 def _cuts(sizes: list[float], limit: float) -> list[int]:

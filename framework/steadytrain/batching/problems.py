@@ -77,3 +77,5 @@ class Inspection:
     """Maps a digest of each sample's content to its source, to find overlap between splits."""
     unreadable: dict[int, str] = field(default_factory=dict)
     """Maps the index of each sample that does not decode to its error message."""
+    buckets: dict[str, int] | None = None
+    """The number of samples in each bucket, by a label such as "832 x 1216"."""

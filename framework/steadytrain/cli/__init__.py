@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from steadytrain.cli import (
+    cache,
     check,
     diagnose,
     evaluate,
@@ -44,6 +45,7 @@ _COMMANDS = {
     "diagnose": diagnose,
     "report": report,
     "export": export,
+    "cache": cache,
     "new": new,
 }
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -122,7 +124,7 @@ Train speech and diffusion models, with each cure for NaN a config flag.
 commands:
 {commands}
 
-Start with one of these; each brings its own data:
+Start with one of these. Each runs as it is, or names the keys that it needs:
 {starts}
 
 'steadytrain COMMAND --help' lists a command's options.

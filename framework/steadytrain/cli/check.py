@@ -63,6 +63,8 @@ def _as_json(inspection: "Inspection") -> dict[str, Any]:
         values["histogram"] = [{"from": low, "to": high, "samples": n} for low, high, n in bins]
     if inspection.classes is not None:
         values["classes"] = inspection.classes
+    if inspection.buckets is not None:
+        values["buckets"] = inspection.buckets
     problems = inspection.problems
     if problems.notes:
         values["notes"] = problems.notes
@@ -84,6 +86,7 @@ def _as_lines(split: str, inspection: "Inspection") -> Iterator[str]:
     bars = {f"{low:6.2f} to {high:6.2f} s": count for low, high, count in bins}
     classes = sorted((inspection.classes or {}).items())
     bars |= classes[:_SHOWN_CLASSES]
+    bars |= inspection.buckets or {}
     for label, count in bars.items():
         bar = "#" * -(-_BAR_WIDTH * count // max(bars.values()))
         yield f"  {label:<{max(map(len, bars))}}  {count:>7,}  {bar}".rstrip()

@@ -1,9 +1,11 @@
-"""Write a trained model as safetensors or ONNX, and check the result."""
+"""Write a trained model as safetensors or ONNX, or for another program."""
 
 from argparse import ArgumentParser, Namespace
 
-from steadytrain.cli.options import add_force, path_argument
-from steadytrain.errors import InputError, printable
+from steadytrain.cli.options import add_force, path_argument, writing_to
+from steadytrain.errors import InputError, printable, suggest
+
+_OWN_FORMATS = ("safetensors", "onnx")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,22 +15,47 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as stability flags")
     parser.add_argument("--out", type=path_argument, required=True, metavar="DIR")
-    parser.add_argument("--format", choices=["safetensors", "onnx"], default="safetensors")
+    parser.add_argument(
+        "--format",
+        default="safetensors",
+        metavar="NAME",
+        help="safetensors, onnx, or one of the recipe's own, such as diffusers or comfyui",
+    )
     parser.add_argument("--precision", choices=["fp32", "fp16"], default="fp32")
     add_force(parser)
 
 
 def run(args: Namespace) -> int:
+    overrides = [*args.overrides, "trainer.device=cpu", f"trainer.precision={args.precision}"]
+    write = _in_own_format if args.format in _OWN_FORMATS else _in_recipes_format
+    write(args, overrides)
+    return 0
+
+
+def _in_own_format(args: Namespace, overrides: list[str]) -> None:
     from steadytrain.inference.export import export
     from steadytrain.inference.trained_model import load
 
-    settings = ["trainer.device=cpu", f"trainer.precision={args.precision}"]
-    trained = load(args.run, *args.overrides, *settings)
-    try:
+    trained = load(args.run, *overrides)
+    with writing_to(args.out):
         error = export(trained, args.out, args.format, args.force)
-    except OSError as failure:
-        raise InputError(f"Cannot write to {args.out}: {failure.strerror}. Fix --out.") from None
     print(printable(f"Wrote {args.out / 'model'}.{args.format} in {args.precision}."))
     if trained.recipe.signature():
         print(f"At each shape tried, it is within {error:.1e} of the fp32 model (relative L2).")
-    return 0
+
+
+def _in_recipes_format(args: Namespace, overrides: list[str]) -> None:
+    from steadytrain.inference.export import export_as
+    from steadytrain.inference.stored_model import StoredModel
+
+    stored = StoredModel(args.run)
+    recipe = stored.recipe(overrides)
+    if args.format not in recipe.export_formats:
+        advice = suggest(args.format, [*_OWN_FORMATS, *recipe.export_formats])
+        raise InputError(
+            f"recipe={recipe.config.recipe.name} has no --format {args.format}. {advice}"
+        )
+    with writing_to(args.out):
+        files = export_as(stored, recipe, args.out, args.format, args.force)
+    for file in files:
+        print(printable(f"Wrote {file}"))

@@ -14,6 +14,13 @@ if TYPE_CHECKING:
     from steadytrain.inference.trained_model import TrainedModel
 
 OVERRIDE = re.compile(r"[a-z]+(\.\w+)+=")
+# These give way to a recipe's own option of the same name, so they are not the parser's.
+_UNLESS_THE_RECIPES = {
+    "sample": {
+        "--prompt": ("TEXT", "for a text-to-image model to draw; may be repeated"),
+        "--class": ("NAME", "draw only this class; may be repeated"),
+    }
+}
 _FLAG = re.compile(r"(--[A-Za-z][\w-]*)(=.*)?", re.DOTALL)
 
 
@@ -34,6 +41,10 @@ def parse(parser: ArgumentParser, command: str, arguments: list[str]) -> Namespa
     if {"-h", "--help"} & set(options):
         rest = [argument for argument in arguments if argument not in ("-h", "--help")]
         parser.epilog = _epilog(parser, command, rest)
+        for flag, (metavar, text) in _UNLESS_THE_RECIPES.get(command, {}).items():
+            if flag in unknown or flag not in parser._option_string_actions:
+                parser._optionals.conflict_handler = "resolve"
+                parser.add_argument(flag, metavar=metavar, help=text)
         print(parser.format_help(), end="")
         parser.exit()
     try:
@@ -48,7 +59,8 @@ def parse(parser: ArgumentParser, command: str, arguments: list[str]) -> Namespa
 
 
 def load_with_options(args: Namespace, command: str, overrides: Sequence[str]) -> "TrainedModel":
-    """Also sets `args.memory_advice`, if one of the recipe's options limits memory."""
+    """Also sets `args.lists`, the values by flag of `--prompt` and the like, and
+    `args.memory_advice`, if one of the recipe's options limits memory."""
     from steadytrain.inference.recipe_options import RecipeOptions, flag
     from steadytrain.inference.stored_model import StoredModel
     from steadytrain.inference.trained_model import TrainedModel
@@ -58,7 +70,13 @@ def load_with_options(args: Namespace, command: str, overrides: Sequence[str]) -
     for name, entry in options.declared.items():
         if entry.option.limits_memory:
             args.memory_advice = f"Give a smaller {flag(name)}."
-    given = {options.name_of_flag(typed): value for typed, value in args.recipe_options}
+    args.lists = {typed: [] for typed in _UNLESS_THE_RECIPES.get(command, ())}
+    given = {}
+    for typed, value in args.recipe_options:
+        if typed in args.lists and not options.has_flag(typed):
+            args.lists[typed].append(value)
+        else:
+            given[options.name_of_flag(typed)] = value
     settings = [f"{key}={value}" for name, value in given.items() for key in options.keys_of(name)]
     trained = TrainedModel(stored, [*overrides, *settings])
     for name in given:

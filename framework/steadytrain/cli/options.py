@@ -2,10 +2,12 @@
 
 import functools
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from steadytrain.errors import InputError
 from steadytrain.paths import local_path, path_fault
 
 if TYPE_CHECKING:
@@ -22,6 +24,14 @@ def add_force(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--force", action="store_true", help="also replace files that this command did not write"
     )
+
+
+@contextmanager
+def writing_to(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write to {out}: {error.strerror}. Fix --out.") from None
 
 
 def add_config_options(parser: ArgumentParser) -> None:

@@ -6,13 +6,13 @@ import os
 import re
 from argparse import ArgumentParser, Namespace
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from steadytrain.cli.model_options import load_with_options
-from steadytrain.cli.options import add_force, as_overrides, path_argument
+from steadytrain.cli.options import add_force, as_overrides, path_argument, writing_to
 from steadytrain.errors import InputError, printable
 from steadytrain.outputs import Outputs
 from steadytrain.paths import is_within
@@ -38,7 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=path_argument,
         required=True,
         metavar="DIR",
-        help="gets <class>/*.png, or *.wav",
+        help="gets <class>/*.png, or a file named after each prompt or text",
     )
     parser.add_argument(
         "--per-class", type=int, metavar="N", help=f"images; {_PER_CLASS} by default"
@@ -53,6 +53,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from steadytrain.inference.trained_model import MOST_PER_CLASS
+    from steadytrain.recipe import PromptSampler, Sampler
 
     if args.per_class is not None and not 1 <= args.per_class <= MOST_PER_CLASS:
         raise InputError(
@@ -62,22 +63,30 @@ def run(args: Namespace) -> int:
     if args.per_class and args.text:
         raise InputError("--per-class is for images. For another voice, give another --seed.")
     trained = load_with_options(args, "sample", [*args.overrides, *as_overrides(args, _KEYS)])
-    try:
+    prompts, classes = args.lists["--prompt"], args.lists["--class"]
+    if sum(map(bool, [prompts, args.text, classes or args.per_class])) > 1:
+        raise InputError("Give only one of --prompt, --text, and --class or --per-class.")
+    has_no_classes = not (classes or args.per_class or isinstance(trained.recipe, Sampler))
+    with writing_to(args.out):
         if args.text:
-            _write_speech(trained, args.text, args.out)
+            for text in args.text:
+                _write_named(trained.speak(text).save, text, args.out / "speech.wav")
+        elif prompts or (has_no_classes and isinstance(trained.recipe, PromptSampler)):
+            for prompt, picture in trained.each_generated(prompts):
+                _write_named(picture.save, prompt, args.out / "image.png")
         else:
-            _write_images(trained, args.per_class or _PER_CLASS, args.out, args.force)
-    except OSError as error:
-        raise InputError(f"Cannot write to {args.out}: {error.strerror}. Fix --out.") from None
+            _write_classes(trained, args.per_class or _PER_CLASS, classes, args.out, args.force)
     return 0
 
 
-def _write_images(trained: "TrainedModel", per_class: int, out: Path, force: bool) -> None:
+def _write_classes(
+    trained: "TrainedModel", per_class: int, classes: list[str], out: Path, force: bool
+) -> None:
     from steadytrain.store import pictures
 
     def generated() -> Iterator[tuple[Path, "Image"]]:
         counts = Counter[str]()
-        for name, picture in trained.each_sample(per_class):
+        for name, picture in trained.each_sample(per_class, list(dict.fromkeys(classes))):
             if name == ".." or Path(name).name != name:
                 raise InputError(f"The model's class '{name}' cannot be the name of a folder.")
             yield out / name / f"{counts[name]:04d}.png", picture
@@ -101,13 +110,11 @@ def _write_images(trained: "TrainedModel", per_class: int, out: Path, force: boo
     print(printable(f"Wrote {written} files under {out}"))
 
 
-def _write_speech(trained: "TrainedModel", texts: list[str], out: Path) -> None:
-    """Each file is named after its text, and replaces none."""
-    for text in texts:
-        speech = trained.speak(text)
-        stem = "-".join(re.findall(r"\w+", text))[:_LONGEST_STEM] or "speech"
-        names = (f"{stem}.wav" if n == 1 else f"{stem}-{n}.wav" for n in itertools.count(1))
-        path = next(out / name for name in names if not os.path.lexists(out / name))
-        out.mkdir(parents=True, exist_ok=True)
-        speech.save(path)
-        print(printable(f"Wrote {path}"), flush=True)
+def _write_named(save: Callable[[Path], None], text: str, fallback: Path) -> None:
+    """In the folder of `fallback`, named after the text. It replaces no file."""
+    stem = "-".join(re.findall(r"\w+", text))[:_LONGEST_STEM] or fallback.stem
+    paths = (fallback.with_stem(stem if n == 1 else f"{stem}-{n}") for n in itertools.count(1))
+    path = next(path for path in paths if not os.path.lexists(path))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save(path)
+    print(printable(f"Wrote {path}"), flush=True)

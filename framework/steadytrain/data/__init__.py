@@ -11,9 +11,12 @@ from steadytrain.data.audio.reading import (
 from steadytrain.data.audio.recording import Recording
 from steadytrain.data.cache import ArrayCache
 from steadytrain.data.images import (
+    CaptionDataConfig,
+    CaptionedImages,
     ImageCorpus,
     ImageDataConfig,
     inspect_images,
+    read_captioned,
     read_images,
     to_picture,
     to_pixels,
@@ -28,11 +31,14 @@ from steadytrain.data.speech import (
     inspect_speech,
     read_speech,
 )
+from steadytrain.data.tensor_cache import TensorCache
 from steadytrain.text_files import numbered_lines
 
 __all__ = [
     "ArrayCache",
     "Batch",
+    "CaptionDataConfig",
+    "CaptionedImages",
     "Clip",
     "Dataset",
     "ImageCorpus",
@@ -45,6 +51,7 @@ __all__ = [
     "SpeechDataConfig",
     "SpeechDataset",
     "SplitName",
+    "TensorCache",
     "TextConfig",
     "Utterance",
     "Utterances",
@@ -55,6 +62,7 @@ __all__ = [
     "inspect_speech",
     "numbered_lines",
     "read_audio",
+    "read_captioned",
     "read_images",
     "read_speech",
     "resample",

@@ -5,8 +5,10 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,6 +16,8 @@ from steadytrain.errors import MachineError
 from steadytrain.paths import cache_folder
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _ROWS_IN_A_FILE = 256
 _SECONDS_BETWEEN_LINES = 30
@@ -23,32 +27,67 @@ class ArrayCache:
     """An array for each sample, on disk. `key` and the sample's stamp cover all of its inputs.
 
     Rows are stored a few hundred to a file, so interrupted work resumes where it stopped.
+    To stay within `limit_gb`, it removes the least recently used files of other runs.
     """
 
-    def __init__(self, name: str, key: str, stamps: Sequence[str]) -> None:
-        self._name, folder = name, cache_folder(name) / digest(key)
+    def __init__(
+        self, name: str, key: str, stamps: Sequence[str], limit_gb: float | None = None
+    ) -> None:
+        self._name, self._limit_gb, folder = name, limit_gb, cache_folder(name) / digest(key)
         starts = range(0, len(stamps), _ROWS_IN_A_FILE)
         self._parts = [range(len(stamps))[start : start + _ROWS_IN_A_FILE] for start in starts]
         names = (digest("\n".join(stamps[row] for row in part)) for part in self._parts)
         self._files = [folder / f"{name}.npy" for name in names]
 
     def fill(self, compute: Callable[[range], np.ndarray]) -> None:
-        """Under torchrun each rank starts at a different file, so the ranks share the work."""
         count, spoke = len(self._files), -float(_SECONDS_BETWEEN_LINES)
-        first = count * int(os.environ.get("RANK", 0)) // int(os.environ.get("WORLD_SIZE", 1))
-        for number in (*range(first, count), *range(first)):
+        for number in in_rank_order(range(count)):
             if not _is_whole(file := self._files[number]):
                 if time.monotonic() - spoke >= _SECONDS_BETWEEN_LINES:
                     spoke = time.monotonic()
                     log.info("Computing %s: part %d of %d", self._name, number + 1, count)
-                _store(compute(self._parts[number]), file)
+                rows = compute(self._parts[number])
+                with drafted(file) as draft:
+                    np.save(draft, rows)
+            mark_used(file)
+        size = sum(file.stat().st_size for file in self._files)
+        make_room(cache_folder(self._name), self._limit_gb, set(self._files), size)
 
     def __getitem__(self, index: int) -> np.ndarray:
         number, row = divmod(index, _ROWS_IN_A_FILE)
         try:
             return np.array(np.load(self._files[number], mmap_mode="r")[row])
         except FileNotFoundError as error:
-            raise MachineError(f"{error.filename} was removed. Run the command again.") from None
+            raise removed(error) from None
+
+
+def in_rank_order(items: Sequence[T]) -> list[T]:
+    """Under torchrun each rank starts at a different item, so the ranks share the work."""
+    first = len(items) * int(os.environ.get("RANK", 0)) // int(os.environ.get("WORLD_SIZE", 1))
+    return [*items[first:], *items[:first]]
+
+
+def removed(error: FileNotFoundError) -> MachineError:
+    return MachineError(f"{error.filename} was removed. Run the command again.")
+
+
+def mark_used(file: Path) -> None:
+    with suppress(OSError):  # the cache may be read-only
+        os.utime(file)
+
+
+def make_room(folder: Path, limit_gb: float | None, in_use: Collection[Path], size: float) -> None:
+    """Removes the oldest other files, until the files in use can take up `size` bytes."""
+    if limit_gb is None:
+        return
+    others = []
+    for file in folder.glob("*/[!.]*"):
+        with suppress(FileNotFoundError):  # another run is doing the same
+            others += [] if file in in_use else [(file.stat(), file)]
+    for status, file in sorted(others, key=lambda other: -other[0].st_mtime_ns):
+        if (size := size + status.st_size) > limit_gb * 1e9:
+            with suppress(OSError):
+                file.unlink()
 
 
 def file_stamp(path: str, status: os.stat_result | None = None) -> str:
@@ -71,12 +110,13 @@ def _is_whole(file: Path) -> bool:
     return True
 
 
-def _store(rows: np.ndarray, file: Path) -> None:
-    draft = file.with_name(f".{uuid.uuid4().hex}.npy")
+@contextmanager
+def drafted(file: Path) -> Iterator[Path]:
+    draft = file.with_name(f".{uuid.uuid4().hex}{file.suffix}")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         try:
-            np.save(draft, rows)
+            yield draft
             draft.replace(file)
         finally:
             draft.unlink(missing_ok=True)

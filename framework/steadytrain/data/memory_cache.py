@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
-Array = TypeVar("Array", Tensor, np.ndarray)
+Array = TypeVar("Array", Tensor, np.ndarray, dict[str, Tensor])
 
 _BYTES_OF_AN_ENTRY = 300  # overhead, which is significant for tiny images
 
@@ -26,7 +26,8 @@ class MemoryCache:
         if key in self._kept:
             return self._kept[key]
         array = read()
-        if (size := array.nbytes + _BYTES_OF_AN_ENTRY) <= self._free_bytes:
+        parts = array.values() if isinstance(array, dict) else [array]
+        if (size := sum(part.nbytes + _BYTES_OF_AN_ENTRY for part in parts)) <= self._free_bytes:
             self._kept[key] = array
             self._free_bytes -= size
         return array

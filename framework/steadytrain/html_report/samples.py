@@ -25,18 +25,19 @@ def worst_utterances(results: Path) -> dict[str, list[dict[str, Any]]]:
     return found
 
 
-def grids(previews: Path) -> dict[int, str]:
-    """By step, as data URLs."""
+def grids(previews: Path) -> dict[int, tuple[str, list[str]]]:
+    """By step: a data URL, and the lines of the PNG's description, such as its prompts."""
     found = {}
     for step, file in _spread(previews, ".png").items():
         data = io.BytesIO()
         try:
             with Image.open(file) as picture:
+                lines = picture.info.get("Description", "").splitlines()
                 picture.thumbnail((_GRID_WIDTH, _GRID_WIDTH))
                 picture.save(data, "png")
         except OSError:  # cut short by a crash
             continue
-        found[step] = _url("image/png", data.getvalue())
+        found[step] = _url("image/png", data.getvalue()), lines
     return found
 
 

@@ -4,7 +4,6 @@ import copy
 import json
 import logging
 import math
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,12 +14,15 @@ from torch import Tensor, nn
 
 from steadytrain import storage
 from steadytrain.errors import InputError
-from steadytrain.inference.export_folder import CONFIG_FILE, Destination
+from steadytrain.frozen_base import stored_state
+from steadytrain.inference.export_folder import BESIDE_OTHER_FORMATS, CONFIG_FILE, Destination
 from steadytrain.inference.onnx_export import write_onnx
+from steadytrain.inference.stored_model import StoredModel, input_paths
 from steadytrain.inference.trained_model import TrainedModel
-from steadytrain.recipe import Signature
+from steadytrain.outputs import Outputs
+from steadytrain.recipe import Recipe, Signature
 from steadytrain.stability.nested import tensors_in
-from steadytrain.stability.precision import Precision, inference
+from steadytrain.stability.precision import Precision, inference, widen
 
 log = logging.getLogger(__name__)
 
@@ -36,21 +38,39 @@ def export(trained: TrainedModel, out: Path, file_format: Format, force: bool = 
     recipe, precision = trained.recipe, trained.config.trainer.chosen_precision
     signature = recipe.signature()
     if signature is None and (file_format, precision) != ("safetensors", "fp32"):
-        raise InputError("The recipe has no signature method, so it exports only fp32 safetensors.")
+        others = "".join(f" and --format {name}" for name in recipe.export_formats)
+        raise InputError(
+            f"The recipe has no signature method, so it exports only fp32 safetensors{others}."
+        )
     if trained.path.suffix == ".onnx":
         raise InputError(f"{trained.path} is an export already. Export from the run.")
-    destination = Destination(out, trained, force)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out if out.is_dir() else out.parent) as scratch:
-        draft = Path(scratch)
+    outputs = Outputs(trained.input_paths(), force)
+    with Destination(out, trained.path, recipe.assets, outputs).draft() as draft:
         file = write_model(trained, signature, draft, file_format)
         recipe.export_files(draft)
         error = _check(trained, TrainedModel(file, ["trainer.device=cpu"]), signature)
-        destination.fill_from(draft)
     for other in {out / storage.WEIGHTS_FILE, out / storage.ONNX_FILE} - {out / file.name}:
         if other.exists():
             log.warning("%s is from an earlier export, and was not changed.", other)
     return error
+
+
+def export_as(
+    stored: StoredModel, recipe: Recipe[Any], out: Path, file_format: str, force: bool = False
+) -> list[Path]:
+    """In one of the recipe's own formats, with no model built. Returns the files."""
+    if stored.graph:
+        raise InputError(f"{stored.path} is an export already. Export from the run.")
+    for name, tensor in stored.weights.tensors.items():
+        if not widen(tensor).isfinite().all():
+            raise InputError(f"{name} holds NaN or infinity. Export an earlier checkpoint.")
+    outputs = Outputs(input_paths(stored.path, stored.folder, recipe.config), force)
+    destination = Destination(out, stored.path, recipe.assets, outputs, BESIDE_OTHER_FORMATS)
+    with destination.draft() as draft:
+        recipe.export_as(file_format, stored.weights.tensors, draft)
+        files = [out / part.relative_to(draft) for part in draft.glob("**/*") if part.is_file()]
+        storage.write_json(json.loads(stored.weights.header()), draft / BESIDE_OTHER_FORMATS)
+    return sorted(files)
 
 
 def write_model(
@@ -60,7 +80,8 @@ def write_model(
     if signature and precision == "fp16":
         model = _halved(trained, signature.examples[0])
     config = trained.config.to_values() | {"hooks": {}}
-    weights = storage.Weights(model.state_dict(), config, trained.recipe.assets)
+    recipe = trained.recipe
+    weights = storage.Weights(stored_state(model), config, recipe.assets, recipe.frozen_base())
     storage.write_json(json.loads(weights.header()), folder / CONFIG_FILE)
     if signature is None or file_format == "safetensors":
         weights.save(folder)

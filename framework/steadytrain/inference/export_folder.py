@@ -1,6 +1,9 @@
 """The folder that gets an export. Its config.json lists what earlier exports wrote there."""
 
 import hashlib
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,46 +11,57 @@ from typing import Any
 from steadytrain import storage
 from steadytrain.batching.splits import DATA_ASSETS
 from steadytrain.errors import InputError
-from steadytrain.inference.trained_model import TrainedModel
 from steadytrain.outputs import Outputs
 from steadytrain.store.onnx_model import OnnxModel
 from steadytrain.store.run_folder import RunFolder
 
 CONFIG_FILE = "config.json"
+BESIDE_OTHER_FORMATS = "steadytrain.json"
+"""Its name in another program's format, where config.json is that program's."""
 
 
 class Destination:
-    def __init__(self, out: Path, trained: TrainedModel, force: bool) -> None:
+    def __init__(
+        self,
+        out: Path,
+        source: Path,
+        assets: dict[str, Any],
+        outputs: Outputs,
+        listing: str = CONFIG_FILE,
+    ) -> None:
+        """`source` is the file of the model, and `listing` names the file that lists the export."""
         if out.suffix in (".onnx", ".safetensors") and not out.is_dir():
-            raise InputError(f"--out takes a folder. Write --out DIR --format {out.suffix[1:]}.")
+            option = f" --format {out.suffix[1:]}" * (listing == CONFIG_FILE)
+            raise InputError(f"--out takes a folder. Write --out DIR{option}.")
         is_training_state = RunFolder(out).stored_config() or any(
             (out / f"{name}.safetensors").exists() for name in ("state", "step")
         )
-        if is_training_state or out.resolve() == trained.path.parent.resolve():
+        if is_training_state or out.resolve() == source.parent.resolve():
             raise InputError(f"{out} holds a run or the model itself. Give --out another folder.")
-        self._out, self._outputs = out, Outputs(trained.input_paths(), force)
-        self._earlier = _earlier_export(out / CONFIG_FILE)
-        self._outputs.check(out / CONFIG_FILE, lambda _: bool(self._earlier))
-        if (
-            self._earlier
-            and not force
-            and not _are_alike(self._earlier["assets"], trained.recipe.assets)
-        ):
+        self._out, self._outputs, self._listing = out, outputs, listing
+        self._earlier = _earlier_export(out / listing)
+        outputs.check(out / listing, lambda _: bool(self._earlier))
+        if self._earlier and not (outputs.force or _are_alike(self._earlier["assets"], assets)):
             raise InputError(f"{out} holds another model. Give --out another folder, or --force.")
 
-    def fill_from(self, draft: Path) -> None:
-        """Moves all of the draft's files, or none."""
-        parts = [
-            part for part in draft.glob("**/*") if part.is_file() and part != draft / CONFIG_FILE
-        ]
+    @contextmanager
+    def draft(self) -> Iterator[Path]:
+        """A folder to write in. If the block ends well, all of its files are moved, or none."""
+        out = self._out
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out if out.is_dir() else out.parent) as scratch:
+            yield Path(scratch)
+            self._fill_from(Path(scratch))
+
+    def _fill_from(self, draft: Path) -> None:
+        listing = draft / self._listing
+        parts = [part for part in draft.glob("**/*") if part.is_file() and part != listing]
         digests = {part.relative_to(draft).as_posix(): _digest(part) for part in sorted(parts)}
         for name, digest in digests.items():
             self._outputs.check(self._out / name, partial(self._is_own, name, digest))
         listed = self._earlier.get("sha256", {}) | digests
-        storage.write_json(
-            storage.read_json(draft / CONFIG_FILE) | {"sha256": listed}, draft / CONFIG_FILE
-        )
-        for name in [*digests, CONFIG_FILE]:
+        storage.write_json(storage.read_json(listing) | {"sha256": listed}, listing)
+        for name in [*digests, self._listing]:
             (self._out / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).replace(self._out / name)
 

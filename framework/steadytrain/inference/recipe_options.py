@@ -39,6 +39,9 @@ class RecipeOptions:
                 for alias in dict.fromkeys([last, section] if key.is_path else [last]):
                     self._undeclared.setdefault(alias, []).append(name)
 
+    def has_flag(self, typed: str) -> bool:
+        return typed in map(flag, [*self.declared, *self._undeclared])
+
     def name_of_flag(self, typed: str) -> str:
         """As in argparse, a flag may be cut short while it stays unambiguous."""
         wanted = typed.removeprefix("--").replace("-", "_")

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from steadytrain.config.changes import refuse_changes
 from steadytrain.config.stored import amend
 from steadytrain.config.trust import refuse_bundled_code
+from steadytrain.recipe import Recipe, load_recipe
+from steadytrain.schema import Config
 from steadytrain.storage import Weights
 from steadytrain.store.onnx_model import OnnxModel
-from steadytrain.store.run_folder import opened_folder, weights_file
+from steadytrain.store.run_folder import RunFolder, opened_folder, weights_file
 
 
 class StoredModel:
@@ -28,3 +31,17 @@ class StoredModel:
         values = amend(stored, [f"trainer.device={device}", *overrides], opened=self.folder)
         refuse_bundled_code(stored | {"hooks": {}}, values, self.folder)  # no hook runs
         return values
+
+    def recipe(self, overrides: Sequence[str]) -> Recipe[Any]:
+        recipe = load_recipe(self.config_values(overrides), self.weights.assets)
+        recipe.home, config = self.path.parent, recipe.config
+        advice = "These keys are stored with the weights, so leave them out."
+        refuse_changes(self.weights.config, config, config.fixed_by_weights, advice)
+        config.resolve_auto()
+        return recipe
+
+
+def input_paths(file: Path, folder: Path, config: Config) -> list[Path]:
+    """What no command on the model in this file and folder may replace."""
+    run = RunFolder(folder)
+    return [file, *config.input_paths(), *(run.contents() if run.launches.exists() else [])]

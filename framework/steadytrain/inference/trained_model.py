@@ -9,17 +9,25 @@ import numpy as np
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from steadytrain.config.changes import refuse_changes
 from steadytrain.config.overrides import section_of
 from steadytrain.config.validation import validate
 from steadytrain.data.audio.recording import Recording
 from steadytrain.distributed.device import pick_device
 from steadytrain.environment import environment_kept
 from steadytrain.errors import InputError
+from steadytrain.frozen_base import load_stored_state, refuse_other_base
 from steadytrain.inference.recipe_options import RecipeOptions
-from steadytrain.inference.stored_model import StoredModel
+from steadytrain.inference.stored_model import StoredModel, input_paths
 from steadytrain.paths import local_path
-from steadytrain.recipe import Sampler, Speaker, Speech, Transcriber, Word, load_recipe
+from steadytrain.recipe import (
+    PromptSampler,
+    Sampler,
+    Speaker,
+    Speech,
+    Transcriber,
+    Word,
+    built_model,
+)
 from steadytrain.seeding import random_state_kept
 from steadytrain.stability.backends import tf32
 from steadytrain.stability.guards import RunGuards
@@ -27,7 +35,6 @@ from steadytrain.stability.nested import map_tensors, tensors_in
 from steadytrain.stability.precision import evaluating
 from steadytrain.stability.weight_dtypes import widen_as_stored
 from steadytrain.storage import Weights
-from steadytrain.store.run_folder import RunFolder
 
 Audio = Path | str | Tensor | np.ndarray
 MOST_PER_CLASS = 1_000_000
@@ -45,12 +52,8 @@ class TrainedModel:
     def __init__(self, run: Path | StoredModel, overrides: Sequence[str] = ()) -> None:
         stored = run if isinstance(run, StoredModel) else StoredModel(run)
         self.path, self.folder, weights = stored.path, stored.folder, stored.weights
-        self.recipe = load_recipe(stored.config_values(overrides), weights.assets)
-        self.recipe.home = self.path.parent
+        self.recipe = stored.recipe(overrides)
         self.config = config = self.recipe.config
-        advice = "These keys are stored with the weights, so leave them out."
-        refuse_changes(weights.config, config, config.fixed_by_weights, advice)
-        config.resolve_auto()
         self.device = pick_device(config.trainer)
         self.model: nn.Module = (stored.graph or self._built(weights)).eval()
 
@@ -64,12 +67,7 @@ class TrainedModel:
 
     def input_paths(self) -> list[Path]:
         """What no command on this model may replace."""
-        run = RunFolder(self.folder)
-        return [
-            self.path,
-            *self.config.input_paths(),
-            *(run.contents() if run.launches.exists() else []),
-        ]
+        return input_paths(self.path, self.folder, self.config)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -105,17 +103,25 @@ class TrainedModel:
         """One at a time, each with its class, for more than fit in memory."""
         if not isinstance(self.recipe, Sampler):
             speaks = ". Give it --text, or call `speak`" * isinstance(self.recipe, Speaker)
+            if isinstance(self.recipe, PromptSampler):
+                raise self._cannot("have classes. Give it --prompt, or call `generate`")
             raise self._cannot(f"sample images{speaks}")
         if not 0 <= per_class <= MOST_PER_CLASS:
             raise InputError(f"Ask for 1 to {MOST_PER_CLASS:,} images of a class at a time.")
         names = [classes] if isinstance(classes, str) else list(map(str, classes))
-        samples = self.recipe.sample(self.model, per_class, names)
-        while True:
-            with self.running():  # not across the yield, or the caller would run under it too
-                sample = next(samples, None)
-            if sample is None:
-                return
-            yield sample
+        yield from self._each_running(self.recipe.sample(self.model, per_class, names))
+
+    def generate(self, prompt: str, **options: Any) -> list[Image]:
+        """Images for a prompt. `options` are the recipe's options of `sample`."""
+        with self._with_options(options):
+            return [picture for _, picture in self.each_generated([prompt])]
+
+    def each_generated(self, prompts: Sequence[str] = ()) -> Iterator[tuple[str, Image]]:
+        """One at a time, each with its prompt. No prompts means the run's own."""
+        if not isinstance(self.recipe, PromptSampler):
+            raise self._cannot("take a prompt")
+        prompts = [prompts] if isinstance(prompts, str) else prompts
+        yield from self._each_running(self.recipe.generate(self.model, prompts))
 
     def speak(self, text: str, **options: Any) -> Speech:
         """The text as audio. `options` are the recipe's options of `sample`."""
@@ -123,6 +129,14 @@ class TrainedModel:
             raise self._cannot("speak a text")
         with self._with_options(options), self.running():
             return self.recipe.speak(self.model, text)
+
+    def _each_running(self, samples: Iterator[tuple[str, Image]]) -> Iterator[tuple[str, Image]]:
+        while True:
+            with self.running():  # not across the yield, or the caller would run under it too
+                sample = next(samples, None)
+            if sample is None:
+                return
+            yield sample
 
     @contextmanager
     def _with_options(self, given: Mapping[str, Any]) -> Iterator[None]:
@@ -140,11 +154,12 @@ class TrainedModel:
             self.recipe.config = config
 
     def _built(self, weights: Weights) -> nn.Module:
+        refuse_other_base(weights.base, self.recipe.frozen_base())
         with random_state_kept(self.device):
-            model = self.recipe.build_model().to(self.device)
+            model = built_model(self.recipe).to(self.device)
         widen_as_stored(model, weights.tensors)
         try:
-            model.load_state_dict(weights.tensors)
+            load_stored_state(model, weights.tensors)
         except RuntimeError as error:
             raise InputError(f"{self.path} does not fit the model that it names: {error}") from None
         RunGuards(model, self.config.stability)

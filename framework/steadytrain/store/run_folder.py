@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 _FIXED_ON_RESUME = ("seed", "recipe._target_", "optim._target_")
 _FREE_DATA_KEYS = {"test", "workers", "cache_mb", "max_unreadable", "allow_commands"}
-_FREE_DATA_KEYS |= {"min_seconds", "max_seconds", "max_held_out", "ignore_columns"}
+_FREE_DATA_KEYS |= {"min_seconds", "max_seconds", "max_held_out", "ignore_columns", "disk_cache_gb"}
 _PART_OF_A_RUN = re.compile(r"/(checkpoints|incidents)/((damaged-)?step-[\d-]+|best|last)$")
 _OF_A_STEP = "step-" + "[0-9]" * 8 + "*"
 

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from steadytrain.distributed.ranks import Ranks
 from steadytrain.errors import InputError
+from steadytrain.frozen_base import load_stored_state, stored_state
 from steadytrain.stability import shards
 from steadytrain.stability.weight_dtypes import widen_as_stored
-from steadytrain.storage import Weights, split_state
+from steadytrain.storage import Weights, base_fields, split_state, stored_base
 from steadytrain.store.background import HostCopies, Writer
 from steadytrain.store.checkpoints import Checkpoints
 from steadytrain.store.migrations import migrated
@@ -29,6 +30,7 @@ class TrainingState:
         self.saved_step = ranks.share(checkpoints.newest_intact() if ranks.is_main else None)
         self._resumed = migrated(checkpoints.load(self.saved_step)) if self.saved_step else {}
         self.assets: dict[str, Any] = self._resumed.get("assets", {})
+        self.base = stored_base(self._resumed)
         if ranks.is_main:
             checkpoints.set_aside_after(self.saved_step or 0)
 
@@ -40,7 +42,10 @@ class TrainingState:
         return part
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self._parts.items()}
+        return {
+            name: stored_state(part) if isinstance(part, nn.Module) else part.state_dict()
+            for name, part in self._parts.items()
+        }
 
     def save(
         self,
@@ -63,7 +68,7 @@ class TrainingState:
         self.saved_step = before if is_damaged else step
         if not self.ranks.is_main:
             return None
-        state = deepcopy(state | {"assets": stored.assets}, copies)
+        state = deepcopy(state | {"assets": stored.assets} | base_fields(stored.base), copies)
 
         def write() -> None:
             try:
@@ -105,6 +110,8 @@ class TrainingState:
                 widen_as_stored(part, state)
                 now = part.state_dict()
                 state = {key: shards.split_like(t, now.get(key)) for key, t in state.items()}
-            part.load_state_dict(state)
+                load_stored_state(part, state)
+            else:
+                part.load_state_dict(state)
         except (RuntimeError, KeyError) as error:
             raise InputError(f"The checkpoint's {name} does not fit this run: {error}") from None

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from steadytrain.config.changes import changes
 from steadytrain.config.trust import refuse_bundled_code
 from steadytrain.errors import InputError, abridge
+from steadytrain.frozen_base import left_out, refuse_other_base, stored_state
 from steadytrain.recipe import Pretrained, Recipe, load_recipe
 from steadytrain.stability.precision import widen
 from steadytrain.stability.weight_dtypes import widen_as_stored
@@ -37,6 +38,12 @@ def warm_start(recipe: Recipe[Any], model: nn.Module) -> list[dict[str, Any]]:
 def _earlier_run(run: Path, recipe: Recipe[Any]) -> tuple[Pretrained, str]:
     weights, config = Weights.load(weights_file(run)), recipe.config
     differences = changes(weights.config, config, config.fixed_by_weights)
+    base = recipe.frozen_base()
+    if weights.base and base and weights.base.name != base.name:
+        if weights.base.fingerprint != base.fingerprint:
+            log.warning("%s was trained on %s, and not on %s.", run, weights.base.name, base.name)
+    elif base:
+        refuse_other_base(weights.base, base)
     weights.config["hooks"] = {}
     opt_in = {"run": {"trust_code": config.run.trust_code}}
     refuse_bundled_code(weights.config, weights.config | opt_in, opened_folder(run))
@@ -51,7 +58,12 @@ def _load(
     offered = {_plain(name): tensor for name, tensor in given.tensors.items()}
     trained = (name for name, parameter in model.named_parameters() if parameter.requires_grad)
     widen_as_stored(model, {n: offered[_plain(n)] for n in trained if _plain(n) in offered})
-    own, loaded, partly, new = model.state_dict(), [], {}, {}
+    if not offered.keys().isdisjoint(map(_plain, left_out(model))):
+        raise InputError(
+            f"{given.source} holds weights of this model's frozen base, which checkpoints leave "
+            "out. Export it, and use the export as the base."
+        )
+    own, loaded, partly, new = stored_state(model), [], {}, {}
     for name, tensor in own.items():
         source = offered.pop(_plain(name), None)
         if source is None:

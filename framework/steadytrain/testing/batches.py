@@ -57,7 +57,7 @@ def check_replay(subject: Subject) -> None:
 def check_cutting(subject: Subject) -> None:
     batch, model = subject.batch(), subject.model()
     if len(batch) < 2:
-        raise Breach("there is one training sample. Give the check more.")
+        raise Breach("no two training samples can share a batch. Give the check more.")
     mixing = (
         "Use no statistic of the batch, in the loss or in BatchNorm; LayerNorm and GroupNorm fit."
     )

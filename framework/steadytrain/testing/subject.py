@@ -40,7 +40,8 @@ class Subject:
         self._dataset = split.dataset
         self._dataset.prepare(CPU)
         # From across the data, and not a planned batch, so that their lengths differ.
-        self.indices: list[int] = order_rng(0, 0).permutation(split.indices)[:_SAMPLES].tolist()
+        bucket = max(split.by_bucket(), key=len)
+        self.indices: list[int] = order_rng(0, 0).permutation(bucket)[:_SAMPLES].tolist()
 
     def fresh_recipe(self) -> Recipe[Any]:
         return load_recipe(self._values)

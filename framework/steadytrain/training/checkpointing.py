@@ -42,6 +42,7 @@ class Checkpointer:
         hooks: Hooks,
     ) -> None:
         self._recipe, self._config = recipe, recipe.config
+        self._base = recipe.frozen_base()
         self._folder, self._checkpoints = folder, folder.checkpoints
         self._state, self._ranks, self._progress = state, state.ranks, progress
         self._evaluator, self._hooks = evaluator, hooks
@@ -185,4 +186,4 @@ class Checkpointer:
 
     def _weights(self, copy: Copy) -> Weights:
         tensors = self._evaluator.inference_weights(copy)
-        return Weights(tensors, self._config.to_values(), deepcopy(self._recipe.assets))
+        return Weights(tensors, self._config.to_values(), deepcopy(self._recipe.assets), self._base)

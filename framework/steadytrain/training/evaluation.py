@@ -20,6 +20,7 @@ from steadytrain.distributed.ranks import ALONE, Ranks
 from steadytrain.doctor.headroom import HeadroomWatch
 from steadytrain.errors import abridge, suggest
 from steadytrain.failures import name_lone_sample
+from steadytrain.frozen_base import left_out, stored_state
 from steadytrain.guard.tally import LossTally
 from steadytrain.recipe import Recipe, Scores
 from steadytrain.recipe_loss import add_samples, batch_loss, guarded_losses
@@ -56,14 +57,15 @@ def evaluate(
                 add_samples(tally, batch, metric_names, values.cpu().numpy())
                 batches[-1] += losses.records
             stop_if_signalled()
-    parts = ranks.gather([vars(tally), batches, problems])
+        of_model = recipe.score_model(model, split.dataset, split.indices) if ranks.is_main else {}
+    parts = ranks.gather([vars(tally), batches, problems, of_model])
     with ranks.together():
         return _scores(recipe, parts, split, name)
 
 
 def _scores(recipe: Recipe[Any], parts: list[Any], split: Split, name: SplitName) -> Scores:
     """From each rank's part."""
-    tallies, batches_by_rank, problems_by_rank = zip(*parts, strict=True)
+    tallies, batches_by_rank, problems_by_rank, of_model = zip(*parts, strict=True)
     samples, unreadable = LossTally.merged(tallies), list(chain(*problems_by_rank))
     limit = recipe.config.data.max_unreadable
     if error := too_many_unreadable(unreadable, len(split.indices), limit, name):
@@ -71,12 +73,12 @@ def _scores(recipe: Recipe[Any], parts: list[Any], split: Split, name: SplitName
     turns = zip_longest(*batches_by_rank, fillvalue=[])  # in the order of a single process
     records = [record for turn in turns for batch in turn for record in batch]
     scores = recipe.score(records)
-    metrics = scores.metrics | samples.means()
+    metrics = scores.metrics | of_model[0] | samples.means()
     if "loss" in metrics and recipe.monitor not in metrics:
         advice = suggest(recipe.monitor, metrics)
         log.warning("The recipe's monitor is no metric, so no checkpoint is best. %s", advice)
-    left_out = {"zeroed": samples.zeroed, "non_finite": samples.non_finite}
-    for kind, ids in (left_out | {"unreadable": unreadable}).items():
+    uncounted = {"zeroed": samples.zeroed, "non_finite": samples.non_finite}
+    for kind, ids in (uncounted | {"unreadable": unreadable}).items():
         if ids:
             metrics[f"{kind}_samples"] = len(ids)
             log.warning(
@@ -140,11 +142,15 @@ class Evaluator:
         """`copy` takes a tensor or a shard to the host, so that no device holds all the weights."""
         weights, model = self._weights, self._model
         if model.is_sharded:
-            weights = {n: copy(weights.get(n, p)) for n, p in model.module.named_parameters()}
+            base, hollow = left_out(model.module), dict(model.plain.named_parameters())
+            weights = {
+                name: hollow[name] if name in base else copy(weights.get(name, parameter))
+                for name, parameter in model.module.named_parameters()
+            }
             if not self._ranks.is_main:
                 return {}
         with model.gathered(weights, shares_buffers=False) as whole:
-            return {name: copy(tensor) for name, tensor in whole.state_dict().items()}
+            return {name: copy(tensor) for name, tensor in stored_state(whole).items()}
 
     def headroom(
         self, batch: Batch, step: int, is_last: bool, first_logit: float | None

@@ -21,12 +21,13 @@ from steadytrain.distributed.ranks import Ranks
 from steadytrain.doctor.case import Case
 from steadytrain.errors import InputError, SteadytrainError, TrainingError, describe
 from steadytrain.failures import explained, free_memory_of
+from steadytrain.frozen_base import keep_thawed, refuse_other_base
 from steadytrain.guard.verdict import Action, Verdict
 from steadytrain.metrics.files import finite
 from steadytrain.metrics.recorder import Recorder
 from steadytrain.metrics.throughput import Throughput
 from steadytrain.nn.linear import convolve_where_faster, pad_rows
-from steadytrain.recipe import Recipe
+from steadytrain.recipe import Recipe, built_model
 from steadytrain.seeding import order_rng, seed_torch
 from steadytrain.signals import Stopped, StopSignals
 from steadytrain.stability.weight_dtypes import describe_weights, widen_trainable
@@ -59,20 +60,22 @@ class TrainingLoop:
         self._progress = state.track("progress", Progress())
         self._hooks = state.track("hooks", Hooks(config.hooks))
         recipe.assets = state.assets or recipe.assets
+        if state.base:
+            refuse_other_base(state.base, recipe.frozen_base())
         self.splits = load_splits(recipe, ["train", "valid", "test"])
-        self.has_varying_shapes = self.splits["train"].dataset.sizes is not None
+        train = self.splits["train"].dataset
+        self.has_varying_shapes = train.sizes is not None or train.buckets is not None
+        for dataset in {id(s.dataset): s.dataset for s in self.splits.values()}.values():
+            dataset.prepare(self._device)  # first, so that its encoders have the device's memory
         self.model = self._build_model(owns_process)
         self.warm_starts = [] if self.step else warm_start(recipe, self.model)
-        for dataset in {id(s.dataset): s.dataset for s in self.splits.values()}.values():
-            dataset.prepare(self._device)
         self._hooks.on_start(self)
+        keep_thawed(self.model)
         if widened := widen_trainable(self.model):  # after the hooks, which may freeze or thaw
             log.info("Widened %s trainable parameters to fp32", f"{widened:,}")
 
         parallel = ParallelModel(self.model, self._limits, config.stability, self._device, ranks)
-        self._stepper = stepper = RecipeStepper(
-            recipe, parallel, folder.incidents, self.splits["train"].dataset
-        )
+        self._stepper = stepper = RecipeStepper(recipe, parallel, folder.incidents, train)
         self._counters, self._rescues = stepper.guard.counters, stepper.update.rescues
         self.recorder = state.track(
             "recorder", Recorder(folder, self._limits.max_steps, ranks.is_main)
@@ -331,7 +334,7 @@ class TrainingLoop:
         if owns_process and self.has_varying_shapes:
             limit_kernel_caches(pads_rows)
         seed_torch(self.config.seed, self._device)
-        model = self._state.track("model", self.recipe.build_model().to(self._device))
+        model = self._state.track("model", built_model(self.recipe).to(self._device))
         if not self.has_varying_shapes:
             convolve_where_faster(model)
         elif pads_rows:

@@ -2,11 +2,12 @@
 
 from typing import Literal
 
-from pydantic import Field, PositiveInt, SerializeAsAny
+from pydantic import Field, PositiveFloat, PositiveInt, SerializeAsAny
 
 from steadytrain import Config
 from steadytrain.data import ImageDataConfig
 from steadytrain.diffusion import DiffusionConfig, SamplingConfig
+from steadytrain_recipes.dit.frechet import FrechetConfig
 from steadytrain_recipes.dit.model import DiTModelConfig
 from steadytrain_recipes.dit.vae import VaeConfig
 
@@ -22,6 +23,8 @@ class DitDataConfig(ImageDataConfig):
     """Mirror half of the training images."""
     label_dropout: float = Field(0.1, ge=0, lt=1)
     """The share of training images shown without their label, which guidance needs."""
+    disk_cache_gb: PositiveFloat | None = None
+    """Other runs' cached latents are removed, oldest first, down to this total. Null: none are."""
 
 
 class DitConfig(Config):
@@ -39,3 +42,4 @@ class DitConfig(Config):
     vae: VaeConfig = VaeConfig()
     diffusion: DiffusionConfig = DiffusionConfig()
     sampling: SamplingConfig = SamplingConfig()
+    frechet: FrechetConfig = FrechetConfig()

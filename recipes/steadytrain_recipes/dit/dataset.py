@@ -9,11 +9,10 @@ import torch
 
 from steadytrain import InputError
 from steadytrain.data import Batch, Dataset, ImageCorpus, MemoryCache, collate, to_pixels
-from steadytrain.diffusion import Objective
+from steadytrain.diffusion import Autoencoder, Objective
 from steadytrain.errors import abridge
 from steadytrain_recipes.dit.config import DitDataConfig
 from steadytrain_recipes.dit.latents import Latents
-from steadytrain_recipes.dit.vae import Vae
 
 _LARGEST_DEFAULT_SIZE = 32  # of what the model sees
 _IMAGES_INSPECTED = 64
@@ -28,7 +27,9 @@ class ImageFormat:
     classes: list[str]
 
     @classmethod
-    def of(cls, corpus: ImageCorpus, config: DitDataConfig, vae: Vae | None) -> "ImageFormat":
+    def of(
+        cls, corpus: ImageCorpus, config: DitDataConfig, vae: Autoencoder | None
+    ) -> "ImageFormat":
         spread = range(0, len(corpus.ids), len(corpus.ids) // _IMAGES_INSPECTED + 1)
         seen = []
         for index in spread:
@@ -93,7 +94,7 @@ class ImageDataset(Dataset):
 
     def prepare(self, device: torch.device) -> None:
         if self._latents:
-            self._latents.prepare(device, self._config.skip_bad_samples)
+            self._latents.prepare(device, self._config.skip_bad_samples, self._config.disk_cache_gb)
 
     def batch(
         self, indices: Sequence[int], rngs: Sequence[np.random.Generator], training: bool
@@ -101,6 +102,10 @@ class ImageDataset(Dataset):
         rows = [self._row(index, rng, training) for index, rng in zip(indices, rngs, strict=True)]
         ids = [self._corpus.ids[index] for index in indices]
         return Batch(ids, collate(rows), files=[self._corpus.file(index) for index in indices])
+
+    def labelled(self, index: int) -> tuple[np.ndarray, int]:
+        """An image's pixels, and the number of its class."""
+        return self._read(index), self._class_numbers[self._corpus.labels[index]]
 
     def _read(self, index: int) -> np.ndarray:
         return to_pixels(self._corpus.picture(index), self._images.size, self._images.channels)

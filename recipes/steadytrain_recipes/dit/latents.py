@@ -9,7 +9,8 @@ import torch
 
 from steadytrain import InputError
 from steadytrain.data import ArrayCache, ImageCorpus, to_pixels
-from steadytrain_recipes.dit.vae import LatentFormat, Vae
+from steadytrain.diffusion import Autoencoder
+from steadytrain_recipes.dit.vae import LatentFormat
 
 log = logging.getLogger(__name__)
 
@@ -21,16 +22,16 @@ _IMAGES_AT_ONCE = 32
 
 class Latents:
     def __init__(
-        self, corpus: ImageCorpus, vae: Vae, form: LatentFormat, size: int, flips: bool
+        self, corpus: ImageCorpus, vae: Autoencoder, form: LatentFormat, size: int, flips: bool
     ) -> None:
         self._corpus, self._vae, self._size, self._flips = corpus, vae, size, flips
         self._scale, self._shift = (tensor.numpy() for tensor in form.per_channel())
 
-    def prepare(self, device: torch.device, skips_bad: bool) -> None:
+    def prepare(self, device: torch.device, skips_bad: bool, limit_gb: float | None) -> None:
         corpus, vae = self._corpus, self._vae
         key = [_PREPROCESSING_VERSION, vae.fingerprint, self._size, vae.channels, self._flips]
         stamps = [corpus.stamp(index) for index in range(len(corpus.ids))]
-        self._cache = ArrayCache("latents", str(key), stamps)
+        self._cache = ArrayCache("latents", str(key), stamps, limit_gb)
         with ThreadPoolExecutor() as pool, vae.staying():
             self._cache.fill(lambda indices: self._encoded(indices, pool, device, skips_bad))
         self._check_scale()

@@ -2,11 +2,12 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
@@ -28,13 +29,14 @@ from steadytrain.data import (
     read_images,
     to_picture,
 )
-from steadytrain.diffusion import Objective, sample
+from steadytrain.diffusion import Autoencoder, Objective, sample
 from steadytrain.errors import suggest
 from steadytrain_recipes.dit.config import DitConfig
 from steadytrain_recipes.dit.dataset import ImageDataset, ImageFormat
+from steadytrain_recipes.dit.frechet import FrechetDistance
 from steadytrain_recipes.dit.latents import Latents
 from steadytrain_recipes.dit.model import DiTModelConfig, coarse_patch
-from steadytrain_recipes.dit.vae import LatentFormat, Vae
+from steadytrain_recipes.dit.vae import LatentFormat
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +61,7 @@ class Dit(Recipe[DitConfig]):
         return LatentFormat(**self.assets["latent"]) if "latent" in self.assets else None
 
     @cached_property
-    def vae(self) -> Vae | None:
+    def vae(self) -> Autoencoder | None:
         """The stored fingerprint binds a model to its VAE, so the VAE's folder may move."""
         name, is_new = self.config.vae.pretrained, "images" not in self.assets
         if self.home and (self.home / "vae").is_dir() and self.latent:
@@ -69,13 +71,23 @@ class Dit(Recipe[DitConfig]):
                 f"There is no folder {name}. Say where the VAE is: with --vae DIR to sample, "
                 "and otherwise with vae.pretrained=DIR."
             )
-        vae = Vae(name) if name else None
+        vae = Autoencoder(name, "vae.pretrained") if name else None
         if is_new and vae:
-            self.assets["latent"] = asdict(vae.latent_format(self.config.vae))
+            self.assets["latent"] = asdict(LatentFormat.of(vae, self.config.vae))
         if (vae and vae.fingerprint) != (self.latent and self.latent.fingerprint):
             trained = "with another VAE" if self.latent else "on pixels"
             raise InputError(f"This model was trained {trained}. Fix vae.pretrained.")
         return vae
+
+    @cached_property
+    def _frechet(self) -> FrechetDistance | None:
+        try:
+            return FrechetDistance(self.config.frechet.features)
+        except InputError as error:
+            if self.config.frechet.at_validation and not self.home:
+                raise
+            log.warning("There is no Frechet distance. %s Or set frechet.samples=0.", error)
+            return None
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -93,6 +105,8 @@ class Dit(Recipe[DitConfig]):
         if (corpus := self._read(split)) is None:
             return None
         self._choose_format(corpus)
+        if self.config.frechet.at_validation and self.config.frechet.samples:
+            _ = self._frechet  # so that it fails before training, if ever
         if split == "train" and (fault := self._patch_fault()):
             log.warning("%s", fault)
         data, latents = self.config.data, None
@@ -127,6 +141,32 @@ class Dit(Recipe[DitConfig]):
         prediction = model(noised, timesteps, batch["labels"])
         return Losses((prediction.float() - target).square().flatten(1).mean(1))
 
+    def score_model(
+        self, model: nn.Module, dataset: Dataset, indices: np.ndarray
+    ) -> dict[str, float]:
+        """Compares the split's images with as many samples, which have the same classes."""
+        config = self.config.frechet
+        is_wanted = config.samples and (self.home or config.at_validation)
+        if not (is_wanted and isinstance(dataset, ImageDataset) and self._frechet):
+            return {}
+        counts = Counter[int]()
+
+        def real() -> Iterator[Tensor]:
+            for index in np.random.default_rng(0).permutation(indices)[: config.samples].tolist():
+                with suppress(InputError):  # the loss has named it as unreadable
+                    pixels, label = dataset.labelled(index)
+                    counts[label] += 1
+                    yield torch.from_numpy(pixels)
+
+        def generated() -> Iterator[Tensor]:
+            wanted = [(label, n) for label in sorted(counts) for n in range(counts[label])]
+            yield from (pixels for _, _, pixels in self._generate(model, wanted))
+
+        distance = self._frechet.between(real(), generated(), next(model.parameters()).device)
+        if distance is None:
+            return {}
+        return {"frechet_distance": distance, "frechet_samples": counts.total()}
+
     def preview(self, model: nn.Module, stem: Path) -> Path:
         """A grid with a column for each of the first classes."""
         columns = min(len(self.images.classes), _GRID_CLASSES)
@@ -134,7 +174,7 @@ class Dit(Recipe[DitConfig]):
         pitch = cell + _GRID_GAP
         size = (columns * pitch + _GRID_GAP, _GRID_ROWS * pitch + _GRID_GAP)
         grid = Image.new("RGB", size, "white")
-        for label, row, pixels in self._generate(model, range(columns), _GRID_ROWS):
+        for label, row, pixels in self._generate(model, product(range(columns), range(_GRID_ROWS))):
             picture = to_picture(pixels).resize((cell, cell), Image.Resampling.NEAREST)
             grid.paste(picture, (label * pitch + _GRID_GAP, row * pitch + _GRID_GAP))
         grid.save(stem.with_suffix(".png"))
@@ -151,7 +191,9 @@ class Dit(Recipe[DitConfig]):
         for name in set(classes) - set(known):
             raise InputError(f"The model has no class '{name}'. {suggest(name, known)}")
         labels = [known.index(name) for name in classes] or range(len(known))
-        for label, _, pixels in self._generate(model, labels, per_class):
+        for label, _, pixels in self._generate(
+            model, ((c, n) for c in labels for n in range(per_class))
+        ):
             if not pixels.isfinite().all():
                 raise InputError(
                     "The model's output is not finite. Use an earlier checkpoint or less guidance."
@@ -174,7 +216,7 @@ class Dit(Recipe[DitConfig]):
         classes = json.dumps(self.images.classes, ensure_ascii=False)
         (out / "classes.json").write_text(classes + "\n", encoding="utf-8")
         if self.vae:
-            self.vae.save(out / "vae")
+            self.vae.module.save_pretrained(out / "vae")
 
     def next_command(self, run: str) -> list[str]:
         return ["sample", run, "--out", "samples"]
@@ -207,10 +249,10 @@ class Dit(Recipe[DitConfig]):
         return read_images(paths, split, required, self.config.data, problems)
 
     def _generate(
-        self, model: nn.Module, labels: Sequence[int], per_class: int
+        self, model: nn.Module, images: Iterable[tuple[int, int]]
     ) -> Iterator[tuple[int, int, Tensor]]:
         """Each image's noise depends on the seed, its class and its number alone."""
-        wanted = ((label, number) for label in labels for number in range(per_class))
+        wanted = iter(images)
         size = max(self.config.data.batch_size // self.config.trainer.accumulate, 1)
         while part := list(islice(wanted, size)):
             for (label, number), pixels in zip(part, self._denoise(model, part), strict=True):

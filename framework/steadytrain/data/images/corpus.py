@@ -45,8 +45,7 @@ def read_images(
     """
     config = config or ImageDataConfig()
     found_problems = problems or Problems(config.skip_bad_samples)
-    places = map(local_path, [paths] if isinstance(paths, Path | str) else paths)
-    sources = [found for p in places if (found := _find(p, split, required, bool(config.reader)))]
+    sources = find_splits(paths, split, required, bool(config.reader))
     with decoding_as(config.encoding) as decoding:
         parts = [_read(source, split, config, found_problems) for source in sources]
     found_problems.notes += decoding.notes.values()
@@ -115,6 +114,13 @@ def _read(
         return IdxImages(source)
     listed = folders.list_metadata(source, split, config, config.label_column, problems)
     return ImageFiles(listed, problems)
+
+
+def find_splits(
+    paths: Path | str | Sequence[Path | str], split: SplitName, required: bool, has_reader: bool
+) -> list[Path]:
+    places = map(local_path, [paths] if isinstance(paths, Path | str) else paths)
+    return [found for place in places if (found := _find(place, split, required, has_reader))]
 
 
 def _find(path: Path, split: SplitName, required: bool, has_reader: bool = False) -> Path | None:

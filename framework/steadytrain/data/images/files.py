@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from steadytrain.batching.problems import Problem, Problems
 from steadytrain.data.cache import file_stamp
@@ -23,6 +23,7 @@ class ListedImage(NamedTuple):
     id: str
     path: str
     label: str
+    repeats: int = 1
 
 
 class ImageFiles:
@@ -48,6 +49,13 @@ class ImageFiles:
     def picture(self, index: int) -> Image.Image:
         with _opened(self._rows[index].path) as stored:
             return _plain(ImageOps.exif_transpose(stored))
+
+
+def upright_size(path: str) -> tuple[int, int]:
+    with _opened(path) as stored:
+        # A PNG's own method would decode the image to look for late metadata.
+        is_turned = Image.Image.getexif(stored).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return (stored.height, stored.width) if is_turned else stored.size
 
 
 def _checked(row: ListedImage | Problem) -> ListedImage | Problem:

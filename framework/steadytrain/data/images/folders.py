@@ -28,11 +28,11 @@ from steadytrain.errors import InputError, abridge
 log = logging.getLogger(__name__)
 
 ONLY_CLASS = "all"
-_SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff"}
-_SUFFIXES.add(".webp")
+SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff"}
+SUFFIXES.add(".webp")
 _SYSTEM_NAMES = {"__macosx", "desktop.ini", "thumbs.db"}
 _KOHYA = re.compile(r"([1-9]\d*)_(.+)")
-_FILE = Role(["filename", "image imagepath imagefile path filepath file img"], required=True)
+FILE_COLUMN = Role(["filename", "image imagepath imagefile path filepath file img"], required=True)
 _LABEL_NAMES = ["label labels class classname category", "labelname classid target"]
 _CAPTION_WORDS = re.compile(r"\b(text|caption|prompt|description|alt|additional feature)s?\b")
 _CAPTION_SUFFIXES = {".txt", ".caption", ".captions", ".json", ".tags"}
@@ -79,7 +79,7 @@ def list_metadata(
     problems: Problems,
 ) -> Iterator[ListedImage | Problem]:
     label = Role(_LABEL_NAMES, "data.label_column", [n for n in label_column if n != "none"])
-    roles, locator = {"image": _FILE, "label": label}, Locator([table.parent], config)
+    roles, locator = {"image": FILE_COLUMN, "label": label}, Locator([table.parent], config)
     rows = table_rows(table, roles, locator)
     if rows is None:
         raise InputError(f"{table} is not an IDX file, or a table with a column named file_name.")
@@ -102,16 +102,25 @@ def list_metadata(
 def list_own(
     reader: str, path: Path, split: SplitName, config: DataConfig, problems: Problems
 ) -> Iterator[ListedImage | Problem]:
-    example = '{"image": "a.png", "label": "cat"}'
-    rows = (
-        row
-        if isinstance(row, Problem) or isinstance(row[1].get("image"), str)
-        else bad_row(row[0], f"yield the path of an image file, as in {example}.")
-        for row in own_rows(reader, path, example)
-    )
+    rows = own_images(reader, path, '"label": "cat"')
     locator = Locator([path if path.is_dir() else path.parent], config)
     roles = {"image": Role(["image"]), "label": Role(["label"])}
     return _of_split(rows, roles, path, split, config, locator, problems)
+
+
+def own_images(reader: str, path: Path, other_field: str) -> Iterator[Row | Problem]:
+    example = f'{{"image": "a.png", {other_field}}}'
+    for row in own_rows(reader, path, example):
+        is_fine = isinstance(row, Problem) or isinstance(row[1].get("image"), str)
+        yield (
+            row
+            if is_fine
+            else bad_row(row[0], f"yield the path of an image file, as in {example}.")
+        )
+
+
+def is_loop(path: Path) -> bool:
+    return path.is_symlink() and any(path.resolve() == parent.resolve() for parent in path.parents)
 
 
 def visible(folder: Path) -> list[Path]:
@@ -125,7 +134,7 @@ def visible(folder: Path) -> list[Path]:
 
 
 def is_image(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES
+    return path.suffix.lower() in SUFFIXES
 
 
 def _class_names(folders: set[str]) -> dict[str, str]:
@@ -159,7 +168,7 @@ def _has_labels(
     if label.chosen or label.among(columns):
         return True
     unread = {"id", "", *map(plain_name, config.ignore_columns)}
-    known = [*_FILE.among(columns), *(name for name in columns if plain_name(name) in unread)]
+    known = [*FILE_COLUMN.among(columns), *(name for name in columns if plain_name(name) in unread)]
     others = [name for name in columns if name not in known]
     split = find_split_column({name: columns[name] for name in others})
     if split and split.evidence != "likely name":
@@ -182,6 +191,25 @@ def _of_split(
     locator: Locator,
     problems: Problems,
 ) -> Iterator[ListedImage | Problem]:
+    # Only a custom reader can give a class to some rows and not to others.
+    has_labels = "label" in roles and roles["label"].key is not None
+    for row in rows_of_split(rows, roles, table, split, config, problems):
+        if isinstance(row, Problem):
+            yield row
+        else:
+            yield _listed(*row, locator, has_labels or "label" in row[1])
+
+
+def rows_of_split(
+    rows: Iterable[Row | Problem],
+    roles: Mapping[str, Role],
+    table: Path,
+    split: SplitName,
+    config: DataConfig,
+    problems: Problems,
+) -> Iterator[Row | Problem]:
+    """With their values by role."""
+
     def layout_of(
         source: str, values: dict[str, list[Any]]
     ) -> tuple[dict[str, str], SplitColumn | None]:
@@ -200,11 +228,7 @@ def _of_split(
         kind = tally.add(source, mark_of(values, split_column, str(by_role["image"])))
         marked.append((kind, source, by_role))
     kinds = tally.kinds_for(split, problems)
-    # Only a custom reader can give a class to some rows and not to others.
-    has_labels = "label" in roles and roles["label"].key is not None
-    for kind, source, by_role in marked:
-        if kind in kinds:
-            yield _listed(source, by_role, locator, has_labels or "label" in by_role)
+    yield from ((source, by_role) for kind, source, by_role in marked if kind in kinds)
 
 
 def _listed(
@@ -220,6 +244,6 @@ def _listed(
 
 
 def _files(path: Path) -> list[Path]:
-    if path.is_symlink() and any(path.resolve() == parent.resolve() for parent in path.parents):
+    if is_loop(path):
         return [path]  # a link that loops is reported like any stray file
     return [file for child in visible(path) for file in _files(child)] if path.is_dir() else [path]

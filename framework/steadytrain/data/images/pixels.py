@@ -23,12 +23,16 @@ class ImageCorpus(Protocol):
         """Upright, opaque, and in mode L or RGB."""
 
 
-def to_pixels(picture: Image.Image, size: int, channels: int) -> np.ndarray:
-    """The centre crop, as fp32 of shape (channels, size, size), from -1 to 1."""
+def to_pixels(picture: Image.Image, size: int | tuple[int, int], channels: int) -> np.ndarray:
+    """The centre crop, as fp32 of shape (channels, height, width), from -1 to 1.
+
+    `size` is the side of a square, or the width and the height.
+    """
+    width, height = size if isinstance(size, tuple) else (size, size)
     picture = picture.convert("L" if channels == 1 else "RGB")
-    if picture.size != (size, size):
-        picture = ImageOps.fit(picture, (size, size), Image.Resampling.BICUBIC)
-    pixels = np.asarray(picture, np.float32).reshape(size, size, channels)
+    if picture.size != (width, height):
+        picture = ImageOps.fit(picture, (width, height), Image.Resampling.BICUBIC)
+    pixels = np.asarray(picture, np.float32).reshape(height, width, channels)
     return pixels.transpose(2, 0, 1) / 127.5 - 1
 
 

@@ -1,0 +1,212 @@
+"""Captioned images: with a text file beside each, in kohya's folders, or in a metadata file."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from steadytrain.batching.config import DataConfig
+from steadytrain.batching.dataset import SplitName
+from steadytrain.batching.problems import Problem, Problems, bad_row
+from steadytrain.data.images import folders
+from steadytrain.data.images.corpus import find_splits
+from steadytrain.data.images.files import ImageFiles, ListedImage, upright_size
+from steadytrain.data.locating import Locator
+from steadytrain.data.tables.columns import Role
+from steadytrain.data.tables.reading import table_rows
+from steadytrain.data.threads import in_parallel
+from steadytrain.errors import InputError
+from steadytrain.fields import Names
+from steadytrain.text_files import decoding_as, whole_text
+
+MAX_CAPTION_BYTES, MAX_REPEATS = 100_000, 1000
+_SUFFIXES = (".txt", ".caption")
+_KOHYA = re.compile(r"([0-9]+)_(.*)")
+# kohya's own metadata is an object whose keys are the images, which the table reader calls "id".
+_IMAGE = Role([*folders.FILE_COLUMN.usual, "id"], required=True)
+_CAPTION_NAMES = ["text caption prompt", "captions description alt alttext additionalfeature tags"]
+
+Listing = Iterator[ListedImage | Problem]
+
+
+class CaptionDataConfig(DataConfig):
+    caption_column: Names = []  # noqa: RUF012 (pydantic copies defaults)
+    """The column of a metadata file that holds the caption, if its name is not a standard one."""
+    default_caption: str | None = None
+    """For images that have none. Null: they get an empty one, and a warning."""
+    reader: str | None = None
+    """The dotted path of a function that takes a path, and yields a dict for each image."""
+
+
+class CaptionedImages(ImageFiles):
+    """What `read_captioned` returns. It is an `ImageCorpus` whose labels are the captions."""
+
+    @property
+    def captions(self) -> Sequence[str]:
+        return self.labels
+
+    @cached_property
+    def repeats(self) -> list[int]:
+        """How often each image is to be used in an epoch."""
+        return [row.repeats for row in self._rows]
+
+    @cached_property
+    def sizes(self) -> list[tuple[int, int]]:
+        """Each image's width and height."""
+        return list(in_parallel(lambda n: upright_size(self.paths[n]), len(self.paths), "sizes"))
+
+
+def read_captioned(
+    paths: Path | str | Sequence[Path | str],
+    split: SplitName,
+    required: bool = True,
+    config: CaptionDataConfig | None = None,
+    problems: Problems | None = None,
+) -> CaptionedImages | None:
+    """As `read_images`. A caption comes from the metadata, a text file or the folder's name."""
+    config = config or CaptionDataConfig()
+    found = problems or Problems(config.skip_bad_samples)
+    if not (sources := find_splits(paths, split, required, bool(config.reader))):
+        return None
+    lister, rows = _Lister(split, config, found), list[ListedImage | Problem]()
+    with decoding_as(config.encoding) as decoding:
+        for number, source in enumerate(sources):
+            prefix = f"{number}/" * (len(sources) > 1)
+            rows += _renamed(lister.list(source), prefix)
+    found.notes += decoding.notes.values()
+    images = CaptionedImages(rows, found)
+    if images.ids and not any(images.captions) and config.default_caption is None:
+        raise InputError(
+            f"No image in {sources[0]} has a caption. Write each one's in a .txt file of the same "
+            "name, or set data.caption_column or data.default_caption."
+        )
+    if not problems:
+        found.refuse_or_warn()
+    if not (images.ids or found.refusals):
+        raise InputError(f"{sources[-1]} has no usable {split} images.")
+    return images
+
+
+class _Lister:
+    def __init__(self, split: SplitName, config: CaptionDataConfig, problems: Problems) -> None:
+        self._split, self._config, self._problems = split, config, problems
+        self._caption_files: dict[Path, dict[str, Path]] = {}
+
+    def list(self, source: Path) -> Listing:
+        if source.is_dir() and not self._config.reader:
+            return self._folder(source, source)
+        return self._table(source)
+
+    def _folder(self, folder: Path, root: Path) -> Listing:
+        prefix = f"{folder.relative_to(root).as_posix()}/".removeprefix("./")
+        if table := folders.metadata_in(folder):
+            yield from _renamed(self._table(table), prefix)
+            return
+        children = folders.visible(folder)
+        images = {child for child in children if folders.is_image(child) and not child.is_dir()}
+        captions = {file for image in images for file in self._files_beside(image)}
+        for child in children:
+            if child in images:
+                yield from self._image(str(child), prefix + child.name, child, root)
+            elif child.is_dir() and not folders.is_loop(child):
+                yield from self._folder(child, root)
+            elif child not in captions:
+                message = "it is neither an image nor an image's caption, and is skipped."
+                yield Problem(str(child), "stray_file", message)
+
+    def _table(self, table: Path) -> Listing:
+        config, folder = self._config, table if table.is_dir() else table.parent
+        caption = Role(_CAPTION_NAMES, "data.caption_column", config.caption_column)
+        roles = {"image": _IMAGE, "caption": caption}
+        locator = Locator([folder], config, sorted(folders.SUFFIXES))
+        rows: Iterable[Any] | None = (
+            folders.own_images(config.reader, table, '"caption": "a cat"')
+            if config.reader
+            else table_rows(table, roles, locator)
+        )
+        if rows is None:
+            raise InputError(
+                f"{table} is not a folder of images, or a table with a column named file_name."
+            )
+        for row in folders.rows_of_split(rows, roles, table, self._split, config, self._problems):
+            if isinstance(row, Problem):
+                yield row
+                continue
+            source, values = row
+            written, text = str(values["image"]).strip(), values.get("caption")
+            if not (found := locator.find(written)):
+                yield Problem(source, "missing", locator.explain(written, "image"), refuses=True)
+            elif not isinstance(text, str | int | None):
+                yield bad_row(source, "the caption is not text. Give each row one caption.")
+            else:
+                name, text = written.replace("\\", "/"), "" if text is None else str(text)
+                yield from self._image(source, name, Path(found[0]), folder, text)
+
+    def _image(self, source: str, name: str, image: Path, root: Path, caption: str = "") -> Listing:
+        repeats, of_folder = _kohya_folder(image, root)
+        if not repeats:
+            yield Problem(source, "no_repeats", "its folder's name asks for 0 repeats of it.")
+            return
+        files = [] if caption.strip() else self._files_beside(image)
+        try:
+            texts = [text for text in map(_read, files) if text.strip()]
+        except InputError as error:
+            yield Problem(str(image), "bad_caption", str(error), refuses=True)
+            return
+        if len({_tidy(text) for text in texts}) > 1:
+            yield Problem(str(files[1]), "unused_caption", f"{files[0].name} is used instead.")
+        candidates = [caption, *texts, of_folder, self._config.default_caption or ""]
+        caption = next(filter(None, map(_tidy, candidates)), "")
+        if len(caption) > MAX_CAPTION_BYTES:
+            yield bad_row(source, f"the caption has over {MAX_CAPTION_BYTES:,} characters.")
+            return
+        if not caption and self._config.default_caption is None:
+            message = (
+                f"it has no caption, so it trains with an empty one. Write {image.stem}.txt, or "
+                "set data.default_caption."
+            )
+            yield Problem(source, "missing_caption", message)
+        yield ListedImage(source, name, str(image), caption, repeats)
+
+    def _files_beside(self, image: Path) -> Sequence[Path]:
+        """As in a.txt, a.caption and a.png.txt."""
+        if (folder := image.parent) not in self._caption_files:
+            files = (f for f in folders.visible(folder) if f.suffix.lower() in _SUFFIXES)
+            self._caption_files[folder] = {_composed(f.stem) + f.suffix.lower(): f for f in files}
+        names = (_composed(stem) + end for end in _SUFFIXES for stem in (image.stem, image.name))
+        return list(filter(None, map(self._caption_files[folder].get, names)))
+
+
+def _kohya_folder(image: Path, root: Path) -> tuple[int, str]:
+    """The repeats and the caption that a folder such as `10_a cat` gives."""
+    for folder in image.absolute().parents:
+        if not folder.is_relative_to(root.absolute()):
+            break
+        if match := _KOHYA.fullmatch(folder.name):
+            if int(match[1]) > MAX_REPEATS:
+                raise InputError(
+                    f"The name of {folder} asks for over {MAX_REPEATS:,} repeats of each image. "
+                    f"Rename it, as in 1_{match[2]}."
+                )
+            return int(match[1]), match[2]
+    return 1, ""
+
+
+def _read(file: Path) -> str:
+    if file.is_file() and file.stat().st_size > MAX_CAPTION_BYTES:
+        raise InputError(f"{file} has over {MAX_CAPTION_BYTES:,} bytes. Put one caption in it.")
+    return whole_text(file)
+
+
+def _renamed(rows: Listing, prefix: str) -> Listing:
+    return (row if isinstance(row, Problem) else row._replace(id=prefix + row.id) for row in rows)
+
+
+def _tidy(text: str) -> str:
+    return _composed(" ".join(text.split()))
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)

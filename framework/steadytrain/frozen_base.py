@@ -1,0 +1,60 @@
+"""Leave a model's frozen base out of what is stored, and refuse to load onto another base."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from steadytrain.errors import InputError
+from steadytrain.storage import FrozenBase
+
+# On the model, so that the copies which the trainer makes of it have the names too.
+_ATTRIBUTE = "_steadytrain_left_out"
+
+
+def leave_out_frozen(model: nn.Module) -> None:
+    """For a model as its recipe built it. Buffers, which training may change, are always stored."""
+    vars(model)[_ATTRIBUTE] = _frozen_names(model)
+
+
+def keep_thawed(model: nn.Module) -> None:
+    """After hooks, which may make parts of the base trainable."""
+    left_out(model).intersection_update(_frozen_names(model))
+
+
+def left_out(model: nn.Module) -> set[str]:
+    return vars(model).get(_ATTRIBUTE, set())
+
+
+def stored_state(model: nn.Module) -> dict[str, Tensor]:
+    names = left_out(model)
+    return {name: tensor for name, tensor in model.state_dict().items() if name not in names}
+
+
+def load_stored_state(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Raises RuntimeError, as `load_state_dict` does, unless all but the base is there."""
+    (names := left_out(model)).difference_update(tensors)
+    found: Any = model.load_state_dict(tensors, strict=not names)
+    if misfits := [*found.unexpected_keys, *(set(found.missing_keys) - names)]:
+        raise RuntimeError(f"only one of them has {min(misfits)}.")
+
+
+def refuse_other_base(stored: FrozenBase | None, now: FrozenBase | None) -> None:
+    """The fingerprint decides, so a base may move."""
+    if stored is None or (now and now.fingerprint == stored.fingerprint):
+        return
+    if now is None:
+        fault = "the recipe now has no frozen base"
+    elif now.name == stored.name:
+        fault = f"it has changed since (fingerprint {stored.fingerprint}, now {now.fingerprint})"
+    else:
+        fault = f"{now.name} has other weights"
+    raise InputError(
+        f"These weights were trained on the base model {stored.name}, and {fault}. Restore the "
+        "original base or give its new place, or start a new run."
+    )
+
+
+def _frozen_names(model: nn.Module) -> set[str]:
+    named = model.named_parameters(remove_duplicate=False)
+    return {name for name, parameter in named if not parameter.requires_grad}

@@ -1,0 +1,96 @@
+"""Cached latents and embeddings as batches that carry their noise and noise levels."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from steadytrain.data import Batch, CaptionedImages, Dataset, collate
+from steadytrain_recipes.text_to_image.buckets import Size
+from steadytrain_recipes.text_to_image.config import CaptionedDataConfig
+from steadytrain_recipes.text_to_image.encoding import Encoders, View
+
+EMBEDDING = "embeddings/"
+"""The start of the names of a batch's text embeddings."""
+
+
+class CaptionedDataset(Dataset):
+    def __init__(
+        self,
+        images: CaptionedImages,
+        rows: Sequence[int],
+        buckets: Sequence[Size],
+        encoders: Encoders,
+        draw_sigma: Callable[[np.random.Generator, Size], float],
+        config: CaptionedDataConfig,
+        other_prompts: Mapping[str, str],
+        is_train: bool,
+    ) -> None:
+        """`rows` has an image's number for each sample. A repeat gets other random draws.
+
+        `other_prompts` are encoded along with the captions, while the encoders are loaded.
+        """
+        self._images, self._rows, self._encoders, self._config = images, rows, encoders, config
+        self._draw_sigma, self._other_prompts = draw_sigma, other_prompts
+        self._flips = (False, True) if is_train and config.flip else (False,)
+        self._bucket_of, self._suffixes = buckets, list(_repeat_suffixes(rows))
+        self.batch_size = config.batch_size
+        self.buckets = [buckets[row] for row in rows]
+        if len(set(rows)) < len(rows):  # so that an image is held out with all its repeats
+            self.groups = [images.ids[row] for row in rows]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def sample_keys(self) -> Iterator[tuple[str, str]]:
+        for row, suffix in zip(self._rows, self._suffixes, strict=True):
+            yield self._images.paths[row] + suffix, self._images.captions[row]
+
+    def sample_file(self, index: int) -> str:
+        return self._images.paths[self._rows[index]]
+
+    def prepare(self, device: torch.device) -> None:
+        images, rows = self._images, list(dict.fromkeys(self._rows))
+        views = [View(images, row, self._bucket_of[row], f) for row in rows for f in self._flips]
+        keys = self._encoders.prepare_latents(views, device)
+        self._keys = {(v.number, v.is_flipped): key for v, key in zip(views, keys, strict=True)}
+        captions = {images.captions[row]: f"the caption of {images.file(row)}" for row in rows}
+        self._encoders.prepare_text({**self._other_prompts, **captions}, device)
+
+    def batch(
+        self, indices: Sequence[int], rngs: Sequence[np.random.Generator], training: bool
+    ) -> Batch:
+        rows, images = [self._rows[index] for index in indices], self._images
+        drawn, texts = [], []
+        for row, rng in zip(rows, rngs, strict=True):
+            is_dropped = training and rng.random() < self._config.caption_dropout
+            is_flipped = training and True in self._flips and rng.random() < 0.5
+            texts.append(self._encoders.text("" if is_dropped else images.captions[row]))
+            latent = self._encoders.latent(self._keys[row, is_flipped], rng)
+            drawn.append(
+                {
+                    "latents": latent,
+                    "noise": rng.standard_normal(latent.shape, np.float32),
+                    "sigmas": self._draw_sigma(rng, self._bucket_of[row]),
+                    "lengths": len(texts[-1]["text"]),
+                }
+            )
+        embeddings = {
+            EMBEDDING + name: pad_sequence([text[name] for text in texts], batch_first=True)
+            for name in texts[0]
+        }
+        return Batch(
+            [images.ids[self._rows[index]] + self._suffixes[index] for index in indices],
+            collate(drawn) | embeddings,
+            files=[images.file(row) for row in rows],
+            on_host=["lengths"],
+        )
+
+
+def _repeat_suffixes(rows: Sequence[int]) -> Iterator[str]:
+    seen = Counter[int]()
+    for row in rows:
+        seen[row] += 1
+        yield f"#{seen[row]}" if seen[row] > 1 else ""

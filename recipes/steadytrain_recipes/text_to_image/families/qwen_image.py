@@ -1,0 +1,55 @@
+"""Qwen-Image: packed latents, and captions of any length with a mask."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steadytrain_recipes.text_to_image.families.flux import JOINT_ATTENTION
+from steadytrain_recipes.text_to_image.family import Conditioning, Embeddings, Family, pack, unpack
+
+
+class QwenImage(Family):
+    lora_modules = (*JOINT_ATTENTION, "net.0.proj", "net.2")
+
+    def encode_prompt(self, pipeline: Any, prompt: str, max_tokens: int) -> Embeddings:
+        return {"text": pipeline.encode_prompt(prompt, max_sequence_length=max_tokens)[0][0]}
+
+    def velocity(self, transformer: Any, latents: Tensor, given: Conditioning) -> Tensor:
+        text, (images, _, height, width) = given.embeddings["text"], latents.shape
+        mask = None  # without one, attention can use its fastest kernel
+        if min(given.lengths) < text.shape[1]:
+            mask = torch.arange(text.shape[1]) < torch.tensor(given.lengths)[:, None]
+            mask = mask.to(text.device, non_blocking=True)
+        tokens = transformer(
+            hidden_states=pack(latents),
+            timestep=given.sigmas,
+            guidance=given.guidance if transformer.config.guidance_embeds else None,
+            encoder_hidden_states=text,
+            encoder_hidden_states_mask=mask,
+            img_shapes=[[(1, height // 2, width // 2)]] * images,
+            return_dict=False,
+        )[0]
+        return unpack(tokens, latents)
+
+    def sampling_arguments(
+        self, pipeline: Any, prompt: Embeddings, empty: Embeddings, guidance: float | None
+    ) -> dict[str, Any]:
+        return {
+            "prompt_embeds": prompt["text"][None],
+            "negative_prompt_embeds": empty["text"][None],
+            "true_cfg_scale": guidance,
+        }
+
+    def count_tokens(self, pipeline: Any, prompt: str) -> int:
+        tokens = pipeline.tokenizer(pipeline.prompt_template_encode.format(prompt)).input_ids
+        return len(tokens) - pipeline.prompt_template_encode_start_idx
+
+    def unused_modules(self, transformer: Any) -> list[str]:
+        """The last block's text stream goes nowhere."""
+        last = f"transformer_blocks.{len(transformer.transformer_blocks) - 1}"
+        parts = ("attn.add_q_proj", "attn.norm_added_q", "attn.to_add_out", "txt_mlp")
+        return [f"{last}.{part}" for part in parts]
+
+    def comfyui_name(self, layer: str) -> str | None:
+        return f"diffusion_model.{layer}" if layer.startswith("transformer_blocks.") else None
