@@ -93,6 +93,9 @@ if __name__ == "__main__":
     recipe = load_recipe(terms.config)
     import torch.utils.tensorboard  # the peers' imports include it
 
+    if terms.config["recipe"]["name"] == "text_to_image":
+        from diffusers import FluxPipeline, FluxTransformer2DModel  # noqa: F401 (as its peer does)
+
     stopwatch = Stopwatch(terms)
     if sys.argv[2:] in (["bare"], ["guarded"]):
         with using_device(recipe.config.trainer), ExitStack() as settings:

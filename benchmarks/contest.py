@@ -5,6 +5,7 @@ import sys
 import time
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ class Terms:
     turn: int
     """How many of them a contender takes before the next has the machine."""
     peers_emulate_fast: bool = False
+    peak_is_after_warm_up: bool = False
 
     @classmethod
     def given(cls) -> "Terms":
@@ -64,6 +66,12 @@ class Stopwatch:
         used = peak - self._imported_mb
         if self._is_cuda:
             used = torch.cuda.max_memory_allocated() / 1e6
+        if not timed and self._terms.peak_is_after_warm_up:
+            Path("/proc/self/clear_refs").write_text(
+                "5"
+            )  # Linux's way to reset this process's peak
+            if self._is_cuda:
+                torch.cuda.reset_peak_memory_stats()
         result = {"amount": float(self._amount), "seconds": seconds}
         result["compiled_graphs"] = counters["stats"].pop("unique_graphs", 0)
         self._report(result | {"process_mb": peak, "training_mb": used})

@@ -9,7 +9,7 @@ import tokenizers
 import torch
 import transformers
 
-from families import FAMILIES, TEXT
+from families import FAMILIES, TEXT, WIDTH
 
 WORDS = "a an the red green blue square circle stripe photo of on with dark light wide tall"
 _CHAT = (
@@ -56,14 +56,14 @@ def kl_vae(kind: str = "AutoencoderKL", widths: tuple[int, ...] = (8, 8), **sett
     )
 
 
-def _qwen_vae(channels: int) -> Any:
+def qwen_vae(channels: int) -> Any:
     statistics = {"latents_mean": [0.1 * n - 0.2 for n in range(channels)]}
     statistics["latents_std"] = [0.5 + 0.3 * n for n in range(channels)]
     sizes = {"base_dim": 4, "dim_mult": [1, 1], "num_res_blocks": 1, "temperal_downsample": [False]}
     return _diffusers.AutoencoderKLQwenImage(z_dim=channels, **sizes, **statistics)
 
 
-def _flux2_vae() -> Any:
+def flux2_vae() -> Any:
     vae = kl_vae("AutoencoderKLFlux2", latent_channels=4)
     vae.bn.running_mean.normal_(0, 0.3), vae.bn.running_var.uniform_(0.5, 2)
     return vae
@@ -112,14 +112,14 @@ def flux2() -> Any:
     sizes = {"in_channels": 16, "joint_attention_dim": 3 * TEXT, "guidance_embeds": True}
     encoder = _transformers.Mistral3ForConditionalGeneration(config)
     return _diffusers.Flux2Pipeline(
-        _scheduler(), _flux2_vae(), encoder, processor, _transformer("flux2", **sizes)
+        _scheduler(), flux2_vae(), encoder, processor, _transformer("flux2", **sizes)
     )
 
 
 def flux2_klein() -> Any:
     transformer = _transformer("flux2", in_channels=16, joint_attention_dim=3 * TEXT)
     return _diffusers.Flux2KleinPipeline(
-        _scheduler(), _flux2_vae(), _qwen3(27, "Qwen3ForCausalLM"), tokenizer(), transformer
+        _scheduler(), flux2_vae(), _qwen3(27, "Qwen3ForCausalLM"), tokenizer(), transformer
     )
 
 
@@ -131,7 +131,7 @@ def qwen_image() -> Any:
     encoder = _transformers.Qwen2_5_VLForConditionalGeneration(config)
     transformer = _transformer("qwen_image", in_channels=16, out_channels=4)
     return _diffusers.QwenImagePipeline(
-        _scheduler(), _qwen_vae(4), encoder, tokenizer(), transformer
+        _scheduler(), qwen_vae(4), encoder, tokenizer(), transformer
     )
 
 
@@ -155,7 +155,7 @@ def anima() -> Any:
         text_conditioner=conditioner,
         transformer=_transformer("cosmos", concat_padding_mask=True, max_size=(1, 64, 64)),
         scheduler=_scheduler(shift=3.0),
-        vae=_qwen_vae(4),
+        vae=qwen_vae(4),
     )
     return pipeline
 
@@ -163,6 +163,23 @@ def anima() -> Any:
 PIPELINES: dict[str, Callable[[], Any]] = {
     build.__name__: build for build in (anima, flux, flux2, flux2_klein, qwen_image, z_image)
 }
+
+
+@torch.no_grad()
+def overflowing_anima() -> Any:
+    """Each branch's output and its gate fit fp16, and their product does not.
+
+    All that is added to the stream grows, so behind the norms the model learns as before.
+    """
+    transformer = (pipeline := anima()).transformer
+    transformer.patch_embed.proj.weight *= 10_000
+    transformer.time_embed.t_embedder.linear_2.weight[2 * WIDTH :] *= 500
+    for block in transformer.transformer_blocks:
+        for norm in (block.norm1, block.norm2, block.norm3):
+            norm.linear_2.weight[2 * WIDTH :] *= 500
+        for layer in (block.attn1.to_out[0], block.attn2.to_out[0], block.ff.net[2]):
+            layer.weight *= 500
+    return pipeline
 
 
 @torch.no_grad()

@@ -3,10 +3,12 @@
 import json
 import sys
 import tempfile
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from subprocess import PIPE, Popen
 
+import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -71,6 +73,22 @@ class Contender:
                 return json.loads(line)
         self._errors.seek(0)
         raise ChildProcessError(self._errors.read())
+
+
+def spread(ratios: np.ndarray) -> str:
+    return f"{np.median(ratios):.2f}x ({ratios.min():.2f} to {ratios.max():.2f})"
+
+
+def one_round(contenders: Mapping[str, Sequence[str]], terms: Terms) -> dict[str, Result]:
+    """In new processes, because a process keeps its luck with the layout of its memory."""
+    everyone = {name: Contender(terms, *arguments) for name, arguments in contenders.items()}
+    for prepare in (Contender.wait_until_built, Contender.warm_up):
+        for contender in everyone.values():
+            prepare(contender)
+    for number in range(terms.steps // terms.turn):
+        for contender in list(everyone.values())[:: -1 if number % 2 else 1]:
+            contender.take_turn()
+    return {name: contender.end() for name, contender in everyone.items()}
 
 
 def flops_of_a_step(recipe: str, overrides: list[str], depth: int) -> float:

@@ -9,8 +9,15 @@ import numpy as np
 import soundfile
 import torch
 
-from contest import Terms
-from racing import SHARED, UNITS, Contender, Result, flops_of_a_step, matmul_rate, terms_of
+from racing import (
+    SHARED,
+    UNITS,
+    flops_of_a_step,
+    matmul_rate,
+    one_round,
+    spread,
+    terms_of,
+)
 from steadytrain.data import read_audio, read_speech
 from steadytrain_recipes import SPOKEN_DIGITS
 from timing import machine
@@ -44,28 +51,12 @@ def write_flac_corpus(folder: Path) -> Path:
     return manifest
 
 
-def spread(ratios: np.ndarray) -> str:
-    return f"{np.median(ratios):.2f}x ({ratios.min():.2f} to {ratios.max():.2f})"
-
-
-def one_round(recipe: str, terms: Terms) -> dict[str, Result]:
-    """In new processes, because a process keeps its luck with the layout of its memory."""
-    everyone = {name: Contender(terms, *arguments) for name, arguments in RACES[recipe].items()}
-    for prepare in (Contender.wait_until_built, Contender.warm_up):
-        for contender in everyone.values():
-            prepare(contender)
-    for number in range(terms.steps // terms.turn):
-        for contender in list(everyone.values())[:: -1 if number % 2 else 1]:
-            contender.take_turn()
-    return {name: contender.end() for name, contender in everyone.items()}
-
-
 def race(recipe: str, overrides: list[str], args: argparse.Namespace) -> None:
     # Short turns spread a busy moment over all. On CUDA, workers would fill their queues meanwhile.
     turn = TIMED_STEPS if args.device == "cuda" else 5
     terms = terms_of(recipe, overrides, WARM_UP[recipe], TIMED_STEPS, turn)
     terms.peers_emulate_fast = args.fast_emulation
-    rounds = [one_round(recipe, terms) for _ in range(args.rounds)]
+    rounds = [one_round(RACES[recipe], terms) for _ in range(args.rounds)]
 
     def each(name: str, key: str) -> np.ndarray:
         return np.array([results[name][key] for results in rounds])

@@ -9,7 +9,7 @@ import torch
 from filelock import FileLock
 from hypothesis import settings
 
-from helpers import CRASH_WARNINGS, Cli, small, write_tone_corpus
+from helpers import CRASH_WARNINGS, Cli, small, write_captioned, write_tone_corpus
 from shortcuts import take_shortcuts
 from steadytrain.cli import main
 
@@ -90,6 +90,13 @@ def _no_charts(request, monkeypatch):
         monkeypatch.setattr("steadytrain.html_report.charts._drawn", lambda title, draw: "")
 
 
+@pytest.fixture(autouse=True)
+def _no_frechet(request, monkeypatch):
+    """It would download DINOv2 for each `eval` of a DiT."""
+    if not request.node.get_closest_marker("frechet"):
+        monkeypatch.setattr("steadytrain_recipes.dit.Dit._frechet", None)
+
+
 @pytest.fixture(scope="session")
 def made_once(tmp_path_factory, worker_id):
     """A folder that the first worker to ask fills, and all share. Tests must not change it."""
@@ -124,6 +131,24 @@ def tone_runs(made_once, tones):
 def tones(made_once):
     """The manifest of a small corpus in which each word is a tone."""
     return made_once("tones", write_tone_corpus) / "train.jsonl"
+
+
+@pytest.fixture(scope="session")
+def pipeline(made_once):
+    """The folder of a tiny pipeline, by the name of the function in `pipelines` that makes it."""
+
+    def save(name, folder):
+        import pipelines
+
+        torch.manual_seed(0)
+        pipelines.save(getattr(pipelines, name)(), folder)
+
+    return lambda name: made_once(name, lambda folder: save(name, folder))
+
+
+@pytest.fixture(scope="session")
+def captioned(made_once):
+    return made_once("captioned", write_captioned)
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from steadytrain.batching.loading import Loader, Position
@@ -67,6 +68,31 @@ def write_tone_corpus(folder, count=40):
             {"id": f"u{number}", "audio_filepath": str(folder / f"{number}.wav"), "text": text}
         )
     return write_manifest(folder / "train.jsonl", rows)
+
+
+def write_image(path, size=(16, 16), seed=0):
+    pixels = np.random.default_rng(seed).integers(256, size=(*size[::-1], 3), dtype=np.uint8)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path)
+
+
+def write_captioned(folder):
+    """Four squares and two wide images, with captions of several lengths."""
+    for number, size in enumerate([(16, 16)] * 4 + [(20, 12)] * 2):
+        write_image(folder / f"{number}.png", size, number)
+        (folder / f"{number}.txt").write_text("a red square " * (1 + number % 4))
+
+
+def fine_tune(pipeline, images):
+    """The overrides of a quick run of recipe=text_to_image."""
+    return [
+        *("recipe=text_to_image", f"model.pretrained={pipeline}", f"data.train={images}"),
+        *("data.resolution=16", "data.batch_size=4", "text_encoder.max_tokens=48", "optim.lr=1e-2"),
+        *("trainer.device=cpu", "trainer.precision=fp32", "trainer.max_steps=2"),
+        *("model.lora_rank=4", "sampling.previews=false", "sampling.steps=2"),
+        *("trainer.activation_checkpointing=false", "doctor.watch_every=null"),
+        f"data.valid={images}",
+    ]
 
 
 def small(recipe, tones):

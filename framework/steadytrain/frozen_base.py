@@ -1,8 +1,11 @@
 """Leave a model's frozen base out of what is stored, and refuse to load onto another base."""
 
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from steadytrain.errors import InputError
@@ -14,12 +17,17 @@ _ATTRIBUTE = "_steadytrain_left_out"
 
 def leave_out_frozen(model: nn.Module) -> None:
     """For a model as its recipe built it. Buffers, which training may change, are always stored."""
-    vars(model)[_ATTRIBUTE] = _frozen_names(model)
+    named = model.named_parameters(remove_duplicate=False)
+    vars(model)[_ATTRIBUTE] = {name for name, parameter in named if not parameter.requires_grad}
 
 
-def keep_thawed(model: nn.Module) -> None:
-    """After hooks, which may make parts of the base trainable."""
-    left_out(model).intersection_update(_frozen_names(model))
+@contextmanager
+def keeping_changes(model: nn.Module) -> Iterator[None]:
+    """Around hooks: whatever they thaw or edit of the base is stored from then on."""
+    before = _checksums_of_base(model)
+    yield
+    after = _checksums_of_base(model)
+    left_out(model).difference_update(name for name in before if before[name] != after.get(name))
 
 
 def left_out(model: nn.Module) -> set[str]:
@@ -55,6 +63,10 @@ def refuse_other_base(stored: FrozenBase | None, now: FrozenBase | None) -> None
     )
 
 
-def _frozen_names(model: nn.Module) -> set[str]:
-    named = model.named_parameters(remove_duplicate=False)
-    return {name for name, parameter in named if not parameter.requires_grad}
+def _checksums_of_base(model: nn.Module) -> dict[str, int]:
+    names, named = left_out(model), model.named_parameters(remove_duplicate=False)
+    return {
+        name: zlib.crc32(parameter.cpu().reshape(-1).view(torch.uint8).numpy().data)
+        for name, parameter in named
+        if name in names and not parameter.requires_grad
+    }

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import plain_loops
 from fault_answers import ANSWERS
-from helpers import REPO, Result, assert_same, hook, relative_error, small
+from helpers import REPO, Result, assert_same, fine_tune, hook, relative_error, small
 from launching import finished, on_loopback, torchrun, without_crashes
 from steadytrain.cli import main
 from steadytrain.distributed import process_group
@@ -88,7 +88,7 @@ def device(request):
     return request.param
 
 
-def launch_all(folder, tones, device):
+def launch_all(folder, tones, lora, device):
     """Two agents of torchrun stand for two nodes."""
     plan = {}
     for strategy in ("ddp", "fsdp"):
@@ -111,6 +111,12 @@ def launch_all(folder, tones, device):
                 *("train", *settings, f"run.dir={folder / strategy}/own/{name}"),
                 *(f"trainer.strategy={strategy}", f"trainer.device={device}"),
             ]
+        stop = hook("Signal", step=2, name="SIGTERM", rank=1)
+        for name, into, more in [("lora_stopped", "lora", stop), ("lora", "lora", [])]:
+            plan[f"{strategy}/{name}"] = [
+                *("train", *lora, *more, f"run.dir={folder / strategy / into}"),
+                *(f"trainer.strategy={strategy}", f"trainer.device={device}"),
+            ]
     sweep = ["trainer.strategy=ddp,fsdp", f"trainer.device={device}", "--multirun"]
     plan["sweep"] = ["train", *overrides("asr_ctc", tones, "step"), *sweep]
     assert main(["new", "own", "--dir", str(folder)]) == 0
@@ -125,9 +131,16 @@ def launch_all(folder, tones, device):
 
 
 @pytest.fixture(scope="module")
-def runs(made_once, tones, device):
+def lora(pipeline, captioned):
+    settings = ["trainer.max_steps=3", "ema.decay=0.9", "sampling.previews=true", "optim.eps=1e-3"]
+    settings += ["trainer.activation_checkpointing=true", "sampling.prompts=red"]
+    return [*fine_tune(pipeline("qwen_image"), captioned), *settings]
+
+
+@pytest.fixture(scope="module")
+def runs(made_once, tones, lora, device):
     """By rank, the result of each setting."""
-    folder = made_once(f"ranks-{device}", lambda folder: launch_all(folder, tones, device))
+    folder = made_once(f"ranks-{device}", lambda folder: launch_all(folder, tones, lora, device))
     plan = json.loads((folder / "plan.json").read_text())
     by_rank = [json.loads(without_crashes((folder / f"rank{r}.json").read_text())) for r in (0, 1)]
     return [
@@ -357,3 +370,15 @@ def test_a_plain_loop_is_healed_on_both_ranks_when_one_overflows(runs):
     assert first == second
     assert first["kinds"] == ["healthy"] * 2
     assert first["healed"] == [ANSWERS["linear_overflow"][2], []]
+
+
+def test_a_lora_resumed_on_two_ranks_is_that_of_one_process(cli, runs, lora, tmp_path):
+    assert cli("train", *lora, "run.dir=alone").status == 0
+    expected = load_file(tmp_path / "alone/model.safetensors")
+    assert all("lora_" in name for name in expected)
+    for strategy in ("ddp", "fsdp"):
+        run = runs[0][f"{strategy}/lora"]
+        assert run.status == 0 and "Resuming after step 2" in run.err, run.err
+        torch.testing.assert_close(run.weights, expected, rtol=1e-3, atol=1e-5)
+        assert all("lora_" in name or name.startswith("guard/") for name in run.state)
+        assert (run.dir / run.summary["preview"]).is_file()

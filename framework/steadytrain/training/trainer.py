@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from steadytrain.distributed.ranks import Ranks
 from steadytrain.doctor.case import Case
 from steadytrain.errors import InputError, SteadytrainError, TrainingError, describe
 from steadytrain.failures import explained, free_memory_of
-from steadytrain.frozen_base import keep_thawed, refuse_other_base
+from steadytrain.frozen_base import keeping_changes, refuse_other_base
 from steadytrain.guard.verdict import Action, Verdict
 from steadytrain.metrics.files import finite
 from steadytrain.metrics.recorder import Recorder
@@ -69,8 +69,8 @@ class TrainingLoop:
             dataset.prepare(self._device)  # first, so that its encoders have the device's memory
         self.model = self._build_model(owns_process)
         self.warm_starts = [] if self.step else warm_start(recipe, self.model)
-        self._hooks.on_start(self)
-        keep_thawed(self.model)
+        with keeping_changes(self.model) if config.hooks else nullcontext():
+            self._hooks.on_start(self)
         if widened := widen_trainable(self.model):  # after the hooks, which may freeze or thaw
             log.info("Widened %s trainable parameters to fp32", f"{widened:,}")
 

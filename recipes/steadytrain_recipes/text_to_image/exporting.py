@@ -29,7 +29,7 @@ def write_lora(
     matches = [match for name in tensors if (match := _ADAPTER.fullmatch(name))]
     if others := tensors.keys() - {match[0] for match in matches}:
         raise InputError(
-            f"This run also trained {abridge(sorted(others))}, which a LoRA file cannot hold. "
+            f"This run also changed {abridge(sorted(others))}, which a LoRA file cannot hold. "
             "Use --format safetensors."
         )
     names = {

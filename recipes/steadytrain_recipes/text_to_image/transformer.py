@@ -11,6 +11,7 @@ from torch import nn
 from steadytrain import InputError
 from steadytrain.errors import abridge, suggest
 from steadytrain_recipes.text_to_image.config import PipelineConfig
+from steadytrain_recipes.text_to_image.family import Family
 from steadytrain_recipes.text_to_image.pipeline import PipelineFiles
 
 log = logging.getLogger(__name__)
@@ -27,16 +28,16 @@ def build_transformer(files: PipelineFiles, config: PipelineConfig, half: str) -
             model.get_submodule(name).requires_grad_(False)
         return model.train()
     model = files.load_model("transformer", DTYPES.get(config.base_dtype, DTYPES[half]))
-    layers = _layers_to_adapt(model, config.lora_modules, files)
-    in_blocks = _linear_layers_of_blocks(model)
-    _add_adapters(model, layers, config.lora_rank, config.lora_alpha or config.lora_rank)
+    layers = layers_to_adapt(model, config.lora_modules, files.family)
+    in_blocks = linear_layers_of_blocks(model)
+    add_adapters(model, layers, config.lora_rank, config.lora_alpha or config.lora_rank)
     if config.base_dtype == "fp8":  # last, as peft gives adapters the dtype of their layer
         _store_in_fp8(in_blocks)
     return model.train()
 
 
-def _layers_to_adapt(model: nn.Module, chosen: Sequence[str], files: PipelineFiles) -> list[str]:
-    unused = tuple(f"{name}." for name in files.family.unused_modules(model))
+def layers_to_adapt(model: nn.Module, chosen: Sequence[str], family: Family) -> list[str]:
+    unused = tuple(f"{name}." for name in family.unused_modules(model))
     linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
     names = [name for name in linear if not f"{name}.".startswith(unused)]
 
@@ -48,11 +49,11 @@ def _layers_to_adapt(model: nn.Module, chosen: Sequence[str], files: PipelineFil
             ends = {".".join(name.split(".")[-1 - name[-1].isdigit() :]) for name in names}
             advice = suggest(pattern, ends)
             raise InputError(f"model.lora_modules: no linear layer is named '{pattern}'. {advice}")
-    wanted = {name for pattern in chosen or files.family.lora_modules for name in matches(pattern)}
+    wanted = {name for pattern in chosen or family.lora_modules for name in matches(pattern)}
     return [name for name in names if name in wanted]
 
 
-def _add_adapters(model: Any, layers: list[str], rank: int, alpha: float) -> None:
+def add_adapters(model: Any, layers: list[str], rank: int, alpha: float) -> None:
     import peft
 
     # As one pattern of whole names: from a list, peft would also take names that end alike.
@@ -65,7 +66,7 @@ def _add_adapters(model: Any, layers: list[str], rank: int, alpha: float) -> Non
         layer.cast_input_dtype_enabled = False  # autocast would only cast the input back
 
 
-def _linear_layers_of_blocks(model: nn.Module) -> dict[str, nn.Linear]:
+def linear_layers_of_blocks(model: nn.Module) -> dict[str, nn.Linear]:
     """Nearly all the weights. The embeddings and the head are small, and more sensitive."""
     stacks = ((name, m) for name, m in model.named_children() if isinstance(m, nn.ModuleList))
     modules = (found for name, stack in stacks for found in stack.named_modules(prefix=name))
