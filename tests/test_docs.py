@@ -53,7 +53,9 @@ def test_the_other_commands_that_train_have_valid_configs(cli):
         for words in commands(text)
         if "steadytrain" in words and "train" in words
     }
-    shipped = [words for words in shown if re.search("recipe=(asr|dit|speech)", " ".join(words))]
+    shipped = [
+        words for words in shown if re.search("recipe=(asr|dit|speech|text_to)", " ".join(words))
+    ]
     assert len(shipped) > 10
     for words in shipped:
         assert cli("train", *words, "--cfg", "job").status == 0, words

@@ -13,7 +13,7 @@ PUBLIC = {
     module: set(re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|[^|]*", text, re.MULTILINE))))
     for module, text in zip(SECTIONS[1::2], SECTIONS[2::2], strict=True)
 }
-OUTSIDE = [*REPO.glob("recipes/*/*/*.py"), *REPO.glob("framework/steadytrain/starter/*.py")]
+OUTSIDE = [*REPO.glob("recipes/*/*/**/*.py"), *REPO.glob("framework/steadytrain/starter/*.py")]
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -26,7 +26,7 @@ def test_the_page_lists_what_each_module_exports(name):
 def test_recipes_import_only_public_names():
     used = set()
     for file in OUTSIDE:
-        own = f"steadytrain_recipes.{file.parent.name}"
+        own = f"steadytrain_recipes.{file.relative_to(REPO).parts[2]}"
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.ImportFrom) and not (node.level or node.module.startswith(own)):
                 used |= {(node.module, alias.name) for alias in node.names}

@@ -39,6 +39,17 @@ def test_a_round_trip_is_the_models_own(kind, tmp_path):
     torch.testing.assert_close(vae.decode(mean), expected.view_as(pixels), atol=1e-5, rtol=0)
 
 
+@torch.no_grad()
+def test_one_with_its_own_range_of_pixels_and_one_size(tmp_path):
+    sizes = {"encoder_hidden_size": 64, "encoder_num_hidden_layers": 1, "encoder_input_size": 28}
+    sizes |= {"decoder_hidden_size": 16, "decoder_num_hidden_layers": 1, "patch_size": 4}
+    (module := diffusers.AutoencoderRAE(**sizes, scaling_factor=3).eval()).save_pretrained(tmp_path)
+    vae, levels = Autoencoder(str(tmp_path), "key"), torch.rand(2, 3, 8, 8)
+    assert (vae.only_side, vae.reduction, set(vae.scale)) == (8, 4, {1})
+    found = vae.decode(vae.encode(levels * 2 - 1, CPU)[:, 0])
+    torch.testing.assert_close((found + 1) / 2, module(levels).sample)
+
+
 def test_a_dit_trains_on_one_and_samples(cli):
     KINDS["dc"][0]().save_pretrained("vae")
     run = cli.train("dit", "vae.pretrained=vae", "data.train=null", steps=1)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from steadytrain.errors import InputError, shortened
@@ -16,7 +16,13 @@ from steadytrain.pretrained import import_quietly, loading
 from steadytrain.seeding import random_state_kept, seed_torch
 
 _PIXELS_AT_ONCE = 4 * 256 * 256
-_PROBED_SIDE, _CPU = 64, torch.device("cpu")
+_PROBED_SIDE = 64
+_IMAGENET = [[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]
+# Most take pixels from -1 to 1. These take them from 0 to 1, less a mean and over a deviation.
+_PIXEL_LEVELS = {
+    "AutoencoderRAE": [[0.0], [1.0]],
+    **{f"AutoencoderKL{name}": _IMAGENET for name in ("MiniMaxH3", "MiniMaxH3Image", "PH3Image")},
+}
 
 
 class Autoencoder:
@@ -29,10 +35,12 @@ class Autoencoder:
     def __init__(self, name: str, key: str) -> None:
         self.name, self.module = name, _load(name, key)
         config = self.module.config
-        self.channels: int = config.get("in_channels") or config.get("input_channels") or 3
-        # Some are video models, for which an image is one frame.
-        encoder = getattr(self.module, "encoder", self.module)
-        self._has_frames = any(isinstance(part, nn.Conv3d) for part in encoder.modules())
+        kind, inputs = type(self.module).__name__, config.get("in_channels") or 3
+        self._has_alpha, self._has_frames = inputs == 4, False
+        self.channels: int = config.get("input_channels") or min(inputs, 3)
+        self.only_side: int | None = getattr(self.module, "decoder_image_size", None)
+        """Of the square images that it takes, if it takes no others."""
+        self._levels = _PIXEL_LEVELS.get(kind)
         # Flux2's normalises each 2 x 2 patch of its latents, so here a patch is one position.
         self._patch = config["patch_size"][0] if hasattr(self.module, "bn") else 1
         self._device: torch.device | None = None
@@ -73,9 +81,15 @@ class Autoencoder:
                 del vars(self.module)["decode"]
 
     def _moments(self, pixels: Tensor) -> Tensor:
+        if self._levels:
+            mean, deviation = pixels.new_tensor(self._levels)[..., None, None]
+            pixels = ((pixels + 1) / 2 - mean) / deviation
+        if self._has_alpha:
+            pixels = torch.cat([pixels, torch.ones_like(pixels[:, :1])], 1)
         output = self.module.encode(pixels.unsqueeze(2) if self._has_frames else pixels)
         first = output[0]  # a distribution, unless the encoder is deterministic
-        pair = (first, first * 0) if isinstance(first, Tensor) else (first.mean, first.std)
+        mode = first if isinstance(first, Tensor) else first.mode()
+        pair = mode, first.std if hasattr(first, "logvar") else torch.zeros_like(mode)
         flat = (part.squeeze(2) if self._has_frames else part for part in pair)
         return torch.stack([pixel_unshuffle(part, self._patch) for part in flat], 1)
 
@@ -84,26 +98,37 @@ class Autoencoder:
         with random_state_kept(latents.device):
             seed_torch(0, latents.device)  # some decoders are diffusion models themselves
             output = self.module.decode(latents.unsqueeze(2) if self._has_frames else latents)[0]
-        return output[:, :, 0] if self._has_frames else output
+        pixels = (output[:, :, 0] if self._has_frames else output)[:, : self.channels]
+        if self._levels:
+            mean, deviation = pixels.new_tensor(self._levels)[..., None, None]
+            pixels = (pixels * deviation + mean) * 2 - 1
+        return pixels
 
     def _latent_shape(self, key: str) -> tuple[int, int]:
-        """The channels, and how many pixels lie along the side of one position."""
+        """The channels, and how many pixels lie along the side of one position.
+
+        The classes share no config keys for these, so an image is sent through.
+        """
         config, kind = self.module.config, type(self.module).__name__
         if kind == "AutoencoderKL":
             return config.latent_channels, 2 ** (len(config.block_out_channels) - 1)
-        side = config.get("image_size") or _PROBED_SIDE  # some take one size only
+        side, faults = self.only_side or _PROBED_SIDE, []
         pixels = torch.zeros(1, self.channels, side, side)
-        try:
-            with torch.no_grad(), torch.autocast("cpu", enabled=False), random_state_kept(_CPU):
-                latents = self._moments(pixels)[:, 0]
-                shape = self._pixels(latents).shape
-        except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
-            fault = f"fails on one image ({shortened(error)})"
-        else:
+        for has_frames in (False, True):  # to a video model, an image is one frame
+            self._has_frames = has_frames
+            try:
+                latents = _in_fp32(self._moments, pixels)[:, 0]
+                shape = _in_fp32(self._pixels, latents).shape
+            except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
+                faults.append(f"fails on one image ({shortened(error)})")
+                continue
             if shape == pixels.shape:
                 return latents.shape[1], side // latents.shape[-1]
-            fault = f"turns an image of {list(pixels.shape)} into {list(shape)}"
-        raise InputError(f"{self.name}, an {kind}, {fault}. Set {key} to an image autoencoder.")
+            faults.append(f"turns an image of {list(pixels.shape)} into {list(shape)}")
+        is_for_video = any(weight.ndim == 5 for weight in self.module.parameters())
+        raise InputError(
+            f"{self.name}, an {kind}, {faults[is_for_video]}. Set {key} to an image autoencoder."
+        )
 
     def _in_parts(
         self, work: Callable[[Tensor], Tensor], inputs: Tensor, pixels: int, device: torch.device

@@ -42,6 +42,8 @@ class ImageFormat:
         reduction = vae.reduction if vae else 1
         side = min(int(np.median([side for side, _ in seen])) // reduction, _LARGEST_DEFAULT_SIZE)
         size = config.image_size or (side - side % 4 or side or 1) * reduction  # 4 suits patches
+        if vae and vae.only_side and (size := config.image_size or vae.only_side) != vae.only_side:
+            raise InputError(f"The VAE takes only data.image_size={vae.only_side}.")
         channels = vae.channels if vae else 1 if all(mode == "L" for _, mode in seen) else 3
         if size % reduction:
             raise InputError(

@@ -38,6 +38,9 @@ class Family(Component):
     """The default of `model.lora_modules`."""
     patch_size: ClassVar[int] = 2
     """The height and width of the latents must be multiples of it."""
+    timestep_dtype_from: ClassVar[str | None] = None
+    """A layer whose output's dtype the model gives to the timestep. bf16 would round that by up to
+    2 in 1,000, so `stability.fp32_modulation` runs this layer in fp32 too."""
 
     @abstractmethod
     def encode_prompt(self, pipeline: Any, prompt: str, max_tokens: int) -> Embeddings: ...

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from steadytrain import InputError
+from steadytrain import InputError, ModelLayout
 from steadytrain.errors import abridge, suggest
 from steadytrain_recipes.text_to_image.config import PipelineConfig
 from steadytrain_recipes.text_to_image.family import Family
@@ -22,17 +22,19 @@ _FP8 = torch.float8_e4m3fn
 
 def build_transformer(files: PipelineFiles, config: PipelineConfig, half: str) -> nn.Module:
     """`half` is the dtype of a frozen base that is not told another."""
-    if not config.lora_rank:
+    if config.lora_rank:
+        model = files.load_model("transformer", DTYPES.get(config.base_dtype, DTYPES[half]))
+        layers = layers_to_adapt(model, config.lora_modules, files.family)
+        in_blocks = linear_layers_of_blocks(model)
+        add_adapters(model, layers, config.lora_rank, config.lora_alpha or config.lora_rank)
+        if config.base_dtype == "fp8":  # last, as peft gives adapters the dtype of their layer
+            _store_in_fp8(in_blocks)
+    else:
         model = files.load_model("transformer", torch.float32)
         for name in files.family.unused_modules(model):
             model.get_submodule(name).requires_grad_(False)
-        return model.train()
-    model = files.load_model("transformer", DTYPES.get(config.base_dtype, DTYPES[half]))
-    layers = layers_to_adapt(model, config.lora_modules, files.family)
-    in_blocks = linear_layers_of_blocks(model)
-    add_adapters(model, layers, config.lora_rank, config.lora_alpha or config.lora_rank)
-    if config.base_dtype == "fp8":  # last, as peft gives adapters the dtype of their layer
-        _store_in_fp8(in_blocks)
+    if layer := files.family.timestep_dtype_from:
+        model.get_submodule(layer).layout = ModelLayout(conditioning=[""])
     return model.train()
 
 

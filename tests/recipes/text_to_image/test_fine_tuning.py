@@ -14,6 +14,7 @@ import steadytrain
 from helpers import CPU, assert_same, fine_tune, hook, write_files, write_image
 from steadytrain.config.compose import compose
 from steadytrain.recipe import load_recipe
+from steadytrain.stability.precision import inference
 from steadytrain.storage import Weights
 from steadytrain.testing import check_recipe
 from steadytrain_recipes.text_to_image.recipe import scheduler_shift
@@ -115,7 +116,12 @@ def test_what_a_hook_changes_of_the_base_is_stored(train, cli):
 
 def test_a_planted_overflow_in_anima_needs_the_flags(train, cli):
     def anima(*overrides, into):
-        settings = ["trainer.precision=fp16", "model.lora_modules=[attn1.to_v]", *overrides]
+        settings = [
+            "trainer.precision=fp16",
+            "model.lora_modules=[to_v]",
+            "schedule.final=1",
+            *overrides,
+        ]
         return train(*settings, into=into, base="overflowing_anima")
 
     default = anima(into="default")
@@ -123,12 +129,26 @@ def test_a_planted_overflow_in_anima_needs_the_flags(train, cli):
     assert "frozen in float16" in default.err and default.summary["outcome"] == "learned"
     dead = anima("stability=none", into="none")
     assert dead.status == 3 and dead.summary["skipped_steps"] == 2
-    (incident,) = dead.dir.glob("incidents/step-*")
+    incident = min(dead.dir.glob("incidents/step-*"))
     assert all("lora_" in name for name in load_file(incident / "model.safetensors"))
     report = json.loads(cli("diagnose", "none", "--json").out)
     assert (report["cause"], report["cure"]) == ("fp16_overflow", ["stability.fp32_residual=true"])
     healed = anima("stability=none", "stability.heal=true", into="healed")
-    assert (healed.summary["healed"], healed.summary["skipped_steps"]) == (report["cure"], 0)
+    assert healed.summary["healed"] == [{"step": 1, "cure": report["cure"]}]
+    assert healed.summary["skipped_steps"] == 0
+
+
+@pytest.mark.parametrize("name", ["flux", "qwen_image"])
+def test_fp32_modulation_keeps_the_timestep_from_being_rounded(pipeline, captioned, name):
+    recipe, seen = recipe_of(pipeline(name), captioned), []
+    (dataset := recipe.dataset("train")).prepare(CPU)
+    model, batch = recipe.build_model(), dataset.batch([0], [np.random.default_rng(0)], True)
+    model.time_text_embed.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].dtype))
+    for is_on in (False, True):
+        steadytrain.Guards(model, steadytrain.Stability(fp32_modulation=is_on))
+        with inference(CPU, "bf16"):
+            recipe.losses(model, batch)
+    assert seen == [torch.bfloat16, torch.float32]
 
 
 def test_a_full_fine_tune_exports_a_transformer_and_starts_no_lora(train, cli):

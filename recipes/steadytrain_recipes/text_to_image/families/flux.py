@@ -1,6 +1,6 @@
 """FLUX.1: packed latents with position ids, T5's tokens and CLIP's pooled text."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ JOINT_ATTENTION = (
 
 class Flux(Family):
     lora_modules = (*JOINT_ATTENTION, "net.0.proj", "net.2", "proj_mlp", "*blocks.*.proj_out")
+    timestep_dtype_from: ClassVar[str | None] = "x_embedder"
 
     def encode_prompt(self, pipeline: Any, prompt: str, max_tokens: int) -> Embeddings:
         text, pooled, _ = pipeline.encode_prompt(prompt, max_sequence_length=max_tokens)

@@ -17,6 +17,7 @@ from steadytrain_recipes.text_to_image.family import (
 class Flux2(Flux):
     lora_modules = (*JOINT_ATTENTION, "linear_in", "linear_out", "to_qkv_mlp_proj", "attn.to_out")
     patch_size = 1
+    timestep_dtype_from = None
 
     def encode_prompt(self, pipeline: Any, prompt: str, max_tokens: int) -> Embeddings:
         return {"text": pipeline.encode_prompt(prompt, max_sequence_length=max_tokens)[0][0]}

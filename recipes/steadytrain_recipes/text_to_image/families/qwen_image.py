@@ -11,6 +11,7 @@ from steadytrain_recipes.text_to_image.family import Conditioning, Embeddings, F
 
 class QwenImage(Family):
     lora_modules = (*JOINT_ATTENTION, "net.0.proj", "net.2")
+    timestep_dtype_from = "img_in"
 
     def encode_prompt(self, pipeline: Any, prompt: str, max_tokens: int) -> Embeddings:
         return {"text": pipeline.encode_prompt(prompt, max_sequence_length=max_tokens)[0][0]}
