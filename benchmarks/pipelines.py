@@ -145,7 +145,11 @@ def z_image() -> Any:
 def anima() -> Any:
     widths = dict.fromkeys(["source_dim", "target_dim", "model_dim"], TEXT)
     conditioner = _diffusers.AnimaTextConditioner(
-        **widths, num_layers=1, num_attention_heads=2, target_vocab_size=_VOCABULARY
+        **widths,
+        num_layers=1,
+        num_attention_heads=2,
+        target_vocab_size=_VOCABULARY,
+        min_sequence_length=8,
     )
     pipeline = _diffusers.AnimaModularPipeline()
     pipeline.update_components(

@@ -20,6 +20,9 @@ from steadytrain.paths import cache_folder
 
 __all__ = ["fingerprint", "import_quietly", "loading", "quiet"]
 
+log = logging.getLogger(__name__)
+
+_BYTES_WORTH_A_LINE = 2**31
 _LIBRARIES = ("transformers", "diffusers")
 # Inside `loading`, this holds the callbacks that restore the libraries' settings.
 _restorers: ContextVar[ExitStack | None] = ContextVar("restorers", default=None)
@@ -82,6 +85,8 @@ def _digest_of_tensors(file: Path) -> int:
     record = cache_folder("fingerprints") / f"{_digest(os.fsencode(stamp)):x}"
     with suppress(OSError, ValueError):
         return int(record.read_text())
+    if status.st_size > _BYTES_WORTH_A_LINE:
+        log.info("Computing the fingerprint of %s", file)
     total = 0
     with safe_open(file, "pt") as tensors:
         for name in tensors.keys():  # noqa: SIM118 (it is not a dict)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
@@ -26,6 +27,14 @@ class Conditioning:
     """Each caption's tokens, without that padding."""
     guidance: Tensor
     """For each image, what a guidance-distilled model should be told."""
+
+    def text_mask(self) -> Tensor | None:
+        """True for each caption's own tokens. None without padding, for the fastest attention."""
+        text = self.embeddings["text"]
+        if min(self.lengths) == text.shape[1]:
+            return None
+        mask = torch.arange(text.shape[1]) < torch.tensor(self.lengths)[:, None]
+        return mask.to(text.device, non_blocking=True)
 
 
 class Family(Component):

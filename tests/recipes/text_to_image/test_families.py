@@ -173,3 +173,15 @@ def test_a_caption_counts_as_too_long_just_when_the_pipeline_cuts_it(name, pipel
         recipe.encoders.prepare_text(dict.fromkeys(pair, "the test"), CPU)
         red, blue = (recipe.encoders.text(prompt)["text"] for prompt in pair)
         assert torch.equal(red, blue) != is_whole
+
+
+@torch.no_grad()
+def test_a_loss_does_not_depend_on_the_other_captions_in_its_batch(name, run):
+    trained = steadytrain.load(run / "run")
+    (dataset := trained.recipe.dataset("train")).prepare(CPU)
+
+    def losses(*indices):
+        batch = dataset.batch(indices, list(map(np.random.default_rng, indices)), training=False)
+        return trained.recipe.losses(trained.model, batch).values
+
+    torch.testing.assert_close(losses(0, 3), torch.cat([losses(0), losses(3)]))

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from fnmatch import fnmatch
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -276,7 +278,7 @@ def test_an_image_is_held_out_with_all_its_repeats(pipeline, cli):
     assert len(train) == len(valid) == 4 and not train & valid
 
 
-def test_an_unknown_family_is_refused_by_name_until_the_user_adds_it(train, own_base, monkeypatch):
+def test_an_unknown_family_is_refused_by_name_until_the_user_adds_it(train, own_base):
     index = own_base / "model_index.json"
     index.write_text(index.read_text().replace('"FluxPipeline"', '"FluxKontextPipeline"'))
     refused = train("model.pretrained=base")
@@ -290,6 +292,7 @@ def test_an_unknown_family_is_refused_by_name_until_the_user_adds_it(train, own_
     write_files({"mine.py": source})
     run = train("model.pretrained=base", "model.family._target_=mine.Mine")
     assert run.status == 0 and all("proj_mlp" in name for name in run.weights)
+    assert type(steadytrain.load("run").recipe.files.family).__name__ == "Mine"
 
 
 @pytest.mark.parametrize(
@@ -327,3 +330,24 @@ def test_the_base_never_exists_in_fp32_and_fp8_spares_what_it_cannot_hold(
     dtypes = [block.ff.net[2].base_layer.weight.dtype for block in built.transformer_blocks]
     assert loaded == {torch.bfloat16} and "transformer_blocks.1.ff.net.2" in caplog.text
     assert dtypes == [torch.float8_e4m3fn, torch.bfloat16, torch.float8_e4m3fn]
+
+
+def test_by_hub_name_only_the_components_in_use_are_fetched(train, cli, pipeline, monkeypatch):
+    def download(name, allow_patterns, **options):
+        assert name == "someone/flux"
+        files = (file.relative_to(pipeline("flux")) for file in pipeline("flux").glob("**/*.*"))
+        for file in files:
+            if any(fnmatch(str(file), pattern) for pattern in allow_patterns):
+                Path("hub", file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(pipeline("flux") / file, "hub" / file)
+        return "hub"
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    write_image("images/1_red/a.png")
+    assert cli("check", *fine_tune("someone/flux", "images")).status == 0
+    assert {file.parent.name for file in Path("hub").glob("*/*.safetensors")} == {"vae"}
+    assert train("model.pretrained=someone/flux", ONE_BLOCK).status == 0
+    assert cli("export", "run", "--out", "out").status == 0
+    exported = Weights.load(Path("out/model.safetensors"))
+    assert exported.base.name == "someone/flux" and len(exported.tensors) == 2
+    assert steadytrain.load("out").generate("red") == steadytrain.load("run").generate("red")

@@ -36,13 +36,14 @@ class Anima(Family):
             target_input_ids=encoded["t5_input_ids"],
             target_attention_mask=encoded["t5_attention_mask"],
         )
-        return {"text": text[0]}  # it is padded to 512 tokens, which the model sees unmasked
+        return {"text": text[0]}  # with the conditioner's padding, which the model attends to
 
     def velocity(self, transformer: Any, latents: Tensor, given: Conditioning) -> Tensor:
         return transformer(
             hidden_states=latents.unsqueeze(2),
             timestep=given.sigmas,
             encoder_hidden_states=given.embeddings["text"],
+            attention_mask=given.text_mask(),
             padding_mask=latents.new_zeros(1, 1, *latents.shape[2:]),
             return_dict=False,
         )[0].squeeze(2)

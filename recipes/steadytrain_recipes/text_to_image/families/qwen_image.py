@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from steadytrain_recipes.text_to_image.families.flux import JOINT_ATTENTION
@@ -17,17 +16,13 @@ class QwenImage(Family):
         return {"text": pipeline.encode_prompt(prompt, max_sequence_length=max_tokens)[0][0]}
 
     def velocity(self, transformer: Any, latents: Tensor, given: Conditioning) -> Tensor:
-        text, (images, _, height, width) = given.embeddings["text"], latents.shape
-        mask = None  # without one, attention can use its fastest kernel
-        if min(given.lengths) < text.shape[1]:
-            mask = torch.arange(text.shape[1]) < torch.tensor(given.lengths)[:, None]
-            mask = mask.to(text.device, non_blocking=True)
+        images, _, height, width = latents.shape
         tokens = transformer(
             hidden_states=pack(latents),
             timestep=given.sigmas,
             guidance=given.guidance if transformer.config.guidance_embeds else None,
-            encoder_hidden_states=text,
-            encoder_hidden_states_mask=mask,
+            encoder_hidden_states=given.embeddings["text"],
+            encoder_hidden_states_mask=given.text_mask(),
             img_shapes=[[(1, height // 2, width // 2)]] * images,
             return_dict=False,
         )[0]
