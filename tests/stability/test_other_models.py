@@ -19,6 +19,8 @@ from families import FAMILIES, HalfShare, output_of
 from helpers import assert_same, relative_error
 from steadytrain import Guards, InputError, ModelLayout, Stability, stabilize
 from steadytrain.nn import DiTBlock
+from steadytrain.stability.guards import RunGuards
+from steadytrain.stability.precision import autocast, fast_matmuls
 from steadytrain.stability.shards import whole
 
 RESIDUAL, MODULATION, NORM = FLAGS = [
@@ -371,3 +373,15 @@ def test_the_flags_leave_fp32_bit_for_bit():
     plain = gradient(model, inputs, FP32, None)
     Guards(model, Stability())
     assert_same(gradient(model, inputs, FP32, None), plain)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_large_frozen_weights_widened_in_parts_or_in_a_buffer_give_the_same_result(precision):
+    model = nn.Sequential(nn.Linear(1024, 1100), nn.Linear(1100, 1024)).bfloat16()
+    exact, x = copy.deepcopy(model).float(), torch.randn(2, 3, 1024, requires_grad=True)
+    RunGuards(model.requires_grad_(False), steadytrain.Stability())
+    with fast_matmuls(x.device, precision), autocast(x.device, precision):
+        found = model(x), *torch.autograd.grad(model(x).float().square().sum(), x)
+    expected = exact(x), *torch.autograd.grad(exact(x).square().sum(), x)
+    errors = [relative_error(a.detach(), b.detach()) for a, b in zip(found, expected, strict=True)]
+    assert max(errors) < (1e-5 if precision == "fp32" else 1e-2)

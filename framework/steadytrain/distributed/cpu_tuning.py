@@ -1,4 +1,4 @@
-"""Keep a CPU run's heap fast and small. None of it can be undone, so only the command does it."""
+"""Keep a CPU run's heap fast and small. The settings last, so only the command makes them."""
 
 import ctypes
 import os
@@ -16,6 +16,12 @@ def keep_freed_memory() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_TRIM_THRESHOLD, _MOST_BYTES_KEPT_FREE)
     libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_BLOCK_ON_THE_HEAP)
+
+
+def release_freed_memory() -> None:
+    """Returns the heap's free pages to the system. It changes no setting, so any process may."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def limit_kernel_caches(pads_rows: bool) -> None:

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from steadytrain.distributed.config import ParallelConfig
+from steadytrain.distributed.cpu_tuning import release_freed_memory
 from steadytrain.distributed.ranks import ALONE, Ranks
 from steadytrain.distributed.wrapped_model import WrappedModel
 from steadytrain.doctor.cures import stabilize
@@ -19,9 +20,13 @@ from steadytrain.errors import InputError
 from steadytrain.stability import shards
 from steadytrain.stability.flags import Stability
 from steadytrain.stability.guards import RunGuards
+from steadytrain.stability.nested import tensors_in
 from steadytrain.stability.patching import PatchedForward
 from steadytrain.stability.precision import FP8_DTYPES
 from steadytrain.stability.selection import blocks_and_output
+
+_BLOCKS_BETWEEN_TRIMS = 6  # each trim costs the next block its page faults
+_BYTES_WORTH_TRIMMING = 2**18
 
 
 class ParallelModel(WrappedModel):
@@ -151,12 +156,22 @@ def wrap_blocks(model: nn.Module, stability: Stability, compiled: bool, recomput
         raise InputError(
             "trainer.activation_checkpointing found no blocks. Keep them in an nn.ModuleList."
         )
-    for block in _blocks(model) or [model]:
+    for number, block in enumerate(_blocks(model) or [model], 1):
         PatchedForward.of(block)
         forward = _compiled(block.forward, stability) if compiled else block.forward
+        if recomputed and number % _BLOCKS_BETWEEN_TRIMS == 0:
+            forward = partial(_on_a_trimmed_heap, forward)
         if recomputed:
             forward = partial(checkpoint, forward, use_reentrant=False)
         vars(block)["forward"] = forward
+
+
+def _on_a_trimmed_heap(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """On a CPU, autograd's small objects split up what earlier blocks freed, so little is reused."""
+    inputs = tensors_in((args, kwargs)) if torch.is_grad_enabled() else []
+    if inputs and inputs[0].is_cpu and inputs[0].nbytes >= _BYTES_WORTH_TRIMMING:
+        release_freed_memory()
+    return forward(*args, **kwargs)
 
 
 def _compiled(forward: Callable[..., Any], stability: Stability) -> Callable[..., Any]:

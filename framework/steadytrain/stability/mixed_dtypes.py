@@ -22,6 +22,7 @@ from steadytrain.stability.precision import (
 
 _MARK = "_steadytrain_stays_wide"
 _WIDENED_FROM = "_steadytrain_widened_from"
+_VALUES_AT_ONCE = 2**19
 _LOWEST_FP16_CLIP = 0.9 * FP16_MAX  # models clip at the limit, or a little below it
 
 
@@ -145,7 +146,7 @@ def _matmul(func: Any, args: Any, kwargs: Any, operands: list[Tensor], in_fp32: 
     is_uniform = len(usable) == len(dtypes) and all(dtype == dtypes[0] for dtype in dtypes)
     if is_uniform and not (in_fp32 and dtypes[0] in HALF_DTYPES):
         return func(*args, **kwargs)
-    if in_fp32 and func.__name__ == "linear" and len(args) > 1 and _would_keep_copy(*args[:2]):
+    if in_fp32 and func.__name__ == "linear" and len(args) > 1 and _would_waste_memory(*args[:2]):
         product = _FrozenLinear.apply(widen(args[0]), args[1])
         bias = args[2] if len(args) > 2 else kwargs.get("bias")
         return product if bias is None else product + widen(bias)
@@ -156,10 +157,15 @@ def _matmul(func: Any, args: Any, kwargs: Any, operands: list[Tensor], in_fp32: 
     return _call_with(lambda tensor: tensor.to(target), func, args, kwargs)
 
 
-def _would_keep_copy(x: Tensor, weight: Tensor) -> bool:
-    """Whether autograd would save an fp32 copy of a frozen weight, for the gradient of `x`."""
+def _would_waste_memory(x: Tensor, weight: Tensor) -> bool:
+    """Whether an fp32 copy of a frozen weight would be saved for backward, or be large on a CPU."""
     is_frozen_narrow = weight.dtype.itemsize < 4 and not weight.requires_grad
-    return x.requires_grad and weight.ndim == 2 and is_frozen_narrow
+    return weight.ndim == 2 and is_frozen_narrow and (x.requires_grad or _is_large_on_cpu(weight))
+
+
+def _is_large_on_cpu(weight: Tensor) -> bool:
+    """A whole copy for each call would leave the heap full of holes."""
+    return weight.is_cpu and weight.numel() > _VALUES_AT_ONCE
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -168,6 +174,9 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
         context.save_for_backward(weight)
+        if _is_large_on_cpu(weight):
+            parts = weight.split(max(_VALUES_AT_ONCE // weight.shape[1], 1))
+            return torch.cat([torch.matmul(x, part.to(x.dtype).t()) for part in parts], -1)
         # Not a view of the matmul's result, as autograd would then reject an in-place activation.
         return torch.matmul(x, weight.to(x.dtype).t())
 

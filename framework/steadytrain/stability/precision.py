@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -32,7 +33,8 @@ _MATMULS = {
     _aten.mkldnn_rnn_layer.default,
     _aten.mkldnn_rnn_layer_backward.default,
 }
-_LARGEST_COPY = 2**24  # values
+_LINEAR = (_aten.mm.default, _aten.addmm.default)
+_LEAST_IN_BUFFER, _LARGEST_COPY = 2**20, 2**24  # values
 _MATMULS_INTO = {_aten.mm.out, _aten.addmm.out, _aten.bmm.out}  # as compiled code calls them
 
 
@@ -109,7 +111,9 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.float() if is_narrow(tensor) else tensor
 
 
-def call_rounded(func: Any, args: Any, kwargs: Any) -> Any:
+def call_rounded(
+    func: Any, args: Any, kwargs: Any, wide: Callable[[Tensor], Tensor] = widen
+) -> Any:
     """Multiply half-precision operands in fp32 and round the result, as tensor cores do.
 
     The results overflow where native ones do, and come many times sooner. Operands that
@@ -124,7 +128,7 @@ def call_rounded(func: Any, args: Any, kwargs: Any) -> Any:
     accepted = (dtype, *FP8_DTYPES) if func is _aten.convolution_backward.default else (dtype,)
     if not is_recurrent and any(operand.dtype not in accepted for operand in floats):
         return func(*args, **kwargs)
-    result = call_widened(func, args, kwargs)
+    result = call_widened(func, args, kwargs, wide)
     if isinstance(result, Tensor):
         return result.to(dtype)
     return tuple(
@@ -136,7 +140,7 @@ def call_widened(
     func: Any, args: Any, kwargs: Any, wide: Callable[[Tensor], Tensor] = widen
 ) -> Any:
     """An ATen operation on widened operands. A large matrix is widened a part at a time."""
-    if func in (_aten.mm.default, _aten.addmm.default) and args[-1].numel() > _LARGEST_COPY:
+    if func in _LINEAR and args[-1].numel() > _LARGEST_COPY:
         *biases, rows, matrix = args
         rows, columns = wide(rows), max(_LARGEST_COPY // len(matrix), 1)
         whole = [bias.expand(len(rows), matrix.shape[1]) for bias in biases]
@@ -152,6 +156,8 @@ def call_widened(
 
 
 class _RoundedMatmuls(TorchDispatchMode):
+    _buffer: Tensor | None = None
+
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or torch.compile would run the model eagerly, and not say so
@@ -160,4 +166,16 @@ class _RoundedMatmuls(TorchDispatchMode):
         kwargs = dict(kwargs or {})
         if func in _MATMULS_INTO and args[0].dtype in HALF_DTYPES:
             return kwargs.pop("out").copy_(call_rounded(func.overloadpacket.default, args, kwargs))
+        if func in _LINEAR and _LEAST_IN_BUFFER <= (matrix := args[-1]).numel() <= _LARGEST_COPY:
+            return call_rounded(func, args, kwargs, partial(self._widened, matrix))
         return call_rounded(func, args, kwargs)
+
+    def _widened(self, matrix: Tensor, tensor: Tensor) -> Tensor:
+        """Weights share one buffer. A new copy of each would leave the heap full of holes."""
+        if tensor is not matrix or type(tensor) not in (Tensor, nn.Parameter):
+            return widen(tensor)
+        if self._buffer is None:  # its pages take up memory only once they are used
+            self._buffer = torch.empty(_LARGEST_COPY, dtype=torch.float32, device=tensor.device)
+        rows, columns = tensor.shape
+        strides = (1, rows) if tensor.stride(0) == 1 else (columns, 1)
+        return self._buffer.as_strided(tensor.shape, strides).copy_(tensor)

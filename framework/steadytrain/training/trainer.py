@@ -13,7 +13,7 @@ from steadytrain.batching.loading import Loader, Position, RankBatch
 from steadytrain.batching.plan import log_plan
 from steadytrain.batching.splits import load_splits
 from steadytrain.batching.unreadable import UnreadableSamples
-from steadytrain.distributed.cpu_tuning import limit_kernel_caches
+from steadytrain.distributed.cpu_tuning import limit_kernel_caches, release_freed_memory
 from steadytrain.distributed.device import pick_device
 from steadytrain.distributed.hardware import builds_matmul_kernels
 from steadytrain.distributed.parallel_model import ParallelModel
@@ -154,6 +154,7 @@ class TrainingLoop:
         progress, limits = self._progress, self._limits
         started = time.monotonic() - 60 * progress.minutes
         unread: list[str] = []
+        first_step = self.step + 1
 
         def status() -> list[Any]:
             return [(time.monotonic() - started) / 60, signals.received, unread]
@@ -176,6 +177,8 @@ class TrainingLoop:
                 arguments = batch.micro_batches, self.step, lr_factor, weights, exchange.gather
                 verdict = self._stepper.step(*arguments)
             self._throughput.add(verdict.samples)
+            if self.step == first_step:  # start-up's encoders and checks needed more than a step
+                release_freed_memory()
 
             clocks, received, unreadable = zip(*exchange.statuses(verdict.is_usual), strict=True)
             progress.minutes, signal = clocks[0], next(filter(None, received), None)
