@@ -379,7 +379,7 @@ def test_the_flags_leave_fp32_bit_for_bit():
 def test_large_frozen_weights_widened_in_parts_or_in_a_buffer_give_the_same_result(precision):
     model = nn.Sequential(nn.Linear(1024, 1100), nn.Linear(1100, 1024)).bfloat16()
     exact, x = copy.deepcopy(model).float(), torch.randn(2, 3, 1024, requires_grad=True)
-    RunGuards(model.requires_grad_(False), steadytrain.Stability())
+    RunGuards(model.requires_grad_(False), Stability())
     with fast_matmuls(x.device, precision), autocast(x.device, precision):
         found = model(x), *torch.autograd.grad(model(x).float().square().sum(), x)
     expected = exact(x), *torch.autograd.grad(exact(x).square().sum(), x)

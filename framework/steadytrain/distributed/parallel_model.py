@@ -167,7 +167,7 @@ def wrap_blocks(model: nn.Module, stability: Stability, compiled: bool, recomput
 
 
 def _on_a_trimmed_heap(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """On a CPU, autograd's small objects split up what earlier blocks freed, so little is reused."""
+    """On a CPU, autograd's small objects split up what earlier blocks freed, which wastes it."""
     inputs = tensors_in((args, kwargs)) if torch.is_grad_enabled() else []
     if inputs and inputs[0].is_cpu and inputs[0].nbytes >= _BYTES_WORTH_TRIMMING:
         release_freed_memory()
