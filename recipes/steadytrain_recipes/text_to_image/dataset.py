@@ -1,7 +1,7 @@
 """Cached latents and embeddings as batches that carry their noise and noise levels."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from steadytrain.data import Batch, CaptionedImages, Dataset, collate
 from steadytrain_recipes.text_to_image.buckets import Size
 from steadytrain_recipes.text_to_image.config import CaptionedDataConfig
 from steadytrain_recipes.text_to_image.encoding import Encoders, View
+from steadytrain_recipes.text_to_image.noise_levels import NoiseLevels
 
 EMBEDDING = "embeddings/"
 """The start of the names of a batch's text embeddings."""
@@ -23,7 +24,7 @@ class CaptionedDataset(Dataset):
         rows: Sequence[int],
         buckets: Sequence[Size],
         encoders: Encoders,
-        draw_sigma: Callable[[np.random.Generator, Size], float],
+        levels: NoiseLevels,
         config: CaptionedDataConfig,
         other_prompts: Mapping[str, str],
         is_train: bool,
@@ -33,7 +34,7 @@ class CaptionedDataset(Dataset):
         `other_prompts` are encoded along with the captions, while the encoders are loaded.
         """
         self._images, self._rows, self._encoders, self._config = images, rows, encoders, config
-        self._draw_sigma, self._other_prompts = draw_sigma, other_prompts
+        self._levels, self._other_prompts = levels, other_prompts
         self._flips = (False, True) if is_train and config.flip else (False,)
         self._bucket_of, self._suffixes = buckets, list(_repeat_suffixes(rows))
         self.batch_size = config.batch_size
@@ -73,7 +74,7 @@ class CaptionedDataset(Dataset):
                 {
                     "latents": latent,
                     "noise": rng.standard_normal(latent.shape, np.float32),
-                    "sigmas": self._draw_sigma(rng, self._bucket_of[row]),
+                    "sigmas": self._levels.draw(rng, self._bucket_of[row]),
                     "lengths": len(texts[-1]["text"]),
                 }
             )

@@ -53,6 +53,19 @@ class Encoders:
     def vae(self) -> Autoencoder:
         return Autoencoder(str(self._files.folder("vae")), KEY)
 
+    @property
+    def token_side(self) -> int:
+        """In pixels. An image's sides must be multiples of it."""
+        return self.vae.reduction * self._files.family.patch_size
+
+    def too_long(self, prompt: str) -> str | None:
+        """If it would be cut, the end of a sentence that says so."""
+        with quiet():
+            tokens = self._files.family.count_tokens(self._tokenizers, prompt)
+        if tokens <= (limit := self._config.text_encoder.max_tokens):
+            return None
+        return f"{tokens:,} tokens, and only the first {limit} are read. Shorten it."
+
     def share_device_with(self, transformer: nn.Module) -> None:
         """It will leave the device while the text encoders are there."""
         self._transformer = weakref.ref(transformer)
@@ -118,6 +131,11 @@ class Encoders:
 
     def text(self, prompt: str) -> Embeddings:
         return self._entry(self._text_key(prompt))
+
+    @cached_property
+    def _tokenizers(self) -> Any:
+        files = self._files
+        return files.assemble({name: files.load(name) for name in files.tokenizers})
 
     def _entry(self, key: str) -> dict[str, Tensor]:
         if key in self._faults:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -26,21 +25,21 @@ from steadytrain.data import (
     read_captioned,
     to_picture,
 )
-from steadytrain.diffusion import DiffusionConfig, Objective
-from steadytrain.pretrained import quiet
+from steadytrain.diffusion import DiffusionConfig
 from steadytrain_recipes.text_to_image import buckets, exporting, sampling
 from steadytrain_recipes.text_to_image.config import TextToImageConfig
 from steadytrain_recipes.text_to_image.dataset import EMBEDDING, CaptionedDataset
 from steadytrain_recipes.text_to_image.encoding import Encoders
 from steadytrain_recipes.text_to_image.families import FAMILIES
 from steadytrain_recipes.text_to_image.family import Conditioning
+from steadytrain_recipes.text_to_image.noise_levels import TIMESTEPS, NoiseLevels
 from steadytrain_recipes.text_to_image.pipeline import KEY, PipelineFiles
 from steadytrain_recipes.text_to_image.transformer import DTYPES, build_transformer
 
 log = logging.getLogger(__name__)
 
 _DRAWS_WITHOUT_HOLDING_OUT, _DEFAULT_PROMPTS = 32, 2
-_TIMESTEPS = 1000  # an objective's at pure noise
+_FLOW = DiffusionConfig(objective="flow").build()
 
 
 class TextToImage(Recipe[TextToImageConfig]):
@@ -81,9 +80,12 @@ class TextToImage(Recipe[TextToImageConfig]):
             counts = buckets.count_buckets(sizes).items()
             log.info("Buckets: %s", ", ".join(f"{size} ({count:,})" for size, count in counts))
         self._note_new_run(images)
+        side, scheduler = self.encoders.token_side, self.files.load("scheduler").config
+        sampling.image_size(self.config, side)  # so that it fails before training, if ever
+        levels = NoiseLevels(self.config.diffusion, scheduler, side)
         prompts = self._sources(self._prompts if self.config.sampling.previews else [])
         return CaptionedDataset(
-            images, rows, sizes, self.encoders, self._sigma, data, prompts, split == "train"
+            images, rows, sizes, self.encoders, levels, data, prompts, split == "train"
         )
 
     def inspect(self, split: SplitName) -> Inspection | None:
@@ -116,8 +118,8 @@ class TextToImage(Recipe[TextToImageConfig]):
 
     def losses(self, model: nn.Module, batch: Batch) -> Losses:
         sigmas = batch["sigmas"]
-        noised, target = self._flow.noised_and_target(
-            batch["latents"], batch["noise"], sigmas * _TIMESTEPS
+        noised, target = _FLOW.noised_and_target(
+            batch["latents"], batch["noise"], sigmas * TIMESTEPS
         )
         embeddings = {
             name.removeprefix(EMBEDDING): tensor.float()
@@ -144,7 +146,7 @@ class TextToImage(Recipe[TextToImageConfig]):
     ) -> Iterator[tuple[str, Image.Image]]:
         prompts = prompts or self._prompts
         for prompt in prompts:
-            if fault := self._too_long(prompt):
+            if fault := self.encoders.too_long(prompt):
                 log.warning("The prompt '%s...' has %s", prompt[:40], fault)
         self.encoders.prepare_text(self._sources(prompts), next(model.parameters()).device)
         for prompt, pixels in sampling.draw(self.files, self.encoders, model, prompts, self.config):
@@ -174,31 +176,16 @@ class TextToImage(Recipe[TextToImageConfig]):
     def _base(self) -> FrozenBase:
         return FrozenBase(self.files.name, self.files.fingerprint("transformer"))
 
-    @cached_property
-    def _flow(self) -> Objective:
-        return DiffusionConfig(objective="flow", timesteps=self.config.diffusion.timesteps).build()
-
-    @cached_property
-    def _scheduler(self) -> Mapping[str, Any]:
-        return self.files.load("scheduler").config
-
-    @cached_property
-    def _tokenizers(self) -> Any:
-        return self.files.assemble({name: self.files.load(name) for name in self.files.tokenizers})
-
-    @property
-    def _multiple(self) -> int:
-        """The pixels along the side of one token."""
-        return self.encoders.vae.reduction * self.files.family.patch_size
-
     @property
     def _prompts(self) -> list[str]:
         return self.config.sampling.prompts or self.assets["prompts"]
 
     def _read(self, split: SplitName, problems: Problems | None = None) -> CaptionedImages | None:
-        data, _ = self.config.data, self.files
+        data = self.config.data
         if not (data.train or data.root):
-            raise InputError("Set data.train to a folder of images with captions.")
+            raise InputError(
+                f"Set data.train to a folder of images with captions, and {KEY} to a pipeline."
+            )
         if split == "train" and not problems:
             return self._training_images
         paths, required = corpus_paths(data, split, Path())
@@ -210,49 +197,21 @@ class TextToImage(Recipe[TextToImageConfig]):
         return read_captioned(paths, "train", required, self.config.data)
 
     def _buckets(self, images: CaptionedImages) -> list[buckets.Size]:
-        return buckets.choose_buckets(images.sizes, self.config.data, self._multiple)
+        return buckets.choose_buckets(images.sizes, self.config.data, self.encoders.token_side)
 
     def _note_new_run(self, images: CaptionedImages) -> None:
-        """Also reads what loader workers and previews will need, so that it fails now, if ever."""
         captions = sorted(set(images.captions) - {""}) or [""]
         spread = captions[:: math.ceil(len(captions) / _DEFAULT_PROMPTS)]
         self.assets.setdefault("prompts", spread)
         self.assets.setdefault("pipeline", self.files.kind)
-        sampling.image_size(self.config, self._multiple)
-        _ = self._scheduler
-
-    def _sigma(self, rng: np.random.Generator, size: buckets.Size) -> float:
-        shift = self.config.diffusion.shift or scheduler_shift(
-            self._scheduler, size[0] * size[1] // self._multiple**2
-        )
-        sigma = self._flow.draw_timestep(rng) / _TIMESTEPS
-        return shift * sigma / (1 + (shift - 1) * sigma)
 
     def _long_captions(self, images: CaptionedImages, problems: Problems) -> None:
-        faults = {caption: self._too_long(caption) for caption in set(images.captions)}
+        faults = {caption: self.encoders.too_long(caption) for caption in set(images.captions)}
         for index, caption in enumerate(images.captions):
             if fault := faults[caption]:
                 problems.add(
                     Problem(images.file(index), "long_caption", f"its caption has {fault}")
                 )
 
-    def _too_long(self, prompt: str) -> str | None:
-        with quiet():
-            tokens = self.files.family.count_tokens(self._tokenizers, prompt)
-        if tokens <= (limit := self.config.text_encoder.max_tokens):
-            return None
-        return f"{tokens:,} tokens, and only the first {limit} are read. Shorten it."
-
     def _sources(self, prompts: Sequence[str]) -> dict[str, str]:
         return {prompt: f"the prompt '{prompt}'" for prompt in ("", *prompts)}
-
-
-def scheduler_shift(config: Mapping[str, Any], tokens: int) -> float:
-    """What a flow-matching scheduler with this config uses for an image of so many tokens."""
-    if not config.get("use_dynamic_shifting"):
-        return config.get("shift", 1.0)
-    fewest, most = config["base_image_seq_len"], config["max_image_seq_len"]
-    mu = config["base_shift"] + (config["max_shift"] - config["base_shift"]) * (
-        (tokens - fewest) / (most - fewest)
-    )
-    return mu if config.get("time_shift_type") == "linear" else math.exp(mu)

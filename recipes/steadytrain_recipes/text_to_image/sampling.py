@@ -37,7 +37,7 @@ def draw(
 ) -> Iterator[tuple[str, Tensor]]:
     """Pixels from -1 to 1. An image's noise depends on the seed and its number alone."""
     device, sampling = next(transformer.parameters()).device, config.sampling
-    size = image_size(config, encoders.vae.reduction * files.family.patch_size)
+    size = image_size(config, encoders.token_side)
 
     def embeddings(prompt: str) -> Embeddings:
         return {name: t.to(device, torch.float32) for name, t in encoders.text(prompt).items()}

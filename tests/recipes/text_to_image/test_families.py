@@ -166,7 +166,7 @@ def test_the_comfyui_export_has_names_that_its_loader_knows(name, run):
 def test_a_caption_counts_as_too_long_just_when_the_pipeline_cuts_it(name, pipeline, captioned):
     recipe = load_recipe(compose(fine_tune(pipeline(name), captioned)))
     prompts = ["a " * words for words in range(1, 70)]
-    longest = max((p for p in prompts if not recipe._too_long(p)), key=len)
+    longest = max((p for p in prompts if not recipe.encoders.too_long(p)), key=len)
     assert len(longest) > 8
     for start, is_whole in [(longest[2:], True), (longest + "a " * 12, False)]:
         pair = [f"{start}red", f"{start}blue"]

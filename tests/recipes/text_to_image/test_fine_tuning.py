@@ -19,7 +19,7 @@ from steadytrain.recipe import load_recipe
 from steadytrain.stability.precision import inference
 from steadytrain.storage import Weights
 from steadytrain.testing import check_recipe
-from steadytrain_recipes.text_to_image.recipe import scheduler_shift
+from steadytrain_recipes.text_to_image.noise_levels import scheduler_shift
 
 ONE_BLOCK = "model.lora_modules=[transformer_blocks.0.attn.to_v]"
 

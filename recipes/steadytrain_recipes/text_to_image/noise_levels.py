@@ -1,0 +1,37 @@
+"""Draw the noise levels of flow matching, shifted for each image's size."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from steadytrain.diffusion import DiffusionConfig
+from steadytrain_recipes.text_to_image.buckets import Size
+from steadytrain_recipes.text_to_image.config import FlowConfig
+
+TIMESTEPS = 1000
+"""An objective's timestep at pure noise."""
+
+
+class NoiseLevels:
+    def __init__(self, config: FlowConfig, scheduler: Mapping[str, Any], token_side: int) -> None:
+        """`token_side` is in pixels."""
+        self._flow = DiffusionConfig(objective="flow", timesteps=config.timesteps).build()
+        self._shift, self._scheduler, self._token_side = config.shift, scheduler, token_side
+
+    def draw(self, rng: np.random.Generator, size: Size) -> float:
+        tokens = size[0] * size[1] // self._token_side**2
+        shift = self._shift or scheduler_shift(self._scheduler, tokens)
+        sigma = self._flow.draw_timestep(rng) / TIMESTEPS
+        return shift * sigma / (1 + (shift - 1) * sigma)
+
+
+def scheduler_shift(config: Mapping[str, Any], tokens: int) -> float:
+    """What a flow-matching scheduler with this config uses for an image of so many tokens."""
+    if not config.get("use_dynamic_shifting"):
+        return config.get("shift", 1.0)
+    fewest, most = config["base_image_seq_len"], config["max_image_seq_len"]
+    share = (tokens - fewest) / (most - fewest)
+    mu = config["base_shift"] + share * (config["max_shift"] - config["base_shift"])
+    return mu if config.get("time_shift_type") == "linear" else math.exp(mu)
