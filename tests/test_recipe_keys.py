@@ -80,14 +80,14 @@ def recipe_names():
     names, logged = {f"model={model}" for model in GROUPS["model"]}, []
     files = {model: (SHIPPED_CONF / f"model/{model}.yaml").read_text() for model in GROUPS["model"]}
     by_class = {re.search(r"_target_: (\S+)", text)[1]: model for model, text in files.items()}
-    assert {target.split(".")[1] for target in by_class} == set(GROUPS["recipe"])
-    for target, model in by_class.items():
-        config = load_recipe(compose([f"recipe={target.split('.')[1]}", f"model={model}"])).config
+    jobs = [[f"recipe={t.split('.')[1]}", f"model={model}"] for t, model in by_class.items()]
+    for job in [*jobs, *([f"recipe={name}"] for name in GROUPS["recipe"])]:
+        config = load_recipe(compose(job)).config
         names |= set(own_keys(config)) - {"model"}
         for command in ("sample", "transcribe"):
             names |= set(map(flag, RecipeOptions(config.to_values(), command).declared))
-    for name in GROUPS["recipe"]:
-        logged.append({key for row in read_rows(RELEASED / name / "metrics.jsonl") for key in row})
+    for file in RELEASED.glob("*/metrics.jsonl"):
+        logged.append({key for row in read_rows(file) for key in row})
     metrics = {key.partition("/")[2] for key in set.union(*logged) - set.intersection(*logged)}
     # A section's name may be a plain word, so it counts only as a whole string or before `.*`.
     sections = "|".join({name for name in names if name.isidentifier()} - {"text"})  # a JSON key
@@ -166,7 +166,7 @@ def test_the_shipped_path_keys_are_found_by_type():
         return {name for name, key in recipe_keys(compose(overrides)).items() if key.is_path}
 
     shared = paths("recipe=speech_dit")
-    assert paths("recipe=dit") - shared == {"vae.pretrained"}
+    assert paths("recipe=dit") - shared == {"vae.pretrained", "frechet.features"}
     assert paths("recipe=asr_ctc", "model=wav2vec2") - shared == {"model.pretrained", "decoding.lm"}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from helpers import hook, small, write_files
+from helpers import fine_tune, hook, small, write_files
 from steadytrain.config.groups import SHIPPED_CONF, group_options
 
 OPTUNA = ["-m", "hydra/sweeper=optuna", "hydra.sweeper.sampler.seed=0"]
@@ -230,8 +230,11 @@ def test_a_search_can_keep_its_study_in_a_database(cli, tmp_path):
 
 
 @pytest.mark.parametrize("name", group_options(SHIPPED_CONF)["recipe"])
-def test_each_recipe_has_a_search_that_runs(cli, tones, name):
-    settings = [text for text in small(name, tones)[1:] if not text.startswith("optim.lr")]
+def test_each_recipe_has_a_search_that_runs(cli, tones, pipeline, captioned, name):
+    given = (
+        fine_tune(pipeline("flux"), captioned) if name == "text_to_image" else small(name, tones)
+    )
+    settings = [text for text in given[1:] if not text.startswith(("optim.lr", "model.lora_rank"))]
     settings += ["trainer.max_steps=2", "hydra.sweeper.n_trials=2", "run.dir=search"]
     done = cli("train", f"hparams_search={name}", *settings)
     assert done.status == 0, done.err

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, SerializeAsAny
+from pydantic import Field, PositiveInt, SerializeAsAny
 
 from steadytrain import Config
 from steadytrain.data import ImageDataConfig
@@ -23,8 +23,6 @@ class DitDataConfig(ImageDataConfig):
     """Mirror half of the training images."""
     label_dropout: float = Field(0.1, ge=0, lt=1)
     """The share of training images shown without their label, which guidance needs."""
-    disk_cache_gb: PositiveFloat | None = None
-    """Other runs' cached latents are removed, oldest first, down to this total. Null: none are."""
 
 
 class DitConfig(Config):

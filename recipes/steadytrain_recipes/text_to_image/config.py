@@ -60,8 +60,6 @@ class CaptionedDataConfig(CaptionDataConfig):
     """Mirror half of the training images."""
     valid_share: Share = 0.0
     """The share to hold out without `data.valid`. At 0, validation uses training images."""
-    disk_cache_gb: PositiveFloat | None = 100.0
-    """The limit on cached latents and text embeddings. Other runs' go first, oldest first."""
 
 
 class FlowConfig(Section):

@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pydantic import PositiveFloat
+
 from steadytrain.batching.config import DataConfig
 from steadytrain.batching.dataset import SplitName
 from steadytrain.batching.problems import Problem, Problems, bad_row
@@ -38,6 +40,8 @@ class CaptionDataConfig(DataConfig):
     """For images that have none. Null: they get an empty one, and a warning."""
     reader: str | None = None
     """The dotted path of a function that takes a path, and yields a dict for each image."""
+    disk_cache_gb: PositiveFloat | None = 100.0
+    """The limit on cached latents and text embeddings. Other runs' go first, oldest first."""
 
 
 class CaptionedImages(ImageFiles):

@@ -8,6 +8,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from PIL import Image
+from pydantic import PositiveFloat
 
 from steadytrain.batching.config import DataConfig
 from steadytrain.batching.dataset import SplitName, split_named, splits_named_in
@@ -29,6 +30,8 @@ class ImageDataConfig(DataConfig):
     """The column of a metadata file that holds the class, or `none` to train without classes."""
     reader: str | None = None
     """The dotted path of a function that takes a path, and yields a dict for each image."""
+    disk_cache_gb: PositiveFloat | None = None
+    """Other runs' cached latents are removed, oldest first, down to this total. Null: none are."""
 
 
 def read_images(
