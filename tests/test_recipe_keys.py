@@ -127,6 +127,7 @@ def test_the_framework_names_nothing_of_a_recipe():
         for match in forbidden.finditer(text)
     }
     unrelated = {("data/speech/lhotse.py", "features"), ("text_files.py", "decoding")}
+    unrelated.add(("diffusion/autoencoder.py", "vae"))  # a pipeline's folder
     assert found - unrelated == set()
 
 

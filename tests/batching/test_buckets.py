@@ -15,11 +15,11 @@ class Keyed(Dataset):
     batch_size, batch = 4, None
 
     def __init__(self, buckets, has_sizes=False):
-        self.buckets = buckets
+        self.bucket_keys = buckets
         self.sizes = 1 + np.arange(len(buckets)) % 2 if has_sizes else None
 
     def __len__(self):
-        return len(self.buckets)
+        return len(self.bucket_keys)
 
 
 @given(st.lists(st.sampled_from([(1, 2), (2, 1), "x"]), min_size=1), st.booleans(), st.booleans())

@@ -77,7 +77,7 @@ class Dataset(ABC):
     """Samples in a batch or, with `sizes`, the limit on a batch's padded size."""
     sizes: np.ndarray | None = None
     """Each sample's length, in the unit of `batch_size`. Similar lengths are batched together."""
-    buckets: Sequence[Hashable] | None = None
+    bucket_keys: Sequence[Hashable] | None = None
     """Each sample's bucket key, such as its height and width. A batch has samples of one key."""
     groups: Sequence[str] | None = None
     """Samples of one group, such as a speaker, are held out for validation together."""

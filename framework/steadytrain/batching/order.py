@@ -56,7 +56,7 @@ class Split:
 
     def by_bucket(self) -> list[np.ndarray]:
         """The indices, with the buckets in the order of their first samples."""
-        if (keys := self.dataset.buckets) is None:
+        if (keys := self.dataset.bucket_keys) is None:
             return [self.indices]
         members = defaultdict(list)
         for index in self.indices.tolist():

@@ -64,7 +64,7 @@ class TrainingLoop:
             refuse_other_base(state.base, recipe.frozen_base())
         self.splits = load_splits(recipe, ["train", "valid", "test"])
         train = self.splits["train"].dataset
-        self.has_varying_shapes = train.sizes is not None or train.buckets is not None
+        self.has_varying_shapes = train.sizes is not None or train.bucket_keys is not None
         for dataset in {id(s.dataset): s.dataset for s in self.splits.values()}.values():
             dataset.prepare(self._device)  # first, so that its encoders have the device's memory
         self.model = self._build_model(owns_process)

@@ -38,7 +38,7 @@ class CaptionedDataset(Dataset):
         self._flips = (False, True) if is_train and config.flip else (False,)
         self._bucket_of, self._suffixes = buckets, list(_repeat_suffixes(rows))
         self.batch_size = config.batch_size
-        self.buckets = [buckets[row] for row in rows]
+        self.bucket_keys = [buckets[row] for row in rows]
         if len(set(rows)) < len(rows):  # so that an image is held out with all its repeats
             self.groups = [images.ids[row] for row in rows]
 
