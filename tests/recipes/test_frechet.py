@@ -1,6 +1,7 @@
 """The DiT's Frechet distance, on a tiny random DINOv2."""
 
 import json
+import signal
 
 import numpy as np
 import pytest
@@ -49,3 +50,15 @@ def test_eval_gives_it_and_validation_does_if_asked(cli, dino):
     offline = cli("eval", plain.dir, "frechet.features=./gone")
     assert offline.status == 0 and "There is no Frechet distance" in offline.err
     assert cli.train("dit", "frechet.features=./gone", "frechet.at_validation=true").status == 2
+
+
+def test_a_signal_does_not_wait_for_it(cli, dino, monkeypatch):
+    went_on = []
+
+    def signalled(*arguments):
+        signal.raise_signal(signal.SIGTERM)
+        went_on.append(True)
+
+    monkeypatch.setattr(FrechetDistance, "between", signalled)
+    run = cli.train("dit", f"frechet.features={dino}", "frechet.at_validation=true")
+    assert run.summary["status"] == "interrupted" and not went_on

@@ -57,7 +57,10 @@ def evaluate(
                 add_samples(tally, batch, metric_names, values.cpu().numpy())
                 batches[-1] += losses.records
             stop_if_signalled()
-        of_model = recipe.score_model(model, split.dataset, split.indices) if ranks.is_main else {}
+        of_model: dict[str, float] = {}
+        if ranks.is_main:
+            with interruptible():  # it may sample for minutes
+                of_model = recipe.score_model(model, split.dataset, split.indices)
     parts = ranks.gather([vars(tally), batches, problems, of_model])
     with ranks.together():
         return _scores(recipe, parts, split, name)
