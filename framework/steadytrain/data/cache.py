@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import os
 import time
 import uuid
@@ -40,12 +41,10 @@ class ArrayCache:
         self._files = [folder / f"{name}.npy" for name in names]
 
     def fill(self, compute: Callable[[range], np.ndarray]) -> None:
-        count, spoke = len(self._files), -float(_SECONDS_BETWEEN_LINES)
+        count, progress = len(self._files), ProgressLog(self._name)
         for number in in_rank_order(range(count)):
             if not _is_whole(file := self._files[number]):
-                if time.monotonic() - spoke >= _SECONDS_BETWEEN_LINES:
-                    spoke = time.monotonic()
-                    log.info("Computing %s: part %d of %d", self._name, number + 1, count)
+                progress.note(f"part {number + 1} of {count}")
                 rows = compute(self._parts[number])
                 with drafted(file) as draft:
                     np.save(draft, rows)
@@ -59,6 +58,18 @@ class ArrayCache:
             return np.array(np.load(self._files[number], mmap_mode="r")[row])
         except FileNotFoundError as error:
             raise removed(error) from None
+
+
+class ProgressLog:
+    """Logs the first note, and then one every so often."""
+
+    def __init__(self, title: str) -> None:
+        self._title, self._logged_at = title, -math.inf
+
+    def note(self, position: str) -> None:
+        if time.monotonic() - self._logged_at >= _SECONDS_BETWEEN_LINES:
+            self._logged_at = time.monotonic()
+            log.info("Computing %s: %s", self._title, position)
 
 
 def in_rank_order(items: Sequence[T]) -> list[T]:

@@ -7,7 +7,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save
 from torch import Tensor
 
-from steadytrain.data.cache import digest, drafted, in_rank_order, make_room, mark_used, removed
+from steadytrain.data.cache import (
+    ProgressLog,
+    digest,
+    drafted,
+    in_rank_order,
+    make_room,
+    mark_used,
+    removed,
+)
 from steadytrain.errors import InputError
 from steadytrain.paths import cache_folder
 
@@ -31,15 +39,23 @@ class TensorCache:
         return [key for key in in_rank_order(list(dict.fromkeys(keys))) if not self._claim(key)]
 
     def fill(
-        self, keys: Sequence[str], compute: Callable[[str], Mapping[str, Tensor] | None]
+        self,
+        keys: Sequence[str],
+        compute: Callable[[str], Mapping[str, Tensor] | None],
+        title: str = "tensors",
     ) -> None:
-        """`keys` are from `lacks`. If `compute` gives None, nothing is stored."""
+        """`keys` are from `lacks`. If `compute` gives None, nothing is stored.
+
+        `title` names the work in the log.
+        """
         start, room = sum(self._in_use.values()), 0.0
-        used = start
+        used, progress = start, ProgressLog(title)
         for done, key in enumerate(keys, 1):
             if self._claim(key):  # another rank has been here
                 used += self._in_use[self._file(key)]
-            elif (entry := compute(key)) is not None:
+                continue
+            progress.note(f"{done:,} of {len(keys):,}")
+            if (entry := compute(key)) is not None:
                 content = save({name: t.detach().cpu().contiguous() for name, t in entry.items()})
                 used += len(content)
                 expected = start + (used - start) / done * len(keys)

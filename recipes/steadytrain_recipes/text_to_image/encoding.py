@@ -1,7 +1,5 @@
 """Latents and text embeddings: computed once, checked, and kept on disk."""
 
-import logging
-import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,10 +21,8 @@ from steadytrain_recipes.text_to_image.family import Embeddings
 from steadytrain_recipes.text_to_image.pipeline import KEY, PipelineFiles
 from steadytrain_recipes.text_to_image.transformer import DTYPES
 
-log = logging.getLogger(__name__)
-
 _PREPROCESSING_VERSION = 1  # raise it when `to_pixels` or a family gives other results
-_IMAGES_READ_AHEAD, _SECONDS_BETWEEN_LINES = 8, 30
+_IMAGES_READ_AHEAD = 8
 _CPU = torch.device("cpu")
 
 
@@ -76,7 +72,7 @@ class Encoders:
         start = f"{_PREPROCESSING_VERSION} {vae.fingerprint}"
         keys = [f"{start} {v.size} {v.is_flipped} {v.images.stamp(v.number)}" for v in views]
         by_key, missing = dict(zip(keys, views, strict=True)), self._disk.lacks(keys)
-        places, progress = {key: n for n, key in enumerate(missing)}, _Progress("latents", missing)
+        places = {key: n for n, key in enumerate(missing)}
 
         def read(key: str) -> np.ndarray:
             images, number, size, is_flipped = by_key[key]
@@ -84,7 +80,6 @@ class Encoders:
             return pixels[..., :: -1 if is_flipped else 1].copy()
 
         def compute(key: str) -> dict[str, Tensor] | None:
-            progress.advance()
             ahead = missing[places[key] : places[key] + _IMAGES_READ_AHEAD]
             for other in reading.keys() - set(ahead):  # done, here or by another rank
                 del reading[other]
@@ -102,7 +97,7 @@ class Encoders:
 
         reading: dict[str, Any] = {}
         with ThreadPoolExecutor(_IMAGES_READ_AHEAD) as pool, vae.staying():
-            self._disk.fill(missing, compute)
+            self._disk.fill(missing, compute, "latents")
         return keys
 
     def prepare_text(self, sources: Mapping[str, str], device: torch.device) -> None:
@@ -111,17 +106,15 @@ class Encoders:
         if not (missing := self._disk.lacks(list(prompts))):
             return
         family, config = self._files.family, self._config.text_encoder
-        progress = _Progress("text embeddings", missing)
 
         def compute(key: str) -> dict[str, Tensor] | None:
-            progress.advance()
             with quiet():  # it would warn of each long caption
                 found = family.encode_prompt(pipeline, prompts[key], config.max_tokens)
             fault = f"The text encoder gives NaN or infinity for {sources[prompts[key]]}."
             return self._if_finite(key, found, fault, "Try text_encoder.dtype=fp32")
 
         with self._text_pipeline(_CPU if config.on_cpu else device) as pipeline:
-            self._disk.fill(missing, compute)
+            self._disk.fill(missing, compute, "text embeddings")
 
     def latent(self, key: str, rng: np.random.Generator) -> np.ndarray:
         """A draw from the posterior, normalised as the pipeline does it."""
@@ -172,15 +165,3 @@ class Encoders:
                 model.to_empty(device="meta")  # now, and not when the pipeline is collected
             if transformer:
                 transformer.to(device)
-
-
-class _Progress:
-    def __init__(self, name: str, work: Sequence[str]) -> None:
-        self._name, self._total, self._done = name, len(work), 0
-        self._spoke = time.monotonic() - _SECONDS_BETWEEN_LINES
-
-    def advance(self) -> None:
-        self._done += 1
-        if time.monotonic() - self._spoke >= _SECONDS_BETWEEN_LINES:
-            self._spoke = time.monotonic()
-            log.info("Computing %s: %s of %s", self._name, f"{self._done:,}", f"{self._total:,}")
