@@ -95,6 +95,8 @@ if __name__ == "__main__":
 
     if terms.config["recipe"]["name"] == "text_to_image":
         from diffusers import FluxPipeline, FluxTransformer2DModel  # noqa: F401 (as its peer does)
+    if terms.config["recipe"]["name"] == "whisper":
+        from transformers import WhisperForConditionalGeneration  # noqa: F401
 
     stopwatch = Stopwatch(terms)
     if sys.argv[2:] in (["bare"], ["guarded"]):

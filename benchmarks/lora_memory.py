@@ -11,12 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from steadytrain import Guards, Stability
-from steadytrain.pretrained import quiet
+from steadytrain.pretrained import add_lora, quiet
 from steadytrain.stability.precision import autocast, fast_matmuls
 from steadytrain_recipes.text_to_image import Conditioning, Family
 from steadytrain_recipes.text_to_image.families import FAMILIES
 from steadytrain_recipes.text_to_image.transformer import (
-    add_adapters,
     layers_to_adapt,
     linear_layers_of_blocks,
 )
@@ -61,7 +60,7 @@ def with_lora(model: Model, family: Family, rank: int, **changes: Any) -> Any:
     transformer = (
         getattr(diffusers, model.transformer).from_config(model.sizes | changes).bfloat16()
     )
-    add_adapters(transformer, layers_to_adapt(transformer, [], family), rank, rank)
+    add_lora(transformer, layers_to_adapt(transformer, [], family), rank, rank)
     return transformer
 
 

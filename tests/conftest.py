@@ -85,9 +85,10 @@ def _seeded():
 
 @pytest.fixture(autouse=True)
 def _no_charts(request, monkeypatch):
-    """Drawing takes longer than most of these runs do."""
+    """Drawing them, and encoding audio, takes longer than most of these runs do."""
     if not request.node.get_closest_marker("charts"):
         monkeypatch.setattr("steadytrain.html_report.charts._drawn", lambda title, draw: "")
+        monkeypatch.setattr("steadytrain.html_report.samples._sound", lambda record: None)
 
 
 @pytest.fixture(autouse=True)
@@ -144,6 +145,17 @@ def pipeline(made_once):
         pipelines.save(getattr(pipelines, name)(), folder)
 
     return lambda name: made_once(name, lambda folder: save(name, folder))
+
+
+@pytest.fixture(scope="session")
+def tiny_whisper(made_once):
+    def save(folder):
+        import speech_models
+
+        torch.manual_seed(0)
+        speech_models.write_whisper(folder)
+
+    return made_once("whisper", save)
 
 
 @pytest.fixture(scope="session")

@@ -48,6 +48,15 @@ def write_manifest(path, rows):
     return path
 
 
+def renamed(manifest, folder, **words):
+    """A copy with these words in the place of others."""
+    rows = [
+        row | {"text": " ".join(words.get(word, word) for word in row["text"].split())}
+        for row in read_rows(manifest)
+    ]
+    return write_manifest(folder / "renamed.jsonl", rows)
+
+
 def write_files(texts):
     for name, text in texts.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)

@@ -388,3 +388,23 @@ class Detach(Hook):
     def on_start(self, trainer):
         module = trainer.model.get_submodule(self.module)
         module.register_forward_hook(lambda _, __, output: output.detach())
+
+
+class Stop(Hook):
+    def __init__(self, step: int, where: str = "on_step", rank: int = 0):
+        self.step, self.rank = step, rank
+        setattr(self, where, self.ask)
+
+    def ask(self, trainer, _):
+        if trainer.step >= self.step and trainer.rank == self.rank:
+            trainer.stop("enough")
+
+
+class FavourBlank(Hook):
+    """From a step on, the validation loss only rises."""
+
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_step(self, trainer, result):
+        trainer.model.output.bias.data[0] += 10 * (trainer.step >= self.step)

@@ -54,7 +54,9 @@ def test_the_other_commands_that_train_have_valid_configs(cli):
         if "steadytrain" in words and "train" in words
     }
     shipped = [
-        words for words in shown if re.search("recipe=(asr|dit|speech|text_to)", " ".join(words))
+        words
+        for words in shown
+        if re.search("recipe=(asr|dit|speech|text_to|whisper)", " ".join(words))
     ]
     assert len(shipped) > 10
     for words in shipped:

@@ -168,7 +168,10 @@ def test_the_shipped_path_keys_are_found_by_type():
 
     shared = paths("recipe=speech_dit")
     assert paths("recipe=dit") - shared == {"vae.pretrained", "frechet.features"}
-    assert paths("recipe=asr_ctc", "model=wav2vec2") - shared == {"model.pretrained", "decoding.lm"}
+    assert paths("recipe=asr_ctc", "model=wav2vec2") - shared == {
+        *("model.pretrained", "decoding.lm", "tokenizer.file", "scoring.spellings"),
+        *("augment.noise", "augment.reverb"),
+    }
 
 
 def test_a_recipes_options(cli, toy):

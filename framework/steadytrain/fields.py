@@ -16,8 +16,8 @@ __all__ = ["AbsolutePath", "FolderOrHubName", "Names", "Option", "Share"]
 class Option:
     """Lets a command set a field: `top_k: Annotated[int, Option("sample")] = 5` adds `--top-k`.
 
-    An option takes one value. One of `sample` is also a keyword of `TrainedModel.sample` and
-    `TrainedModel.speak`, unless it is a path.
+    An option takes one value. `eval` has those of `transcribe`. One of `sample` is also a keyword
+    of `TrainedModel.sample` and `TrainedModel.speak`, unless it is a path.
     """
 
     command: Literal["sample", "transcribe"]

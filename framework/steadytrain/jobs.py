@@ -23,6 +23,7 @@ from steadytrain.errors import InputError
 from steadytrain.paths import local_path
 from steadytrain.recipe import Recipe, load_recipe
 from steadytrain.store.run_folder import RunFolder, unused_folder
+from steadytrain.store.warm_start import find_source
 
 RecipeGiven = str | type[Recipe[Any]] | None
 """From Python: the name of a recipe, or its class."""
@@ -58,12 +59,14 @@ class JobLoader:
         recipe_class: type[Recipe[Any]] | None = None,
         in_sweep: bool = False,
         force: bool = False,
+        resumes: bool = True,
     ) -> None:
         """If no recipe is chosen and `run.dir` holds a run, the job has its stored config."""
-        resumes = not (in_sweep or recipe_class or options.has_own_primary)
+        resumes &= not (in_sweep or recipe_class or options.has_own_primary)
         stored = _stored_run(overrides) if resumes else None
         path = None if recipe_class is None else dotted_path(recipe_class)
         self.composer, self._force = Composer(options, overrides, path, stored), force
+        self.composer.find_source = find_source
 
     def load(self, overrides: Sequence[str], number: int | None = None) -> Job:
         """`number` is the job's place in a sweep."""

@@ -17,6 +17,7 @@ from steadytrain.config.section import import_class
 from steadytrain.config.validation import validate
 from steadytrain.data.audio.recording import Recording
 from steadytrain.frozen_base import leave_out_frozen
+from steadytrain.pretrained import ModelFiles
 from steadytrain.schema import Config, RecipeChoice
 from steadytrain.storage import FrozenBase
 
@@ -32,7 +33,9 @@ class Losses:
     metrics: dict[str, Tensor] = field(default_factory=dict)
     """More values for each sample, logged as means."""
     records: list[dict[str, Any]] = field(default_factory=list)
-    """Outside training: for each sample, what `Recipe.score` needs."""
+    """Outside training, in place of those of `Recipe.decode_records`."""
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+    """By sample, for `Recipe.decode_records`, so that it need not run the model again."""
 
 
 @dataclass
@@ -45,6 +48,8 @@ class Scores:
     records: list[dict[str, Any]] = field(default_factory=list)
     """JSON values to store for each sample. The report lists the worst of those that have a
     `reference`, a `hypothesis`, and counts of `errors` and `words`."""
+    notes: dict[str, str] = field(default_factory=dict)
+    """How the metrics were computed, such as a normalisation's name. Shown beside them."""
 
 
 @dataclass
@@ -92,14 +97,16 @@ class Recipe(ABC, Generic[ConfigT]):
     """Subclass it, and write `dataset`, `build_model` and `losses`. The rest is optional."""
 
     config_type: ClassVar[type[Config]] = Config
-    monitor: ClassVar[str] = "loss"
+    monitor: str = "loss"
     """The validation metric that picks the best checkpoint."""
-    higher_is_better: ClassVar[bool] = False
+    higher_is_better: bool = False
     charts: ClassVar[Mapping[str, str | None]] = {}
     """For the report: a chart's title by metric, such as "train/accuracy". Validation metrics are
     charted without this, and None hides one."""
     export_formats: ClassVar[Sequence[str]] = ()
     """Other programs' formats that `export_as` writes."""
+    export_reads_base: ClassVar[bool] = False
+    """Whether `export_as` reads the `frozen_base`, which then has to be unchanged."""
 
     def __init__(self, config: ConfigT, assets: Mapping[str, Any] | None = None) -> None:
         self.config = config
@@ -119,6 +126,20 @@ class Recipe(ABC, Generic[ConfigT]):
     @abstractmethod
     def losses(self, model: nn.Module, batch: Batch) -> Losses:
         """Runs under autocast. Apart from dropout, it draws no random numbers."""
+
+    def decode_records(
+        self, model: nn.Module, batch: Batch, outputs: Mapping[str, Tensor]
+    ) -> list[dict[str, Any]]:
+        """In evaluation: for each sample, what `score` needs. `outputs` are those of `losses`."""
+        return []
+
+    def inherit_from_run(self, config: Mapping[str, Any], assets: Mapping[str, Any]) -> None:
+        """A new run is given those of `run.init_from` before it reads any data."""
+
+    @classmethod
+    def overrides_for_pretrained(cls, files: ModelFiles) -> list[str]:
+        """Internal. Those that make a shipped recipe run this checkpoint, if it can."""
+        return []
 
     def pretrained(self) -> Pretrained | None:
         """What a new run starts from. A resumed run and a stored model do not ask."""

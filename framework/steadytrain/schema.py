@@ -1,10 +1,12 @@
 """The whole config. A recipe subclasses `Config` to type its model, data and own sections."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
+    NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
     SerializeAsAny,
@@ -40,13 +42,22 @@ class RunConfig(Section):
     dir: AbsolutePath | None = None
     """Null: a new folder under runs/. A folder that holds a run resumes it."""
     init_from: AbsolutePath | None = None
-    """A run, checkpoint or export whose weights a new run starts from."""
+    """A run, checkpoint or export whose weights a new run starts from. It also takes over the
+    keys that those weights depend on, unless you override them."""
     accept_data_change: bool = Field(False, exclude=True)
     """Resume though `data.*` differs, as after moving a corpus. It holds for this launch only."""
     force: bool = Field(False, exclude=True)
     """As `--force`: let a new run replace files in `run.dir` that are not its own."""
     trust_code: bool = Field(False, exclude=True)
     """Import code that a stored config names, even if it lies inside the folder being opened."""
+
+
+class EarlyStoppingConfig(Section):
+    patience: PositiveInt | None = None
+    """Stop after this many validations in a row without a better monitored metric. The final
+    weights are the best checkpoint's. Null: never stop early."""
+    min_delta: NonNegativeFloat = 0.0
+    """The metric has to improve by more than this."""
 
 
 class TrainerConfig(ParallelConfig):
@@ -64,6 +75,13 @@ class TrainerConfig(ParallelConfig):
     """Steps between rows of metrics. The last step has one too."""
     validate_every: PositiveInt = 500
     """Steps between validations. The last step has one too."""
+    decode_every: PositiveInt | None = None
+    """Steps between the validations that also decode, such as transcripts. The others give only
+    the loss. The last step decodes too. Null: all do."""
+    decode_samples: PositiveInt | None = None
+    """The most validation samples to decode during training, and always the same ones. Test data
+    and `eval` have no limit."""
+    early_stopping: EarlyStoppingConfig = EarlyStoppingConfig()
     loss_scale: LossScaleConfig = LossScaleConfig()
 
     @model_validator(mode="after")
@@ -85,6 +103,10 @@ class CheckpointConfig(Section):
 class Config(Section):
     fixed_by_weights: ClassVar[tuple[str, ...]] = ("recipe.name", "model")
     """Keys that a trained model depends on, and that resuming or evaluating cannot change."""
+    free_at_inference: ClassVar[tuple[str, ...]] = ()
+    """Those among them that `eval`, `load` and the like may change after all."""
+    advice_at_inference: ClassVar[Mapping[str, str]] = {}
+    """By fixed key or section: what to tell a user who changes it there."""
     changes_scores: ClassVar[tuple[str, ...]] = ()
     """Keys after whose change the earlier validation scores no longer compete for best."""
 

@@ -18,6 +18,8 @@ from steadytrain.distributed import process_group
 ONE_STEP = [*hook("Probe"), "stability.clip_norm=null", "trainer.max_steps=1"]
 RESUMABLE = ["trainer.max_steps=8", "trainer.log_every=3", "trainer.precision=fp16"]
 RESUMABLE += ["trainer.loss_scale.initial=1000000", "ema.decay=0.9", "model.depth=1"]
+THAWED = ["optim.freeze=blocks", "optim.freeze_steps=2", "optim.lr_factors.label=3"]
+THAWED += ["model.depth=1", "optim=adamw", "schedule.warmup=0", "schedule.final=1"]
 SETTINGS = {
     "step": [*ONE_STEP, "trainer.accumulate=2"],
     "flags_on": [
@@ -44,6 +46,8 @@ DIT_SETTINGS = {
     "hook_fails": [*RESUMABLE, *hook("Raise", place="on_step", step=4, rank=1)],
     "row_fails": [*RESUMABLE, *hook("Raise", place="on_metrics", step=3, rank=1)],
     "counted": [*hook("Collectives"), "trainer.max_steps=5", "trainer.log_every=2"],
+    "thawed": [*THAWED, "trainer.max_steps=3"],
+    "hook_stops": [*THAWED, *hook("Stop", step=1, rank=1), "trainer.max_steps=9"],
     "lone_sample": [*ONE_STEP, "data.batch_size=1"],
 }
 DIT_SETTINGS["counted"] += ["doctor.watch_every=2", "model.depth=3", "model.swiglu=true"]

@@ -230,10 +230,12 @@ def test_a_search_can_keep_its_study_in_a_database(cli, tmp_path):
 
 
 @pytest.mark.parametrize("name", group_options(SHIPPED_CONF)["recipe"])
-def test_each_recipe_has_a_search_that_runs(cli, tones, pipeline, captioned, name):
+def test_each_recipe_has_a_search_that_runs(cli, tones, pipeline, captioned, tiny_whisper, name):
     given = (
         fine_tune(pipeline("flux"), captioned) if name == "text_to_image" else small(name, tones)
     )
+    if name == "whisper":
+        given = [given[0], f"model.pretrained={tiny_whisper}", f"data.train={tones}"]
     settings = [text for text in given[1:] if not text.startswith(("optim.lr", "model.lora_rank"))]
     settings += ["trainer.max_steps=2", "hydra.sweeper.n_trials=2", "run.dir=search"]
     done = cli("train", f"hparams_search={name}", *settings)

@@ -15,7 +15,8 @@ from helpers import assert_same, build, decoded, hook, read_rows, tone_words, wr
 from steadytrain.data import Clip
 from steadytrain.data.speech.utterances import Chunk, Listed, Utterances
 from steadytrain_recipes import SPOKEN_DIGITS
-from steadytrain_recipes.asr_ctc.tokenizers import BLANK, TokenizerConfig, load_tokenizer
+from steadytrain_recipes.asr_ctc.tokenizer_config import TokenizerConfig
+from steadytrain_recipes.asr_ctc.tokenizers import BLANK, load_tokenizer
 
 TEXTS = ["naïve café", "the cat sat", "你好 世界", "the café"]
 

@@ -11,7 +11,7 @@ import steadytrain
 from helpers import assert_same, hook, read_rows, write_manifest
 
 
-def test_a_new_vocabulary_keeps_the_rows_of_the_words_that_stay(cli, tones, tmp_path):
+def test_a_new_word_gets_a_row_after_those_of_the_source(cli, tones, tmp_path):
     first = cli.train("asr_ctc")
     rows = [row | {"text": row["text"].replace("do", "ut")} for row in read_rows(tones)]
     renamed = write_manifest(tmp_path / "renamed.jsonl", rows)
@@ -19,14 +19,13 @@ def test_a_new_vocabulary_keeps_the_rows_of_the_words_that_stay(cli, tones, tmp_
         "asr_ctc", f"run.init_from={first.dir}", f"data.train={renamed}", "optim.lr=0"
     )
 
-    # As many tokens as before, but do fa mi re have become fa mi re ut.
-    assert_same(second.weights["output.weight"][:4], first.weights["output.weight"][[0, 2, 3, 4]])
-    assert not (second.weights["output.weight"][4] == first.weights["output.weight"]).any()
+    assert_same(second.weights["output.weight"][:5], first.weights["output.weight"])
+    assert_same(second.weights["output.weight"][5], first.weights["output.weight"].mean(0))
     assert_same(
         second.weights["blocks.0.attention.qkv.weight"],
         first.weights["blocks.0.attention.qkv.weight"],
     )
-    assert "Partly loaded: output.weight (4 of 5 rows)" in second.err
+    assert "Partly loaded: output.weight (5 of 6 rows)" in second.err
     (listing,) = json.loads((second.dir / "launches.json").read_text())["launches"][0][
         "warm_starts"
     ]

@@ -3,21 +3,18 @@
 import logging
 from itertools import combinations
 
-from steadytrain.batching.dataset import SplitName
 from steadytrain.batching.problems import Inspection, Problem
 from steadytrain.batching.source import DataSource
-from steadytrain.batching.splits import load_splits
+from steadytrain.batching.splits import ask_for, load_splits, split_names
 from steadytrain.batching.unreadable import too_many_unreadable
 from steadytrain.errors import InputError
 
-_SPLITS: list[SplitName] = ["train", "valid", "test"]
 
-
-def check_data(recipe: DataSource) -> dict[SplitName, Inspection]:
-    found: dict[SplitName, Inspection] = {}
-    for split in _SPLITS:
+def check_data(recipe: DataSource) -> dict[str, Inspection]:
+    found: dict[str, Inspection] = {}
+    for split in split_names(recipe.config.data):
         try:
-            if inspection := recipe.inspect(split):
+            if inspection := ask_for(recipe.inspect, recipe.config.data, split):
                 found[split] = inspection
         except InputError as error:
             _refuse(found.setdefault(split, Inspection()), error)
@@ -38,10 +35,10 @@ def check_data(recipe: DataSource) -> dict[SplitName, Inspection]:
     return found
 
 
-def _try_splits(recipe: DataSource, found: dict[SplitName, Inspection]) -> None:
+def _try_splits(recipe: DataSource, found: dict[str, Inspection]) -> None:
     """As training does. It stops at a split of which too much turns out unreadable."""
     limit = recipe.config.data.max_unreadable
-    for name, split in load_splits(recipe, _SPLITS).items():
+    for name, split in load_splits(recipe, split_names(recipe.config.data)).items():
         inspection = found.get(name) or found.get("train")  # of which it is held out
         lost = {} if inspection is None else inspection.unreadable
         indices = set(split.indices.tolist()) if lost else set()

@@ -1,6 +1,7 @@
 """The keys under `data` that every recipe has."""
 
 import codecs
+import re
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
@@ -17,7 +18,8 @@ from pydantic import (
 from steadytrain.config.section import Section
 from steadytrain.fields import AbsolutePath, Names
 
-Corpora = AbsolutePath | Annotated[list[AbsolutePath], Field(min_length=1)] | None
+_Paths = AbsolutePath | Annotated[list[AbsolutePath], Field(min_length=1)]
+Corpora = _Paths | None
 
 
 class DataConfig(Section):
@@ -30,6 +32,8 @@ class DataConfig(Section):
     """The validation data. If null, part of the training data is held out."""
     test: Corpora = None
     """The test data, scored once when the run ends."""
+    test_sets: dict[str, _Paths] | None = None
+    """More test data by name, as in `data.test_sets.clean=PATH`. Each is scored apart."""
     root: AbsolutePath | None = None
     """A corpus with its own splits. If `train` is set, the base of its relative paths instead."""
     old_prefix: str | None = None
@@ -67,6 +71,20 @@ class DataConfig(Section):
     def _a_given_share_has_no_cap(cls, values: Any) -> Any:
         is_given = isinstance(values, dict) and "valid_share" in values
         return {"max_held_out": None} | values if is_given else values
+
+    @field_validator("test", mode="before")
+    @classmethod
+    def _not_by_name(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            raise ValueError("for several test sets, write data.test_sets.NAME=PATH for each")
+        return value
+
+    @field_validator("test_sets")
+    @classmethod
+    def _names_fit_files(cls, sets: dict[str, Any] | None) -> dict[str, Any] | None:
+        if not all(re.fullmatch(r"[\w-]{1,50}", name) for name in sets or ()):
+            raise ValueError("give each a name of up to 50 letters, digits, _ and -")
+        return sets
 
     @field_validator("workers", mode="wrap")
     @classmethod

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping
 from typing import Protocol
 
-from steadytrain.batching.dataset import SplitName
 from steadytrain.batching.order import Split
 
 log = logging.getLogger(__name__)
@@ -17,7 +16,7 @@ class Limits(Protocol):
 
 
 def log_plan(
-    splits: Mapping[SplitName, Split], limits: Limits, warmup_steps: int | None, steps_in_epoch: int
+    splits: Mapping[str, Split], limits: Limits, warmup_steps: int | None, steps_in_epoch: int
 ) -> None:
     log.info("Samples: %s", ", ".join(f"{len(s.indices):,} {name}" for name, s in splits.items()))
     hours = {name: split.dataset.total_hours(split.indices) for name, split in splits.items()}

@@ -1,11 +1,12 @@
 """Ask a recipe for its data, hold out a validation share where it has none, and notice changes."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
-from steadytrain.batching.dataset import Dataset, SplitName
+from steadytrain.batching.config import DataConfig
+from steadytrain.batching.dataset import Dataset
 from steadytrain.batching.holding_out import hold_out
 from steadytrain.batching.identity import Identities, hashed
 from steadytrain.batching.order import Split
@@ -14,13 +15,30 @@ from steadytrain.errors import InputError
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 DATA_ASSETS = _SIZE, _RECORD = "training_samples", "training_data"
 """The trainer's own entries among a recipe's assets."""
 
 
-def load_splits(recipe: DataSource, names: Iterable[SplitName]) -> dict[SplitName, Split]:
+def split_names(data: DataConfig) -> list[str]:
+    return ["train", "valid", "test", *(f"test/{name}" for name in data.test_sets or ())]
+
+
+def ask_for(read: Callable[[Any], T], data: DataConfig, split: str) -> T:
+    """A recipe knows three splits. It is asked for a named test set as if that were `data.test`."""
+    kind, _, name = split.partition("/")
+    if not name:
+        return read(kind)
+    usual, vars(data)["test"] = data.test, (data.test_sets or {})[name]
+    try:
+        return read(kind)
+    finally:
+        vars(data)["test"] = usual
+
+
+def load_splits(recipe: DataSource, names: Iterable[str]) -> dict[str, Split]:
     """Those of the named splits that exist. Training data is read only if it is needed."""
-    datasets = {name: recipe.dataset(name) for name in names}
+    datasets = {name: ask_for(recipe.dataset, recipe.config.data, name) for name in names}
     holds_out = "valid" in datasets and datasets["valid"] is None
     train = (
         recipe.dataset("train") if holds_out and "train" not in datasets else datasets.get("train")
@@ -35,9 +53,7 @@ def load_splits(recipe: DataSource, names: Iterable[SplitName]) -> dict[SplitNam
     return {name: splits[name] for name in datasets if name in splits}
 
 
-def _of_training_data(
-    recipe: DataSource, dataset: Dataset, holds_out: bool
-) -> dict[SplitName, Split]:
+def _of_training_data(recipe: DataSource, dataset: Dataset, holds_out: bool) -> dict[str, Split]:
     # A run of release 0.1.0 has only the size. It drew its split and its noise by position.
     is_trained = _SIZE in recipe.assets
     is_old = is_trained and _RECORD not in recipe.assets

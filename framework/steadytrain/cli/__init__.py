@@ -50,7 +50,7 @@ _COMMANDS = {
 }
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 _BAD_PATH = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EACCES)
-_TAKE_RECIPE_OPTIONS = ("sample", "transcribe")
+_TAKE_RECIPE_OPTIONS = ("sample", "transcribe", "eval")
 _TO_SAVE_MEMORY = {"sample": "For smaller batches, add trainer.accumulate=8."}
 # If the main process has the same error, it reports it, and torchrun ends the others by then.
 _WAIT_FOR_MAIN_SECONDS = 5
@@ -128,5 +128,5 @@ Start with one of these. Each runs as it is, or names the keys that it needs:
 {starts}
 
 'steadytrain COMMAND --help' lists a command's options.
-'steadytrain sample RUN --help' also lists those of the run's recipe; so does transcribe.
+'steadytrain sample RUN --help' also lists those of the run's recipe; so do transcribe and eval.
 Exit status: 0 done, 2 bad config or data, 3 training could not go on."""

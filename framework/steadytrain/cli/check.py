@@ -32,16 +32,18 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from steadytrain.batching.checking import check_data
-    from steadytrain.config.compose import compose
-    from steadytrain.recipe import load_recipe
+    from steadytrain.jobs import JobLoader
+    from steadytrain.store.warm_start import inherit
 
-    recipe = load_recipe(compose(args.overrides, config_options(args)))
+    jobs = JobLoader(args.overrides, config_options(args), resumes=False)
+    recipe = jobs.load(args.overrides).recipe
     if args.model:
         from steadytrain.training.model_check import check_model
 
         report = check_model(recipe)
         print(json.dumps(report.to_dict()) if args.json else report)
         return 0
+    inherit(recipe)
     found = check_data(recipe)
     if args.json:
         print(json.dumps({split: _as_json(inspection) for split, inspection in found.items()}))

@@ -2,33 +2,35 @@
 
 import json
 import logging
+import os
+import re
 from argparse import ArgumentParser, Namespace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from steadytrain.cli.options import add_force, path_argument
+from steadytrain.cli.model_options import load_with_options
+from steadytrain.cli.options import RUN_OR_HUB_NAME, add_force, path_argument
 from steadytrain.errors import InputError, is_out_of_memory, printable
 from steadytrain.outputs import Outputs
 
 if TYPE_CHECKING:
-    from steadytrain.batching.dataset import SplitName
+    from steadytrain.inference.trained_model import TrainedModel
 
 log = logging.getLogger(__name__)
 
 Records = list[dict[str, Any]]
 
+_KEYS_OF_FIRST_RELEASE = ("id", "reference", "hypothesis", "errors", "words")
+
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.epilog = "example:\n  steadytrain eval runs/mine data.test=other.jsonl"
-    parser.add_argument(
-        "run", type=path_argument, metavar="RUN", help="a run, checkpoint or export"
-    )
+    parser.add_argument("run", type=path_argument, metavar="RUN", help=RUN_OR_HUB_NAME)
     parser.add_argument(
         "overrides",
         nargs="*",
-        metavar="KEY=VALUE",
-        help="with data.test or data.valid, only that is scored",
+        metavar="DATA|KEY=VALUE",
+        help="given test data, each is scored apart, in place of the run's own",
     )
     parser.add_argument("--json", action="store_true", help="print the metrics as one JSON object")
     parser.add_argument(
@@ -43,25 +45,23 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     from steadytrain.batching.loading import Loader
     from steadytrain.batching.splits import load_splits
-    from steadytrain.config.overrides import parse
     from steadytrain.failures import memory_advice
-    from steadytrain.inference.trained_model import TrainedModel
     from steadytrain.metrics.files import finite
+    from steadytrain.store.run_folder import results_file
     from steadytrain.training.evaluation import evaluate
 
-    trained = TrainedModel(args.run, args.overrides)
-    config = trained.recipe.config
-    given = {parse(text).key_or_group for text in args.overrides}
-    both: list[SplitName] = ["valid", "test"]
-    named = [name for name in both if f"data.{name}" in given and getattr(config.data, name)]
-    splits = load_splits(trained.recipe, named or both)
+    overrides = _as_overrides(args.overrides)
+    trained = load_with_options(args, "eval", overrides)
+    config, args.memory_advice = trained.recipe.config, None
+    splits = load_splits(trained.recipe, _split_names(trained, overrides))
     if not splits:
-        raise InputError("There is no data to score. Set data.test.")
+        raise InputError("There is no data to score. Give a manifest, or set data.test.")
     accumulate, workers = config.trainer.accumulate, config.data.chosen_workers
     loader = Loader(config.seed, accumulate, workers, trained.device)
     out = args.out or (args.run if args.run.is_dir() else args.run.parent) / "eval"
     metrics: dict[str, float] = {}
     intervals: dict[str, tuple[float, float]] = {}
+    notes: dict[str, str] = {}
     results: dict[Path, Records] = {}
     for name, split in splits.items():
         try:
@@ -73,15 +73,18 @@ def run(args: Namespace) -> int:
                 raise
             raise memory_advice(error, config, trains=False) from None
         metrics, intervals = metrics | finite(scores.metrics), intervals | scores.intervals
-        if scores.records:
-            results[out / f"{name}.jsonl"] = scores.records
+        notes |= scores.notes
+        if scores.records and (args.out or not trained.is_pretrained):
+            results[out / results_file(name)] = scores.records
     if args.json:
         for key, (low, high) in intervals.items():
             metrics |= {f"{key}_low": low, f"{key}_high": high}
-        print(json.dumps(metrics))
+        print(json.dumps(metrics | notes))
     else:
-        notes = {key: "  (95%: {:.4f} to {:.4f})".format(*ends) for key, ends in intervals.items()}
-        lines = [f"{key:<20} {round(v, 4)}{notes.get(key, '')}" for key, v in metrics.items()]
+        ranges = {key: "  (95%: {:.4f} to {:.4f})".format(*ends) for key, ends in intervals.items()}
+        shown = {key: f"{round(v, 4)}{ranges.get(key, '')}" for key, v in metrics.items()} | notes
+        width = max([20, *map(len, shown)])
+        lines = [f"{key:<{width}} {value}" for key, value in shown.items()]
         print(printable("\n".join([*lines, "", *scores.examples]).rstrip()))
     outputs = Outputs(trained.input_paths(), args.force)
     try:
@@ -92,6 +95,38 @@ def run(args: Namespace) -> int:
             raise InputError(message) from None
         log.warning("%s", message)  # a run that is read-only can still be scored
     return 0
+
+
+def _as_overrides(arguments: list[str]) -> list[str]:
+    """One path is `data.test`. Several are named after their files, or else their folders."""
+    paths = [a for a in arguments if os.path.lexists(a) or not re.search("^~[a-z]|=", a)]
+    overrides = [argument for argument in arguments if argument not in paths]
+    if len(paths) < 2:
+        return [*overrides, *(f"data.test={path}" for path in paths)]
+    for parts in (slice(-1, None), slice(-2, -1), slice(-2, None)):
+        stems = ("-".join(Path(path).absolute().parts[parts]).partition(".")[0] for path in paths)
+        names = [re.sub(r"[^A-Za-z0-9-]+", "_", stem)[-50:].strip("-") for stem in stems]
+        if all(names) and len(set(names)) == len(paths):
+            return [*overrides, *map("data.test_sets.{}={}".format, names, paths)]
+    raise InputError("The test sets' files have the same names. Write data.test_sets.NAME=PATH.")
+
+
+def _split_names(trained: "TrainedModel", overrides: list[str]) -> list[str]:
+    """Those whose data the command gives, or else the run's own."""
+    from steadytrain.batching.splits import split_names
+    from steadytrain.config.overrides import parse
+
+    data, given = trained.config.data, dict[str, Any]()
+    for override in map(parse, overrides):
+        key, value = override.key_or_group, override.value()
+        given |= (
+            {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
+        )
+    names = split_names(data)[1:]
+    named = [name for name in names if given.get(f"data.{name.replace('/', '_sets.')}")]
+    if trained.is_pretrained and not named:  # it has no data of its own, and none is held out
+        return ["test"] if data.root else []
+    return named or names
 
 
 def _store(results: dict[Path, Records], outputs: Outputs) -> None:
@@ -111,7 +146,7 @@ def _is_earlier_result(records: Records, file: Path) -> bool:
     folder = file.absolute().parent
     if (run := RunFolder(folder.parent)).results == folder and run.launches.exists():
         return False
-    layouts = {tuple(record) for record in records}
+    layouts = {_KEYS_OF_FIRST_RELEASE, *map(tuple, records)}
     with file.open("rb") as lines:
         try:
             return all(

@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--format",
         default="safetensors",
         metavar="NAME",
-        help="safetensors, onnx, or one of the recipe's own, such as diffusers or comfyui",
+        help="safetensors, onnx, or one of the recipe's own, such as transformers or diffusers",
     )
     parser.add_argument("--precision", choices=["fp32", "fp16"], default="fp32")
     add_force(parser)

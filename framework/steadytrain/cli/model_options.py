@@ -5,6 +5,7 @@ from argparse import SUPPRESS, Action, ArgumentParser, Namespace
 from collections.abc import Sequence
 from functools import reduce
 from itertools import takewhile
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from steadytrain.errors import InputError
@@ -19,7 +20,11 @@ _UNLESS_THE_RECIPES = {
     "sample": {
         "--prompt": ("TEXT", "for a text-to-image model to draw; may be repeated"),
         "--class": ("NAME", "draw only this class; may be repeated"),
-    }
+    },
+    "transcribe": {
+        "--format": ("srt|vtt", "write subtitles"),
+        "--out": ("DIR", "gets a subtitle file for each audio file"),
+    },
 }
 _FLAG = re.compile(r"(--[A-Za-z][\w-]*)(=.*)?", re.DOTALL)
 
@@ -99,7 +104,7 @@ def _check_needs(name: str, options: "RecipeOptions", values: dict[str, Any]) ->
 
 def _epilog(parser: ArgumentParser, command: str, arguments: list[str]) -> str:
     args = _parsed_leniently(parser, arguments)
-    if args.run is None or not args.run.exists():
+    if args.run is None or not (args.run.exists() or _is_hub_name(args.run)):
         return f"The recipe adds options of its own. '{parser.prog} RUN --help' lists them."
     from steadytrain.inference.recipe_options import RecipeOptions, flag
     from steadytrain.inference.stored_model import StoredModel
@@ -112,6 +117,12 @@ def _epilog(parser: ArgumentParser, command: str, arguments: list[str]) -> str:
         group.conflict_handler = "resolve"  # the flag may have been typed beside --help
         group.add_argument(flag(name), metavar=option.metavar, help=text)
     return "Options that you leave out take the run's values."
+
+
+def _is_hub_name(run: Path) -> bool:
+    from steadytrain.inference.hub_models import is_pretrained
+
+    return is_pretrained(run)
 
 
 def _parsed_leniently(parser: ArgumentParser, arguments: list[str]) -> Namespace:

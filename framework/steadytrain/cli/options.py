@@ -13,6 +13,8 @@ from steadytrain.paths import local_path, path_fault
 if TYPE_CHECKING:
     from steadytrain.config.files import ConfigOptions
 
+RUN_OR_HUB_NAME = "a run, checkpoint or export, or a Hugging Face speech model's name or folder"
+
 
 def path_argument(text: str) -> Path:
     if fault := path_fault(text):

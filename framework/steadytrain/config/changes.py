@@ -9,20 +9,26 @@ from pydantic_core import to_jsonable_python
 from steadytrain.errors import InputError, abridge
 
 
-def changes(stored: Mapping[str, Any], config: BaseModel, keys: Iterable[str]) -> str:
+def changes(
+    stored: Mapping[str, Any], config: BaseModel, keys: Iterable[str], free: Iterable[str] = ()
+) -> str:
     """The differences in words, or an empty string. `keys` are dotted keys or whole sections."""
-    watched = tuple(f"{key}." for key in keys)
+    watched, excepted = (tuple(f"{key}." for key in each) for each in (keys, free))
     return abridge(
         f"{key} was {_shown(before)} and is now {_shown(after)}"
         for key, before, after in _in_section(stored, config, "")
-        if f"{key}.".startswith(watched)
+        if f"{key}.".startswith(watched) and not f"{key}.".startswith(excepted)
     )
 
 
 def refuse_changes(
-    stored: Mapping[str, Any], config: BaseModel, keys: Iterable[str], advice: str
+    stored: Mapping[str, Any],
+    config: BaseModel,
+    keys: Iterable[str],
+    advice: str,
+    free: Iterable[str] = (),
 ) -> None:
-    if found := changes(stored, config, keys):
+    if found := changes(stored, config, keys, free):
         raise InputError(f"The config does not fit the run: {found}. {advice}")
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,14 @@ from steadytrain.config import overrides as grammar
 from steadytrain.config.files import ConfigFiles, ConfigOptions
 from steadytrain.config.groups import WHOLE_RUN_GROUPS
 from steadytrain.config.hydra_state import as_job, stop_clock
-from steadytrain.config.picks import SortedOverrides, parsed_by_schema, path_keys, sort_overrides
+from steadytrain.config.inheriting import Source
+from steadytrain.config.picks import (
+    SortedOverrides,
+    parsed_by_schema,
+    path_keys,
+    searchpath_among,
+    sort_overrides,
+)
 from steadytrain.config.sources import HYDRA_DEFAULTS
 from steadytrain.config.stored import StoredRun, amended
 from steadytrain.config.values import job_part, job_values, naming_the_key, unresolved
@@ -44,6 +51,8 @@ class Composer(ConfigLoaderImpl):
         """`recipe_class`, a dotted path, replaces the picked recipe's, or needs none picked."""
         self.options, self.stored, self._recipe_class = options, stored, recipe_class
         self.needs_recipe = True
+        self.find_source: Callable[[dict[str, Any]], Source | None] | None = None
+        """Given a job's values, it reads the config of the run that they start from."""
         self.started = datetime.now()
         self.new_folder: str | None = None
         """Takes the place of the default `hydra.run.dir` and `hydra.sweep.dir`."""
@@ -86,9 +95,9 @@ class Composer(ConfigLoaderImpl):
             with without_repeats(self.said):
                 values = amended(self.stored.values, own, self.options, self.stored.folder)
         else:
-            values = self._picked(config, found, is_job)
-            draft = grammar.apply(values, [override for _, override in found.settings])
-            values = grammar.apply(values, parsed_by_schema(found.settings, draft))
+            values = _with_settings(self._picked(config, found, is_job), found)
+            if is_job and self.find_source and (source := self.find_source(values)):
+                values = self._inheriting(source, fixed)
         with naming_the_key(), open_dict(config):
             for key in config.keys() - {"hydra"}:
                 del config[key]
@@ -136,6 +145,22 @@ class Composer(ConfigLoaderImpl):
             raise InputError(_no_recipe(settings, self.files_for(found.for_hydra).groups))
         return values
 
+    def _inheriting(self, source: Source, texts: Sequence[str]) -> dict[str, Any]:
+        """A key is overridden if it is typed, picked, or set by a file other than the recipe's."""
+        config, found = self._merged(texts)
+        choices, files = config.hydra.runtime.choices, self.files_for(texts)
+        recipe = [f"recipe={choices['recipe']}"] if choices.get("recipe") else []
+        plain = files.merge([*searchpath_among(texts), *recipe])[0]
+        chosen = {grammar.key_of(pick) for pick in found.for_hydra}
+        chosen |= {g for g in choices if choices[g] != plain.hydra.runtime.choices.get(g)}
+        implied = source.implied_picks(job_part(config), files)
+        if implied := [pick for pick in implied if grammar.key_of(pick) not in chosen]:
+            config, found = self._merged([*implied, *texts])
+            plain = files.merge([*searchpath_among(texts), *recipe, *implied])[0]
+        values = self._picked(config, found, is_job=True)
+        source.fill(values, job_part(plain), chosen)
+        return _with_settings(values, found)
+
     def _place(self, config: DictConfig, run: Any) -> None:
         """Hydra makes a job's folder, so its keys follow `run.dir`."""
         given = run.get("dir") if isinstance(run, dict) else None
@@ -156,6 +181,11 @@ def compose(texts: Sequence[str], options: ConfigOptions | None = None) -> dict[
     config = Composer(options or ConfigOptions(), texts).compose(texts)
     with naming_the_key(), as_job(config):
         return job_values(config)
+
+
+def _with_settings(values: dict[str, Any], found: SortedOverrides) -> dict[str, Any]:
+    draft = grammar.apply(values, [override for _, override in found.settings])
+    return grammar.apply(values, parsed_by_schema(found.settings, draft))
 
 
 def is_default_folder(config: DictConfig, kind: str) -> bool:

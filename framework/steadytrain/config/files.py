@@ -94,6 +94,13 @@ class ConfigFiles:
                 )
         return sorted({*self._listed[key], *self.groups.get(group, ())})
 
+    def contents(self, name: str) -> dict[str, Any]:
+        """Of one file, such as optim/adamw, without those that it includes."""
+        with hydra_1_3(), _explained():
+            loaded = self.loader.repository.load_config(name)
+        values: Any = OmegaConf.to_container(loaded.config) if loaded else {}
+        return values if isinstance(values, dict) else {}
+
     def unread(self, group: str, option: str) -> Path | None:
         """The file in ./conf that a user may expect this option to be, though it is not."""
         name = Path(group, f"{option.removesuffix('.yaml')}.yaml")

@@ -18,8 +18,8 @@ _DISPLACES = {
     "trainer.max_minutes": ["trainer.max_steps", "trainer.max_epochs"],
     "trainer.max_epochs": ["trainer.max_steps", "trainer.max_minutes"],
     "schedule.warmup": ["schedule.warmup_steps"],
-    "data.train": ["data.valid", "data.test", "data.root"],
-    "data.root": ["data.train", "data.valid", "data.test"],
+    "data.train": ["data.valid", "data.test", "data.test_sets", "data.root"],
+    "data.root": ["data.train", "data.valid", "data.test", "data.test_sets"],
 }
 # Every recipe has these. Its other path keys are found by their types.
 _SHARED_PATH_KEYS = {"run.dir", "data.train", "data.valid", "data.test", "data.root"}
@@ -44,7 +44,8 @@ def parse_checked(text: str, is_path: bool = False) -> Override:
     key, equals, value = text.partition("=")
     if not equals and not text.startswith("~"):
         raise InputError(f"'{text}' is not an override. Write KEY=VALUE, such as optim.lr=1e-3.")
-    if (is_path or key.lstrip("+") in _SHARED_PATH_KEYS) and not text.startswith("~"):
+    is_path |= key_of(text) in _SHARED_PATH_KEYS or key_of(text).startswith("data.test_sets.")
+    if is_path and not text.startswith("~"):
         if not value:
             raise InputError(f"{key} is empty. Give a path, or null.")
         if value != "null" and value[0] not in "'\"":

@@ -4,6 +4,7 @@ from steadytrain.batching.dataset import Batch, Dataset, SplitName, collate, cor
 from steadytrain.batching.problems import Inspection, Problem, Problems
 from steadytrain.data.audio.reading import (
     Clip,
+    audio_files,
     import_torchaudio,
     read_audio,
     resample,
@@ -55,6 +56,7 @@ __all__ = [
     "TextConfig",
     "Utterance",
     "Utterances",
+    "audio_files",
     "collate",
     "corpus_paths",
     "import_torchaudio",

@@ -42,6 +42,11 @@ class Policy:
             return self.blow_ups.check(step, loss, norms, rates)
         return self.blow_ups.check_bad_step(step, norms, rates)
 
+    def forget_norms(self) -> None:
+        """For when other parameters begin to train, whose norms cannot be compared."""
+        self._spikes.forget_norms()
+        self.blow_ups.first_norms = []
+
     def heals(self, cure: list[str], blow_up: BlowUp | None = None) -> bool:
         """Whether to apply a proven cure, and take the step again before deciding."""
         return bool(cure) and self._stability.heal and self._rescue_target(blow_up) is None

@@ -43,6 +43,9 @@ class SpikeDetector:
         losses.append(loss)
         return spike
 
+    def forget_norms(self) -> None:
+        self._recent["norms"].clear()
+
     def state_dict(self) -> dict[str, Any]:
         recent = {name: list(values) for name, values in self._recent.items()}
         return recent | {"first_loss": self._first_loss}

@@ -51,7 +51,7 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
     runs = read_histories(paths)
     steps = (row["step"] for run in runs for row in (*run.metrics[-1:], *run.events))
     page = _template().render(
-        runs=[_details(run, colour(number)) for number, run in enumerate(runs)],
+        runs=[_details(run, colour(number), len(runs) == 1) for number, run in enumerate(runs)],
         charts=[chart for chart in _charts(runs) if chart.lines],
         last_step=max(steps, default=0),
         marks={kind: c for kind, c in _MARKS.items() if any(_steps(run, kind) for run in runs)},
@@ -63,7 +63,7 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
     write_text(printable(page), out)
 
 
-def _details(run: History, run_colour: str) -> dict[str, Any]:
+def _details(run: History, run_colour: str, with_audio: bool) -> dict[str, Any]:
     last = run.metrics[-1] if run.metrics else {}
     counts = {name: run.summary.get(name, last.get(f"train/{name}", 0)) for name in _COUNTS}
     incidents = run.incidents()
@@ -80,7 +80,7 @@ def _details(run: History, run_colour: str) -> dict[str, Any]:
         "incidents": incidents,
         "shown_events": sorted(events[:_MOST_EVENTS], key=lambda event: event["step"]),
         "launches": run.folder.stored_launches(),
-        "worst": samples.worst_utterances(run.folder.results),
+        "worst": samples.worst_utterances(run.folder.results, with_audio),
         "grids": samples.grids(run.folder.previews),
         "sounds": samples.sounds(run.folder.previews),
         "config_text": yaml.safe_dump(run.config, sort_keys=False, allow_unicode=True),

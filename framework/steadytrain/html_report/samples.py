@@ -6,22 +6,33 @@ from pathlib import Path
 from typing import Any
 
 import jiwer
+import soundfile
 from PIL import Image
 
+from steadytrain.data.audio.reading import Clip, read_audio
+from steadytrain.errors import InputError
 from steadytrain.html_report.history import read_records
 
 _WORST, _SHOWN, _GRID_WIDTH = 15, 6, 1000
+_PLAYED_SECONDS, _PLAYED_RATE = 30.0, 16_000
 
 
-def worst_utterances(results: Path) -> dict[str, list[dict[str, Any]]]:
+def worst_utterances(results: Path, with_audio: bool) -> dict[str, list[dict[str, Any]]]:
     """By split. Each has `parts`: the kind of edit, its reference and its hypothesis."""
     found = {}
-    for split in ("test", "valid"):
-        records = read_records(results / f"{split}.jsonl")
+    for file in [
+        results / "test.jsonl",
+        *sorted(results.glob("test-*.jsonl")),
+        results / "valid.jsonl",
+    ]:
+        records = read_records(file)
         if records and {"reference", "hypothesis", "errors", "words"} <= records[0].keys():
-            wrong = [record for record in records if record["errors"]]
-            wrong.sort(key=lambda record: (-record["errors"], record["words"]))
-            found[split] = [record | {"parts": _parts(record)} for record in wrong[:_WORST]]
+            wrong = [record for record in map(_in_its_unit, records) if record["errors"]]
+            wrong.sort(key=lambda record: (-record["errors"], record["length"]))
+            found[file.stem.replace("-", "/", 1)] = [
+                record | {"parts": _parts(record), "sound": with_audio and _sound(record)}
+                for record in wrong[:_WORST]
+            ]
     return found
 
 
@@ -58,14 +69,38 @@ def _url(kind: str, data: bytes) -> str:
     return f"data:{kind};base64,{base64.b64encode(data).decode()}"
 
 
+def _in_its_unit(record: dict[str, Any]) -> dict[str, Any]:
+    if record.get("ranked_by") != "characters":
+        return record | {"unit": "words", "length": record["words"]}
+    counts = {"errors": record["character_errors"], "length": record["characters"]}
+    return record | {"unit": "characters"} | counts
+
+
 def _parts(record: dict[str, Any]) -> list[tuple[str, str, str]]:
-    aligned = jiwer.process_words(record["reference"], record["hypothesis"])
+    texts = (record.get(f"scored_{key}", record[key]) for key in ("reference", "hypothesis"))
+    by_words = record["unit"] == "words"
+    aligned = (jiwer.process_words if by_words else jiwer.process_characters)(*texts)
     reference, hypothesis = aligned.references[0], aligned.hypotheses[0]
     return [
         (
             part.type,
-            " ".join(reference[part.ref_start_idx : part.ref_end_idx]),
-            " ".join(hypothesis[part.hyp_start_idx : part.hyp_end_idx]),
+            (" " * by_words).join(reference[part.ref_start_idx : part.ref_end_idx]),
+            (" " * by_words).join(hypothesis[part.hyp_start_idx : part.hyp_end_idx]),
         )
         for part in aligned.alignments[0]
     ]
+
+
+def _sound(record: dict[str, Any]) -> str | None:
+    """As MP3, which every browser plays. Only a file is read: a run may be a stranger's."""
+    if not isinstance(audio := record.get("audio"), dict) or "duration" not in audio:
+        return None
+    clip = Clip(
+        audio["path"], audio["offset"], min(audio["duration"], _PLAYED_SECONDS), audio["channel"]
+    )
+    try:
+        samples = read_audio(clip, _PLAYED_RATE).nan_to_num().clamp(-1, 1).numpy()
+    except InputError:  # the corpus has moved
+        return None
+    soundfile.write(data := io.BytesIO(), samples, _PLAYED_RATE, format="MP3")
+    return _url("audio/mpeg", data.getvalue())

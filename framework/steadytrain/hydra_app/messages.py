@@ -14,9 +14,11 @@ def closing_words(summary: dict[str, Any], run_dir: Path, next_command: list[str
     counted = ["skipped_steps", "spikes", "rollbacks"]
     counted += ["zeroed_samples", "unreadable_samples", "clamped_values"]
     figures = summary["metrics"] | {name: summary[name] for name in counted if summary[name]}
+    figures = {name: round(value, 4) for name, value in figures.items()} | summary.get("notes", {})
     width = max(map(len, figures), default=0)
     lines = [f"Finished {summary['step']} steps in {summary['minutes']:.1f} minutes: {run_dir}"]
-    lines += [f"  {name:<{width}}  {round(value, 4)}" for name, value in figures.items()]
+    lines += [f"  {name:<{width}}  {value}" for name, value in figures.items()]
+    lines += [f"  stopped early: {summary['stopped']}"] if summary.get("stopped") else []
     lines += [f"  healed at step {h['step']}: {shlex.join(h['cure'])}" for h in summary["healed"]]
     lines += [
         f"  rescued at step {r['step']}: back to step {r['to']}, with optim.lr={r['lr']:g}"

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from steadytrain import storage
 from steadytrain.errors import InputError
-from steadytrain.frozen_base import stored_state
+from steadytrain.frozen_base import refuse_other_base, stored_state
 from steadytrain.inference.export_folder import BESIDE_OTHER_FORMATS, CONFIG_FILE, Destination
 from steadytrain.inference.onnx_export import write_onnx
 from steadytrain.inference.stored_model import StoredModel, input_paths
@@ -59,11 +59,13 @@ def export_as(
     stored: StoredModel, recipe: Recipe[Any], out: Path, file_format: str, force: bool = False
 ) -> list[Path]:
     """In one of the recipe's own formats, with no model built. Returns the files."""
-    if stored.graph:
+    if stored.graph or stored.is_pretrained:
         raise InputError(f"{stored.path} is an export already. Export from the run.")
     for name, tensor in stored.weights.tensors.items():
         if not widen(tensor).isfinite().all():
             raise InputError(f"{name} holds NaN or infinity. Export an earlier checkpoint.")
+    if recipe.export_reads_base:
+        refuse_other_base(stored.weights.base, recipe.frozen_base())
     outputs = Outputs(input_paths(stored.path, stored.folder, recipe.config), force)
     destination = Destination(out, stored.path, recipe.assets, outputs, BESIDE_OTHER_FORMATS)
     with destination.draft() as draft:

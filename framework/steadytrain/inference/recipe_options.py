@@ -9,6 +9,8 @@ from steadytrain.fields import Option
 from steadytrain.recipe import recipe_class
 from steadytrain.schema import Config
 
+_AS = {"eval": "transcribe"}  # it decodes in the same way
+
 
 class DeclaredOption(NamedTuple):
     option: Option
@@ -31,7 +33,9 @@ class RecipeOptions:
         self._undeclared: dict[str, list[str]] = {}
         for name, key in self._keys.items():
             section, _, last = name.rpartition(".")
-            for option in (option for option in key.options if option.command == command):
+            for option in (
+                option for option in key.options if option.command == _AS.get(command, command)
+            ):
                 entry = DeclaredOption(option, [], key.description)
                 self.declared.setdefault(option.name or last, entry).keys.append(name)
             is_added = section and section.partition(".")[0] not in Config.model_fields

@@ -4,19 +4,27 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from steadytrain.config.changes import refuse_changes
+from steadytrain.config.changes import changes, refuse_changes
 from steadytrain.config.stored import amend
 from steadytrain.config.trust import refuse_bundled_code
+from steadytrain.inference.hub_models import is_pretrained, pretrained_config
 from steadytrain.recipe import Recipe, load_recipe
 from steadytrain.schema import Config
-from steadytrain.storage import Weights
+from steadytrain.storage import WEIGHTS_FILE, Weights
 from steadytrain.store.onnx_model import OnnxModel
 from steadytrain.store.run_folder import RunFolder, opened_folder, weights_file
 
 
 class StoredModel:
     def __init__(self, run: Path) -> None:
-        """`run` is a run, a checkpoint or an export."""
+        """`run` is a run, a checkpoint or an export, or a Hugging Face name or folder."""
+        self.is_pretrained = is_pretrained(run)
+        self.graph: OnnxModel | None = None
+        if self.is_pretrained:
+            self.folder = run.absolute()
+            self.path = self.folder / WEIGHTS_FILE
+            self.weights = Weights({}, pretrained_config(run), {})
+            return
         self.path = path = weights_file(run).absolute()
         self.folder = opened_folder(run)
         self.graph = graph = OnnxModel(path) if path.suffix == ".onnx" else None
@@ -36,7 +44,10 @@ class StoredModel:
         recipe = load_recipe(self.config_values(overrides), self.weights.assets)
         recipe.home, config = self.path.parent, recipe.config
         advice = "These keys are stored with the weights, so leave them out."
-        refuse_changes(self.weights.config, config, config.fixed_by_weights, advice)
+        for key, more in config.advice_at_inference.items():
+            advice += f" {more}" if changes(self.weights.config, config, [key]) else ""
+        fixed = () if self.is_pretrained else config.fixed_by_weights
+        refuse_changes(self.weights.config, config, fixed, advice, config.free_at_inference)
         config.resolve_auto()
         return recipe
 

@@ -35,13 +35,17 @@ from steadytrain.stability.nested import map_tensors, tensors_in
 from steadytrain.stability.precision import evaluating
 from steadytrain.stability.weight_dtypes import widen_as_stored
 from steadytrain.storage import Weights
+from steadytrain.store.warm_start import warm_start
 
 Audio = Path | str | Tensor | np.ndarray
 MOST_PER_CLASS = 1_000_000
 
 
 def load(run: Path | str, *overrides: str) -> "TrainedModel":
-    """From a run, a checkpoint or an export. Overrides are as typed: "trainer.device=cpu"."""
+    """From a run, a checkpoint or an export, or a speech model's hub name or folder.
+
+    Overrides are as typed: "trainer.device=cpu".
+    """
     with environment_kept():
         return TrainedModel(local_path(run), overrides)
 
@@ -51,11 +55,12 @@ class TrainedModel:
 
     def __init__(self, run: Path | StoredModel, overrides: Sequence[str] = ()) -> None:
         stored = run if isinstance(run, StoredModel) else StoredModel(run)
-        self.path, self.folder, weights = stored.path, stored.folder, stored.weights
+        self.path, self.folder = stored.path, stored.folder
+        self.is_pretrained = stored.is_pretrained
         self.recipe = stored.recipe(overrides)
         self.config = config = self.recipe.config
         self.device = pick_device(config.trainer)
-        self.model: nn.Module = (stored.graph or self._built(weights)).eval()
+        self.model: nn.Module = (stored.graph or self._built(stored.weights)).eval()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own forward pass, without gradients. Results go where the inputs are."""
@@ -159,7 +164,10 @@ class TrainedModel:
             model = built_model(self.recipe).to(self.device)
         widen_as_stored(model, weights.tensors)
         try:
-            load_stored_state(model, weights.tensors)
+            if self.is_pretrained:
+                warm_start(self.recipe, model)
+            else:
+                load_stored_state(model, weights.tensors)
         except RuntimeError as error:
             raise InputError(f"{self.path} does not fit the model that it names: {error}") from None
         RunGuards(model, self.config.stability)

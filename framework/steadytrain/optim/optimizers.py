@@ -1,18 +1,20 @@
 """AdamW and Muon, and their state by parameter name."""
 
 from abc import abstractmethod
-from typing import Any
+from typing import Any, Self
 
 import torch
-from pydantic import Field, NonNegativeFloat
+from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from steadytrain.config.changes import flatten
 from steadytrain.config.section import Component
 from steadytrain.distributed.ranks import ALONE, Ranks
 from steadytrain.errors import InputError
-from steadytrain.fields import Share
+from steadytrain.fields import Names, Share
 from steadytrain.optim.muon import Muon
+from steadytrain.optim.selection import apply_lr_factors
 from steadytrain.optim.shared_state import SharedState
 from steadytrain.stability import shards
 from steadytrain.stability.selection import blocks_and_output
@@ -23,6 +25,24 @@ class OptimizerConfig(Component):
     """The peak learning rate."""
     weight_decay: NonNegativeFloat = 0.01
     """Decoupled, and not applied to biases and norms."""
+    lr_factors: dict[str, NonNegativeFloat] = {}  # noqa: RUF012 (pydantic copies defaults)
+    """Multipliers of `lr`, by the name or glob of a module or parameter. The last match wins."""
+    freeze: Names = []  # noqa: RUF012
+    """Names or globs of the modules and parameters not to train."""
+    freeze_steps: PositiveInt | None = None
+    """Freeze them only for this many steps at the start. Null: for the whole run."""
+
+    @field_validator("lr_factors", mode="before")
+    @classmethod
+    def _join_dotted_names(cls, factors: Any) -> Any:
+        """`optim.lr_factors.blocks.0=0.1` arrives nested."""
+        return dict(flatten(factors)) if isinstance(factors, dict) else factors
+
+    @model_validator(mode="after")
+    def _freezes_something(self) -> Self:
+        if self.freeze_steps and not self.freeze:
+            raise ValueError("optim.freeze_steps needs the modules to freeze in optim.freeze")
+        return self
 
     @abstractmethod
     def build(self, model: nn.Module) -> list[Optimizer]:
@@ -78,6 +98,7 @@ class Optimizers:
         for optimizer in self._all:
             if isinstance(optimizer, Muon):
                 optimizer.ranks = ranks
+        apply_lr_factors(self._all, model, config.lr_factors)
         self._names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         self.peak_lrs = [group["lr"] for group in self.param_groups]
         self.shared_state = SharedState(self._all)

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from steadytrain.batching.splits import split_names
 from steadytrain.config.changes import refuse_changes
 from steadytrain.config.stored import read_yaml
 from steadytrain.errors import InputError, describe
@@ -30,7 +31,7 @@ from steadytrain.text_files import whole_text
 log = logging.getLogger(__name__)
 
 _FIXED_ON_RESUME = ("seed", "recipe._target_", "optim._target_")
-_FREE_DATA_KEYS = {"test", "workers", "cache_mb", "max_unreadable", "allow_commands"}
+_FREE_DATA_KEYS = {"test", "test_sets", "workers", "cache_mb", "max_unreadable", "allow_commands"}
 _FREE_DATA_KEYS |= {"min_seconds", "max_seconds", "max_held_out", "ignore_columns", "disk_cache_gb"}
 _PART_OF_A_RUN = re.compile(r"/(checkpoints|incidents)/((damaged-)?step-[\d-]+|best|last)$")
 _OF_A_STEP = "step-" + "[0-9]" * 8 + "*"
@@ -44,6 +45,10 @@ def unused_folder(stem: Path) -> Path:
         number += 1
         path = stem.with_name(f"{stem.name}-{number}")
     return path
+
+
+def results_file(split: str) -> str:
+    return f"{split.replace('/', '-')}.jsonl"
 
 
 def config_yaml(config: Config) -> str:
@@ -114,7 +119,7 @@ class RunFolder:
         outputs.check(self.weights, lambda _: goes_on, self._clash(self.weights))
         outputs.check(self.path / LOCK_FILE, is_lock_file)
         written = [self.summary, self.metrics, self.events, self.launches]
-        written += [self.results / f"{split}.jsonl" for split in ("valid", "test")]
+        written += [self.results / results_file(split) for split in split_names(config.data)[1:]]
         written += [*self.previews.glob(_OF_A_STEP), *self.path.glob(f"incidents/{_OF_A_STEP}/*")]
         if not was_launched:  # a later launch works around these
             outputs.check(self.report, is_report)

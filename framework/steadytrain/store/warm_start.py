@@ -1,27 +1,74 @@
 """Start a new run from other weights, and say what became of each tensor."""
 
 import logging
+import unicodedata
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from omegaconf import OmegaConf
 from torch import Tensor, nn
 
 from steadytrain.config.changes import changes
+from steadytrain.config.inheriting import Source
 from steadytrain.config.trust import refuse_bundled_code
+from steadytrain.config.values import naming_the_key
 from steadytrain.errors import InputError, abridge
 from steadytrain.frozen_base import left_out, refuse_other_base, stored_state
-from steadytrain.recipe import Pretrained, Recipe, load_recipe
+from steadytrain.paths import local_path
+from steadytrain.recipe import Pretrained, Recipe, load_recipe, recipe_class
 from steadytrain.stability.precision import widen
 from steadytrain.stability.weight_dtypes import widen_as_stored
 from steadytrain.storage import Weights
-from steadytrain.store.run_folder import opened_folder, weights_file
+from steadytrain.store.run_folder import RunFolder, opened_folder, weights_file
 
 log = logging.getLogger(__name__)
 
 _LEAST_SHARE = 0.5
 _NAMES_SHOWN = 20
+_BIAS_BELOW_RELATIVE = 2.0
+
+
+def find_source(values: dict[str, Any]) -> Source | None:
+    """For a job's unchecked values: the config to inherit from, if it is of the same recipe."""
+    run = values.get("run")
+    if not (isinstance(run, dict) and run.get("init_from") and "recipe" in values):
+        return None
+    folder, source = (_path_in(values, key) for key in ("run.dir", "run.init_from"))
+    if folder and RunFolder(folder).checkpoints.steps():  # a run that resumes needs no source
+        stored = RunFolder(folder).stored_config()
+    elif source and source.exists():
+        folder, stored = opened_folder(source), _header(source).config
+    else:
+        return None
+    if not stored or stored["recipe"]["name"] != values["recipe"].get("name"):
+        return None
+    keys = recipe_class(values).config_type.fixed_by_weights
+    inherited = [key for key in keys if not key.startswith(("recipe.", "data."))]
+    sections = {key.partition(".")[0] for key in inherited}
+    taken = {name: section for name, section in stored.items() if name in sections}
+    refuse_bundled_code(taken, taken | {"run": run}, folder)
+    return Source(taken, inherited)
+
+
+def inherit(recipe: Recipe[Any]) -> None:
+    """For a new run, before it reads its data."""
+    if run := recipe.config.run.init_from:
+        header = _header(run)
+        recipe.inherit_from_run(header.config, header.assets)
+
+
+def _header(run: Path) -> Weights:
+    return Weights.load_header(weights_file(run))
+
+
+def _path_in(values: dict[str, Any], key: str) -> Path | None:
+    """None also if only the running job can resolve it."""
+    with naming_the_key():
+        path = OmegaConf.select(OmegaConf.create(values), key, throw_on_resolution_failure=False)
+    return local_path(path) if isinstance(path, str) else None
 
 
 def warm_start(recipe: Recipe[Any], model: nn.Module) -> list[dict[str, Any]]:
@@ -106,7 +153,26 @@ def _copy_rows(tensor: Tensor, labels: Sequence[str], source: Tensor, known: Seq
     row_of = {label: row for row, label in enumerate(known)}
     shared = [row for row, label in enumerate(labels) if label in row_of]
     tensor[shared] = source[[row_of[labels[row]] for row in shared]].to(tensor)
+    if row_of.keys() <= set(labels):
+        for row, label in enumerate(labels):
+            if label not in row_of:
+                tensor[row] = _added_row(label, source, row_of).to(tensor)
     return len(shared)
+
+
+def _added_row(label: str, source: Tensor, row_of: Mapping[str, int]) -> Tensor:
+    """In an output layer it cannot have the highest logit, so predictions stay as they were.
+
+    That holds for the mean of the rows, and for a related letter's row with a lower bias.
+    """
+    relatives = [label.swapcase()]
+    if len(label) == 1 and " WITH " in (name := unicodedata.name(label, "")):
+        with suppress(KeyError):  # unlike NFD, names also lead from a stroked L to L
+            relatives.append(unicodedata.lookup(name.partition(" WITH ")[0]))
+    for relative in relatives:
+        if relative in row_of:
+            return source[row_of[relative]] - _BIAS_BELOW_RELATIVE * (source.ndim == 1)
+    return widen(source).mean(0)
 
 
 def _explained(reasons: Mapping[str, str], limit: int = _NAMES_SHOWN) -> str:

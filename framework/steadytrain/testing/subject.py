@@ -17,6 +17,7 @@ from steadytrain.seeding import order_rng, sample_rng
 from steadytrain.stability.guards import RunGuards
 from steadytrain.stability.precision import widen
 from steadytrain.stability.weight_dtypes import widen_trainable
+from steadytrain.store.warm_start import inherit
 from steadytrain.training.step import RecipeStepper
 
 CPU = torch.device("cpu")
@@ -36,6 +37,7 @@ class Subject:
     def __init__(self, values: dict[str, Any], scratch: Path) -> None:
         self._values, self.scratch = amend(values, _SETTINGS), scratch
         self.recipe = self.fresh_recipe()
+        inherit(self.recipe)
         split = load_splits(self.recipe, ["train", "valid"])["train"]
         self._dataset = split.dataset
         self._dataset.prepare(CPU)

@@ -154,16 +154,20 @@ class Checkpointer:
             progress.best = [e for e in progress.best if self._checkpoints.path(e[1]).is_dir()]
             if progress.best and (reason := self._why_scores_differ(fingerprint)):
                 log.warning("Earlier scores no longer compete for best, because %s.", reason)
-                progress.best = []
+                progress.best, progress.score_to_beat = [], None
             progress.best_data = fingerprint
-        progress.best = self._ranks.share(progress.best)
+        best = self._ranks.share([progress.best, progress.score_to_beat])
+        progress.best, progress.score_to_beat = best
 
     def average_best(self) -> None:
         """If the config asks for it, the final weights become the mean of the best checkpoints."""
         count = self._config.checkpoint.average_best or 0
+        if not count and self._config.trainer.early_stopping.patience:
+            count = int(self._progress.best_step != self._progress.step)
         best = sorted(self._progress.best_steps[:count]) if self._ranks.is_main else []
         if steps := self._ranks.share([s for s in best if self._checkpoints.is_intact(s)]):
-            log.info("Averaging the checkpoints of steps %s", ", ".join(map(str, steps)))
+            action = "Averaging the checkpoints of steps" if count > 1 else "Using the best step,"
+            log.info("%s %s", action, ", ".join(map(str, steps)))
             if len(steps) < count:
                 log.warning("Those are fewer than %d. Lower trainer.validate_every.", count)
             self._evaluator.use_weights(self._checkpoints.average(steps))
@@ -177,7 +181,7 @@ class Checkpointer:
 
     def _why_scores_differ(self, fingerprint: str) -> str:
         config, progress = self._config, self._progress
-        keys, reason = list(config.changes_scores), ""
+        keys, reason = [*config.changes_scores, "trainer.decode_samples"], ""
         if not (progress.best_data and fingerprint):
             keys += ["data.valid", *(() if config.data.valid else _PICK_HELD_OUT)]
         elif progress.best_data != fingerprint:

@@ -9,9 +9,10 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
-from steadytrain.batching.dataset import Batch, SplitName
+from steadytrain.batching.dataset import Batch
 from steadytrain.batching.loading import Loader
 from steadytrain.batching.order import Split
 from steadytrain.batching.unreadable import too_many_unreadable
@@ -22,12 +23,12 @@ from steadytrain.errors import abridge, suggest
 from steadytrain.failures import name_lone_sample
 from steadytrain.frozen_base import left_out, stored_state
 from steadytrain.guard.tally import LossTally
-from steadytrain.recipe import Recipe, Scores
+from steadytrain.recipe import Losses, Recipe, Scores
 from steadytrain.recipe_loss import add_samples, batch_loss, guarded_losses
 from steadytrain.signals import interruptible, stop_if_signalled
 from steadytrain.stability.precision import evaluating, inference
 from steadytrain.storage import write_records
-from steadytrain.store.run_folder import RunFolder
+from steadytrain.store.run_folder import RunFolder, results_file
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +38,12 @@ def evaluate(
     model: nn.Module,
     loader: Loader,
     split: Split,
-    name: SplitName,
+    name: str,
     ranks: Ranks = ALONE,
+    most_decoded: int | None = None,
 ) -> Scores:
     """Call it inside `evaluating`. The metrics' names start with the split's."""
+    decoded = _spread(split.indices, most_decoded)
     tally, batches, problems = LossTally(), [], []
     with ranks.together(), closing(loader.for_evaluation(split)) as rank_batches:
         stop_if_signalled()
@@ -50,12 +53,12 @@ def evaluate(
             for batch in rank_batch.micro_batches:
                 try:
                     losses = guarded_losses(recipe, model, batch)
+                    batches[-1] += losses.records or _decode(recipe, model, batch, losses, decoded)
                 except Exception as error:
                     name_lone_sample(error, batch, name)
                     raise
                 values, metric_names = batch_loss(batch, losses)
                 add_samples(tally, batch, metric_names, values.cpu().numpy())
-                batches[-1] += losses.records
             stop_if_signalled()
         of_model: dict[str, float] = {}
         if ranks.is_main:
@@ -63,10 +66,29 @@ def evaluate(
                 of_model = recipe.score_model(model, split.dataset, split.indices)
     parts = ranks.gather([vars(tally), batches, problems, of_model])
     with ranks.together():
-        return _scores(recipe, parts, split, name)
+        return _scores(recipe, parts, split, name, decoded)
 
 
-def _scores(recipe: Recipe[Any], parts: list[Any], split: Split, name: SplitName) -> Scores:
+def _spread(indices: np.ndarray, most: int | None) -> set[int] | None:
+    """From across the data, which may be in order of speaker. None stands for all."""
+    if most is None or most >= len(indices):
+        return None
+    return set(indices[np.linspace(0, len(indices) - 1, most).round().astype(int)].tolist())
+
+
+def _decode(
+    recipe: Recipe[Any], model: nn.Module, batch: Batch, losses: Losses, wanted: set[int] | None
+) -> list[dict[str, Any]]:
+    if wanted is None or (wanted and batch.indices is None):
+        return recipe.decode_records(model, batch, losses.outputs)
+    rows = [row for row, index in enumerate(batch.indices or ()) if index in wanted]
+    outputs = {key: tensor[rows] for key, tensor in losses.outputs.items()}
+    return recipe.decode_records(model, batch.select(rows), outputs) if rows else []
+
+
+def _scores(
+    recipe: Recipe[Any], parts: list[Any], split: Split, name: str, decoded: set[int] | None
+) -> Scores:
     """From each rank's part."""
     tallies, batches_by_rank, problems_by_rank, of_model = zip(*parts, strict=True)
     samples, unreadable = LossTally.merged(tallies), list(chain(*problems_by_rank))
@@ -75,9 +97,12 @@ def _scores(recipe: Recipe[Any], parts: list[Any], split: Split, name: SplitName
         raise error
     turns = zip_longest(*batches_by_rank, fillvalue=[])  # in the order of a single process
     records = [record for turn in turns for batch in turn for record in batch]
-    scores = recipe.score(records)
+    is_skipped = decoded == set() and not records
+    scores = Scores() if is_skipped else recipe.score(records)
     metrics = scores.metrics | of_model[0] | samples.means()
-    if "loss" in metrics and recipe.monitor not in metrics:
+    if decoded and 0 < len(records) < len(split.indices):
+        metrics["decoded_samples"] = len(records)
+    if "loss" in metrics and recipe.monitor not in metrics and not is_skipped:
         advice = suggest(recipe.monitor, metrics)
         log.warning("The recipe's monitor is no metric, so no checkpoint is best. %s", advice)
     uncounted = {"zeroed": samples.zeroed, "non_finite": samples.non_finite}
@@ -95,6 +120,7 @@ def _scores(recipe: Recipe[Any], parts: list[Any], split: Split, name: SplitName
         scores,
         metrics={f"{name}/{key}": value for key, value in metrics.items()},
         intervals={f"{name}/{key}": bounds for key, bounds in scores.intervals.items()},
+        notes={f"{name}/{key}": note for key, note in scores.notes.items()},
     )
 
 
@@ -107,7 +133,7 @@ class Evaluator:
         model: ParallelModel,
         weights: Mapping[str, Tensor],
         loader: Loader,
-        splits: dict[SplitName, Split],
+        splits: dict[str, Split],
         folder: RunFolder,
     ) -> None:
         """`weights` are those that inference uses in place of the model's own, such as an EMA."""
@@ -115,22 +141,26 @@ class Evaluator:
         self._loader, self.splits, self._folder = loader, splits, folder
         self._ranks, self._precision = model.ranks, recipe.config.trainer.chosen_precision
         self._watch = HeadroomWatch(model.module, model.is_sharded)
-        self.scores: dict[SplitName, Scores] = {}
+        self.scores: dict[str, Scores] = {}
         self.preview: Path | None = None
 
-    def score(self, name: SplitName, step: int) -> dict[str, float]:
+    def score(self, name: str, step: int, decodes: bool = True) -> dict[str, float]:
+        limit = self._recipe.config.trainer.decode_samples if name == "valid" else None
+        limit = limit if decodes else 0
         with (
             self._model.gathered(self._weights) as model,
             evaluating(model, self._model.device, self._precision),
         ):
             split, ranks = self.splits[name], self._ranks
-            self.scores[name] = evaluate(self._recipe, model, self._loader, split, name, ranks)
+            scores = evaluate(self._recipe, model, self._loader, split, name, ranks, limit)
             with ranks.together():
                 if ranks.is_main:
-                    self._store(name, model, step)
-        return self.scores[name].metrics
+                    self._store(name, scores, model, step)
+        if decodes:
+            self.scores[name] = scores
+        return scores.metrics
 
-    def latest(self, name: SplitName, step: int) -> dict[str, float]:
+    def latest(self, name: str, step: int) -> dict[str, float]:
         """Scored now, unless these weights have been."""
         return self.scores[name].metrics if name in self.scores else self.score(name, step)
 
@@ -167,9 +197,9 @@ class Evaluator:
         with inference(self._model.device, self._precision):
             return self._watch.measure(partial(self._model.run_eagerly, forward), step, first_logit)
 
-    def _store(self, name: SplitName, model: nn.Module, step: int) -> None:
-        if records := self.scores[name].records:
-            write_records(records, self._folder.results / f"{name}.jsonl")
+    def _store(self, name: str, scores: Scores, model: nn.Module, step: int) -> None:
+        if scores.records:
+            write_records(scores.records, self._folder.results / results_file(name))
         if name == "valid":
             self._folder.previews.mkdir(exist_ok=True)
             with interruptible():

@@ -34,6 +34,9 @@ class Trainer(Protocol):
     @property
     def rank(self) -> int: ...
 
+    def stop(self, reason: str = "") -> None:
+        """Finish the run after this step, as at its limit. With several ranks, after the next."""
+
 
 class Hook:
     """Subclass it, and name the class under `hooks.NAME._target_`, beside its arguments.

@@ -36,6 +36,7 @@ from steadytrain.stability.backends import without_cudnn_attention
 from steadytrain.store.lock import locked
 from steadytrain.store.run_folder import RunFolder, is_report, monitored, unused_folder
 from steadytrain.training.progress import Progress
+from steadytrain.training.stopping import stop_still_holds
 from steadytrain.training.trainer import TrainingLoop, monitor_of
 
 log = logging.getLogger(__name__)
@@ -173,6 +174,8 @@ def _finished(config: Config, folder: RunFolder) -> dict[str, Any] | None:
         return None
     summary = folder.stored_summary() or {}
     done = Progress(summary["step"], summary["minutes"], summary.get("epochs", 0))
+    if stop_still_holds(folder.stored_config() or {}, config):
+        done.stopped = summary.get("stopped")
     if not done.is_over(config.trainer):
         if not has_checkpoint:
             raise InputError(

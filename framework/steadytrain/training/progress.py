@@ -28,6 +28,11 @@ class Progress:
     """Those that were read for steps which a rescue took back, and that do not count."""
     unreported: dict[str, Any] | None = None
     """This step's row of metrics, until its validation is done and it is written."""
+    score_to_beat: float | None = None
+    stalled: int = 0
+    """Validations since the one that set `score_to_beat`."""
+    stopped: str | None = None
+    """Why the run ends before its limit."""
 
     @property
     def best_steps(self) -> list[int]:
@@ -61,7 +66,7 @@ class Progress:
         self.epochs_undone = spent.epochs_undone + (spent.epochs - self.epochs)
 
     def is_over(self, limits: TrainerConfig) -> bool:
-        return self.share_of_first_limit(limits) >= 1
+        return bool(self.stopped) or self.share_of_first_limit(limits) >= 1
 
     def share_of_first_limit(self, limits: TrainerConfig) -> float:
         return max(_shares(limits, self.step, self.epochs, self.minutes))

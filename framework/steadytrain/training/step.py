@@ -19,6 +19,7 @@ from steadytrain.guard.step_guard import StepGuard
 from steadytrain.guard.verdict import StepKind, Verdict
 from steadytrain.optim.ema import Ema
 from steadytrain.optim.optimizers import Optimizers
+from steadytrain.optim.selection import InitialFreeze, to_freeze
 from steadytrain.recipe import Recipe
 from steadytrain.recipe_loss import RecipeLoss, total_weight
 from steadytrain.schema import Config
@@ -79,6 +80,9 @@ class WeightUpdate:
         self.is_half_done = False
         """True after an exception during the update."""
         self.rescues = Rescues(config.optim.lr)
+        steps = config.optim.freeze_steps or 0
+        frozen = to_freeze(model, config.optim.freeze, steps) if steps else []
+        self.freeze = InitialFreeze(frozen, steps, is_distributed=ranks.size > 1)
 
     @property
     def peak_lr(self) -> float:
@@ -87,10 +91,11 @@ class WeightUpdate:
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
-        return self.optimizers.param_groups
+        return self.freeze.without_frozen(self.optimizers.param_groups)
 
     def step(self) -> None:
         self.is_half_done = True
+        self.freeze.drop_gradients()
         self.optimizers.step()
         self.ema.update()
         self.is_half_done = False
@@ -130,6 +135,8 @@ class RecipeStepper:
     ) -> Verdict:
         """`weights` and `gather` are those of a `StepExchange`, which saves a message."""
         self.update.optimizers.scale_learning_rates(lr_factor)
+        if self.update.freeze.begin_step(number):
+            self.guard.policy.forget_norms()
         step = self._begin(micro_batches, number, weights)
         step.gather = gather
         try:

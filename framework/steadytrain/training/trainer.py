@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from torch import nn
 
 from steadytrain.batching.loading import Loader, Position, RankBatch
 from steadytrain.batching.plan import log_plan
-from steadytrain.batching.splits import load_splits
+from steadytrain.batching.splits import load_splits, split_names
 from steadytrain.batching.unreadable import UnreadableSamples
 from steadytrain.distributed.cpu_tuning import limit_kernel_caches, release_freed_memory
 from steadytrain.distributed.device import pick_device
@@ -27,6 +27,7 @@ from steadytrain.metrics.files import finite
 from steadytrain.metrics.recorder import Recorder
 from steadytrain.metrics.throughput import Throughput
 from steadytrain.nn.linear import convolve_where_faster, pad_rows
+from steadytrain.optim.selection import freeze
 from steadytrain.recipe import Recipe, built_model
 from steadytrain.seeding import order_rng, seed_torch
 from steadytrain.signals import Stopped, StopSignals
@@ -34,7 +35,7 @@ from steadytrain.stability.weight_dtypes import describe_weights, widen_trainabl
 from steadytrain.storage import plain_assets
 from steadytrain.store.run_folder import RunFolder
 from steadytrain.store.training_state import TrainingState
-from steadytrain.store.warm_start import warm_start
+from steadytrain.store.warm_start import inherit, warm_start
 from steadytrain.training.baseline import Baseline
 from steadytrain.training.checkpointing import Checkpointer
 from steadytrain.training.evaluation import Evaluator
@@ -42,6 +43,7 @@ from steadytrain.training.exchange import StepExchange
 from steadytrain.training.hooks import Hooks
 from steadytrain.training.progress import Progress
 from steadytrain.training.step import RecipeStepper, StepResult
+from steadytrain.training.stopping import stop_if_stalled, stop_still_holds
 
 log = logging.getLogger(__name__)
 
@@ -62,13 +64,20 @@ class TrainingLoop:
         recipe.assets = state.assets or recipe.assets
         if state.base:
             refuse_other_base(state.base, recipe.frozen_base())
-        self.splits = load_splits(recipe, ["train", "valid", "test"])
+        self._stop_request: str | None = None
+        if not self.step:
+            inherit(recipe)
+        elif not stop_still_holds(folder.checkpoints.config(self.step), config):
+            self._progress.stopped = None
+        self.splits = load_splits(recipe, split_names(config.data))
         train = self.splits["train"].dataset
         self.has_varying_shapes = train.sizes is not None or train.bucket_keys is not None
         for dataset in {id(s.dataset): s.dataset for s in self.splits.values()}.values():
             dataset.prepare(self._device)  # first, so that its encoders have the device's memory
         self.model = self._build_model(owns_process)
         self.warm_starts = [] if self.step else warm_start(recipe, self.model)
+        if not config.optim.freeze_steps:
+            freeze(self.model, config.optim.freeze)
         with keeping_changes(self.model) if config.hooks else nullcontext():
             self._hooks.on_start(self)
         if widened := widen_trainable(self.model):  # after the hooks, which may freeze or thaw
@@ -114,6 +123,9 @@ class TrainingLoop:
     def counts(self) -> dict[str, int]:
         return dict(self._counters.counts)
 
+    def stop(self, reason: str = "") -> None:
+        self._stop_request = str(reason) or "a hook asked for it"
+
     def run(self, signals: StopSignals) -> dict[str, Any]:
         """Returns what summary.json holds."""
         progress = self._progress
@@ -157,7 +169,7 @@ class TrainingLoop:
         first_step = self.step + 1
 
         def status() -> list[Any]:
-            return [(time.monotonic() - started) / 60, signals.received, unread]
+            return [(time.monotonic() - started) / 60, signals.received, unread, self._stop_request]
 
         self._exchange = exchange = StepExchange(self._ranks, status)
         if progress.unreported:  # the last launch ended in this step's validation
@@ -180,7 +192,8 @@ class TrainingLoop:
             if self.step == first_step:  # start-up's encoders and checks needed more than a step
                 release_freed_memory()
 
-            clocks, received, unreadable = zip(*exchange.statuses(verdict.is_usual), strict=True)
+            statuses = exchange.statuses(verdict.is_usual)
+            clocks, received, unreadable, stop_requests = zip(*statuses, strict=True)
             progress.minutes, signal = clocks[0], next(filter(None, received), None)
             result = StepResult.of(verdict)
             self.recorder.note_step(verdict, result.metrics)
@@ -198,6 +211,8 @@ class TrainingLoop:
                 continue
             stops = verdict.action is Action.STOP
             failure = verdict.error() if stops else self._note_unreadable(unreadable)
+            if not failure:
+                self._note_stop_requests(stop_requests)
             progress.unreported = self._row(batch, verdict, lr_factor)
             self._report_and_save(failure)
             if failure:
@@ -205,12 +220,18 @@ class TrainingLoop:
             if signal and not progress.is_over(limits):
                 raise Stopped(signal)
 
+    def _note_stop_requests(self, exchanged: Sequence[str | None] = ()) -> None:
+        """Ranks act only on requests that they have exchanged. A lone one need not wait."""
+        requests = [self._stop_request] if self._ranks.size == 1 else exchanged
+        self._progress.stopped = self._progress.stopped or next(filter(None, requests), None)
+
     def _row(self, batch: RankBatch, verdict: Verdict, lr_factor: float) -> dict[str, Any] | None:
         """The training metrics and whether to validate, if this step is one to report."""
         limits, progress, stops = self._limits, self._progress, verdict.action is Action.STOP
         # A stop that is not the schedule's end writes no record, so that resuming leaves no trace.
-        is_last = progress.share_of_schedule(limits) >= 1
-        validates = not stops and (is_last or self.step % limits.validate_every == 0)
+        is_last = bool(progress.stopped) or progress.share_of_schedule(limits) >= 1
+        decodes = is_last or self.step % (limits.decode_every or limits.validate_every) == 0
+        validates = not stops and (decodes or self.step % limits.validate_every == 0)
         if not (stops or validates or self.step % limits.log_every == 0):
             return None
         training = self.recorder.take_means() | self.counts
@@ -224,7 +245,7 @@ class TrainingLoop:
             metrics |= self._evaluator.headroom(
                 batch.micro_batches[0], self.step, is_last, at_start
             )
-        return {"metrics": metrics, "validates": validates}
+        return {"metrics": metrics, "validates": validates, "decodes": decodes}
 
     def _report_and_save(self, failure: SteadytrainError | None = None) -> None:
         """Whichever of these is due."""
@@ -233,14 +254,17 @@ class TrainingLoop:
             metrics, preview = dict(row["metrics"]), None
             if row["validates"]:
                 exchange.settle()
-                metrics |= self._evaluator.score("valid", self.step)
+                metrics |= self._evaluator.score("valid", self.step, row.get("decodes", True))
                 progress.note_validation(metrics, self.recipe)
+                stop_if_stalled(progress, metrics, self.recipe)
                 preview = self._evaluator.preview
             with exchange.holding():
                 if not exchange.has_failed:
                     self._hooks.on_metrics(self, metrics)
                     self.recorder.write_metrics(self.step, metrics, preview)
                     progress.unreported = None
+            if not failure:
+                self._note_stop_requests()
         ends = bool(failure) or progress.is_over(self._limits)
         if self._checkpointer.plan_checkpoint() or ends:
             with exchange.holding():
@@ -273,6 +297,8 @@ class TrainingLoop:
                 f"All {self.step} steps were skipped, so nothing was learnt. "
                 f"{self._folder.events} gives the reason for each."
             )
+        if self._progress.stopped:
+            log.info("Stopped at step %d: %s", self.step, self._progress.stopped)
         self._baseline.measure_end()
         self._checkpointer.average_best()
         metrics = self._evaluator.latest("valid", self.step)
@@ -281,8 +307,9 @@ class TrainingLoop:
                 "No validation loss is finite. If 'steadytrain check' finds the data sound, the "
                 "run diverged: start a new one with a lower optim.lr."
             )
-        if "test" in self.splits:
-            self._evaluator.score("test", self.step)
+        for name in self.splits:
+            if name.startswith("test"):
+                self._evaluator.score(name, self.step)
         self._checkpointer.save_final_weights()
         self._hooks.on_end(self)
         return self._write_summary("finished")
@@ -318,6 +345,8 @@ class TrainingLoop:
             "minutes": progress.minutes,
             "epochs": progress.epochs,
             "metrics": finite({key: value for s in scores for key, value in s.metrics.items()}),
+            "notes": {key: note for each in scores for key, note in each.notes.items()},
+            "stopped": progress.stopped,
             **monitor_of(self.recipe),
             **self.counts,
             "healed": self._stepper.guard.cures,

@@ -42,7 +42,7 @@ class Transcripts:
                 "out of the loss: %s%s",
                 self._split,
                 abridge(places, 3),
-                ". See the text.* keys, or set model.head=new." * (self._split == "train"),
+                ". See the text.* and tokenizer.* keys." * (self._split == "train"),
             )
         if not (unalignable := self._unalignable()):
             return

@@ -19,8 +19,8 @@ from steadytrain.nn import (
     length_mask,
     rotary_angles,
 )
+from steadytrain_recipes.asr import FeatureConfig, LogMel, spec_augment
 from steadytrain_recipes.asr_ctc.encoders import Encoder, EncoderConfig
-from steadytrain_recipes.asr_ctc.features import FeatureConfig, LogMel
 
 Length = TypeVar("Length", int, Tensor)
 
@@ -102,7 +102,7 @@ class Conformer(nn.Module):
         """Logits of (batch, frames, classes), and each utterance's number of frames."""
         x, frames = self.features(audio, samples)
         if kept_frames is not None and kept_bins is not None:
-            x = x * (kept_frames[:, :, None] & kept_bins[:, None])
+            x = spec_augment(x, kept_frames, kept_bins)
         x, frames = self.subsampling(x, frames)
         mask = length_mask(frames, x.shape[1])
         angles = rotary_angles(x.shape[1], self.head_width, x.device)

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from steadytrain.data import Batch, Clip, SpeechDataset, Utterance, Utterances, read_audio, resample
+from steadytrain.data import Batch, Utterance, Utterances
 from steadytrain.nn import ctc_frames_needed
+from steadytrain_recipes.asr import AsrDataset
 from steadytrain_recipes.asr_ctc.config import AsrConfig
 from steadytrain_recipes.asr_ctc.encoders import Encoder
 from steadytrain_recipes.asr_ctc.tokenizers import Tokenizer
 
 
-class CtcDataset(SpeechDataset):
+class CtcDataset(AsrDataset):
     def __init__(
         self,
         utterances: Utterances,
@@ -24,7 +25,9 @@ class CtcDataset(SpeechDataset):
         config: AsrConfig,
         is_train: bool,
     ) -> None:
-        super().__init__(utterances, config.data, is_train)
+        rate = config.features.sample_rate
+        super().__init__(utterances, config.data, config.augment, rate, is_train)
+        self._input_features = encoder.input_features
         self._frames, self._tokenizer, self._config = encoder.frames, tokenizer, config
         self._stride, self._reads_padding = encoder.stride, encoder.reads_padding
 
@@ -51,24 +54,17 @@ class CtcDataset(SpeechDataset):
         augment, features = self._config.augment, self._config.features
         tokens, _ = self._tokenizer.encode(utterance.text)
         speed = augment.speed_percent(rng) if training else 100
-        audio = self._audio(utterance.clip, speed)
+        audio = self.waveform(utterance.clip, speed)
         # Speed must not decide whether it can be aligned: the start-up count would lie.
         shorter = (audio.numel() - 1) * min(speed, 100) // 100
         if speed != 100 and self._frames(shorter) < ctc_frames_needed(tokens):
-            audio = self._audio(utterance.clip)
-        samples = audio.numel()
-        row = {"audio": audio.numpy(), "tokens": np.array(tokens, np.int64)}
-        lengths = {"samples": samples, "token_counts": len(tokens), "frames": self._frames(samples)}
+            audio = self.waveform(utterance.clip)
+        samples, row = audio.numel(), dict[str, Any](tokens=np.array(tokens, np.int64))
         if training:
             frames, seconds = features.frames(samples), samples / features.sample_rate
             row["kept_frames"] = augment.kept_frames(frames, seconds, rng)
             row["kept_bins"] = augment.kept_bins(features.mels, rng)
-        return row | lengths
-
-    def _audio(self, clip: Clip, speed_percent: int = 100) -> Tensor:
-        def read() -> Tensor:
-            if speed_percent == 100:
-                return read_audio(clip, self._config.features.sample_rate)
-            return resample(self._audio(clip), speed_percent, 100)
-
-        return self.cache.get((clip, speed_percent), read)
+            audio = self.add_noise(audio, rng)
+        inputs, length = self._input_features(audio) or (audio.numpy(), samples)
+        lengths = {"samples": length, "token_counts": len(tokens), "frames": self._frames(samples)}
+        return {"audio": inputs} | row | lengths

@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
 from steadytrain import Component, Pretrained, Stability
-from steadytrain_recipes.asr_ctc.features import FeatureConfig
+from steadytrain_recipes.asr import FeatureConfig
 
 
 class Encoder(ABC):
@@ -29,6 +30,10 @@ class Encoder(ABC):
 
     @abstractmethod
     def build(self, classes: int, stability: Stability) -> nn.Module: ...
+
+    def input_features(self, audio: Tensor) -> tuple[np.ndarray, int] | None:
+        """If a loader should compute them: what the module takes in place of audio and samples."""
+        return None
 
     def own_tokens(self, kind: str) -> dict[str, Any] | None:
         """The stored tokenizer of a head that comes with the model, if that is to be used."""

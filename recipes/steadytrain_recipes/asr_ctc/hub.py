@@ -1,89 +1,171 @@
-"""Read a Hugging Face checkpoint: only its JSON and safetensors, and none of its code."""
+"""Describe a Hugging Face CTC checkpoint, and read its tensors."""
 
 import json
-from pathlib import Path
+from bisect import bisect_left
 from typing import Any
 
+import numpy as np
+import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 from steadytrain import InputError
-from steadytrain.pretrained import import_quietly, loading
+from steadytrain.errors import suggest
+from steadytrain.pretrained import ModelFiles, build_config, import_quietly, loading
+from steadytrain_recipes.asr_ctc.tokenizers import subword_labels
 
 FAMILIES = ("wav2vec2", "hubert", "wavlm", "data2vec-audio", "unispeech", "unispeech-sat")
-_KEY = "model.pretrained"
+"""Those whose parts we call ourselves. Any other runs whole, behind its own feature extractor."""
+KEY = "model.pretrained"
+_HEADS = ("lm_head", "ctc_head")
 
 
-def describe(name: str) -> dict[str, Any]:
-    """JSON values from which the model can be built again without the checkpoint."""
-    with loading(_KEY, name):
-        values = _read_json(name, "config.json")
-        if not values:
-            raise OSError("it has no config.json (for a run of steadytrain, use run.init_from)")
-        _refuse_others(values)
-        config = _transformers().AutoConfig.for_model(**values).to_dict()
-        front_end = _read_json(name, "preprocessor_config.json")
-        front_end = front_end or _read_json(name, "processor_config.json").get(
-            "feature_extractor", {}
-        )
-        return {
-            "config": json.loads(json.dumps(config)),
-            "sample_rate": front_end.get("sampling_rate", 16_000),
-            "normalizes": front_end.get("do_normalize", True),
-            "labels": _labels(name, config),
-        }
-
-
-def build_base(config: dict[str, Any], dropout: float | None) -> Any:
-    """With random weights. Layers are never dropped, so that each step trains all of them."""
-    _refuse_others(config)
-    # A stored config must not choose the attention, which can be code from the hub.
-    values = {k: v for k, v in config.items() if "_implementation" not in k and k != "auto_map"}
-    if dropout is not None:
-        values |= {key: dropout for key in values if key.endswith("_dropout")}
-    transformers = _transformers()
-    checked = transformers.AutoConfig.for_model(**values | {"layerdrop": 0.0})
-    return transformers.AutoModel.from_config(checked, dtype="float32")
-
-
-def read_tensors(name: str) -> dict[str, Tensor]:
-    """Only those that the checkpoint really holds, named as within the base model."""
-    with loading(_KEY, name):
-        model, found = _transformers().AutoModelForCTC.from_pretrained(
-            name, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-        )
-    held = (item for item in model.state_dict().items() if item[0] not in found["missing_keys"])
-    return {key.removeprefix(f"{model.base_model_prefix}."): tensor for key, tensor in held}
-
-
-def _transformers() -> Any:
+def library() -> Any:
     return import_quietly("transformers", "model=wav2vec2")
 
 
+def ctc_types() -> list[str]:
+    return list(library().models.auto.modeling_auto.MODEL_FOR_CTC_MAPPING_NAMES)
+
+
+def is_in_families(config: dict[str, Any]) -> bool:
+    return config["model_type"] in FAMILIES and not config.get("add_adapter")
+
+
+def describe(name: str, language: str | None) -> dict[str, Any]:
+    """JSON values from which the model can be built again without the checkpoint."""
+    files = ModelFiles(KEY, name)
+    with loading(KEY, name):
+        values = files.config()
+        _refuse_others(values)
+        config = json.loads(library().AutoConfig.for_model(**values).to_json_string(use_diff=False))
+        front_end = files.json("preprocessor_config.json")
+        front_end = front_end or files.json("processor_config.json").get("feature_extractor", {})
+        described = {
+            "config": config,
+            "sample_rate": front_end.get("sampling_rate", 16_000),
+            "normalizes": front_end.get("do_normalize", True),
+            "front_end": front_end,
+        }
+        described |= _vocabulary(files, config, language)
+        return described if is_in_families(config) else described | _framing(described, name)
+
+
+def build_base(config: dict[str, Any], dropout: float | None) -> Any:
+    """Without a head, and with random weights."""
+    _refuse_others(config)
+    return library().AutoModel.from_config(build_config(config, dropout), dtype="float32")
+
+
+def build_whole(config: dict[str, Any], dropout: float | None = None) -> Any:
+    _refuse_others(config)
+    return library().AutoModelForCTC.from_config(build_config(config, dropout), dtype="float32")
+
+
+def head_name(model: Any) -> str:
+    return next(name for name in _HEADS if hasattr(model, name))
+
+
+def feature_extractor(described: dict[str, Any]) -> Any:
+    settings = dict(described.get("front_end", {}))
+    settings.pop("processor_class", None)
+    kind = settings.pop("feature_extractor_type", "Wav2Vec2FeatureExtractor")
+    if not (kind.endswith("FeatureExtractor") and hasattr(library(), kind)):
+        raise InputError(f"transformers has no feature extractor {kind}. Upgrade it.")
+    usual = {"sampling_rate": described["sample_rate"], "do_normalize": described["normalizes"]}
+    return getattr(library(), kind)(**settings or usual)
+
+
+def extract(extractor: Any, audio: np.ndarray) -> tuple[np.ndarray, int]:
+    """As (steps, values), and how many steps are not padding. A waveform has one value a step."""
+    rate = extractor.sampling_rate
+    with np.errstate(all="ignore"):  # NaN in the audio is for the guard to report
+        found = extractor(
+            audio, sampling_rate=rate, return_attention_mask=True, return_tensors="pt"
+        )
+    features = found[extractor.model_input_names[0]][0].float().numpy()
+    return features.reshape(len(features), -1), int(found["attention_mask"].sum())
+
+
+def output_frames(model: Any, steps: Tensor) -> Tensor:
+    names = ("_get_feat_extract_output_lengths", "_get_subsampling_output_length")
+    return next(getattr(model, name) for name in names if hasattr(model, name))(steps).long()
+
+
+def read_tensors(name: str, language: str | None) -> tuple[dict[str, Tensor], Any]:
+    """Only those that the checkpoint really holds, and the model that they are named by."""
+    files = ModelFiles(KEY, name)
+    has_head = bool(files.config().get("vocab_size"))
+    model, missing = files.load("AutoModelForCTC", **{} if has_head else {"vocab_size": 1})
+    tensors = {key: tensor for key, tensor in model.state_dict().items() if key not in missing}
+    if language:
+        if not (adapter := files.find(file := f"adapter.{language}.safetensors")):
+            raise InputError(f"{name} has no {file}. Fix model.language.")
+        with loading(KEY, name):
+            tensors |= load_file(adapter)
+    return tensors, model
+
+
 def _refuse_others(config: dict[str, Any]) -> None:
-    if config.get("model_type") not in FAMILIES or config.get("add_adapter"):
-        kind = f"{config.get('model_type')}{' with an adapter' * bool(config.get('add_adapter'))}"
-        raise InputError(f"{_KEY} is a model of type {kind}. Use one of: {', '.join(FAMILIES)}.")
+    if (kind := config.get("model_type")) not in ctc_types():
+        advice = "recipe=whisper" if kind == "whisper" else f"one of: {', '.join(ctc_types())}"
+        raise InputError(f"{KEY} is a model of type {kind}, which has no CTC form. Use {advice}.")
 
 
-def _labels(name: str, config: dict[str, Any]) -> list[str]:
-    """What each row of the head writes, with "" for the blank. Empty without a vocabulary."""
-    settings, ids = _read_json(name, "tokenizer_config.json"), _read_json(name, "vocab.json")
-    ids = ids.get(settings.get("target_lang") or "", ids)
+def _vocabulary(files: ModelFiles, config: dict[str, Any], language: str | None) -> dict[str, Any]:
+    """`labels`: what each row of the head writes, with "" for the blank. Empty if not known."""
+    settings, ids = files.json("tokenizer_config.json"), files.json("vocab.json")
+    if language:
+        languages = [key for key, value in ids.items() if isinstance(value, dict)]
+        if not (languages and config.get("adapter_attn_dim")):
+            raise InputError(f"{files.name} has no language adapters. Remove model.language.")
+        if language not in languages:
+            raise InputError(
+                f"{files.name} has no adapter for model.language={language}. For a new language, "
+                f"start from a related one. {suggest(language, languages)}"
+            )
+    elif not ids and (subwords := files.json("tokenizer.json")):
+        labels = subword_labels(text := json.dumps(subwords), config["vocab_size"])
+        labels[config["pad_token_id"]] = ""
+        return {"labels": labels, "subwords": text}
+    ids = ids.get(language or settings.get("target_lang") or "", ids)
     if not ids or not all(isinstance(row, int) for row in ids.values()):
-        return []
-    tokens = {row: token for token, row in (ids | _read_json(name, "added_tokens.json")).items()}
-    labels = [tokens.get(row, f"<{row}>") for row in range(config["vocab_size"])]
+        return {"labels": []}
+    added = {} if language else files.json("added_tokens.json")
+    tokens = {row: token for token, row in (ids | added).items()}
+    size = max(tokens) + 1 if language else config.get("vocab_size") or 0
+    labels = [tokens.get(row, f"<{row}>") for row in range(size)]
     labels = [label.lower() for label in labels] if settings.get("do_lower_case") else labels
     delimiter = settings.get("word_delimiter_token", "|")
     labels = [" " if label == delimiter else label for label in labels]
     pad = settings.get("pad_token")
-    # The tokenizer's pad token is the blank in decoding. Some configs disagree with it.
-    labels[ids[pad] if isinstance(pad, str) and pad in ids else config["pad_token_id"]] = ""
-    return labels
+    if labels:  # the tokenizer's pad token is the blank in decoding; some configs disagree with it
+        labels[ids[pad] if isinstance(pad, str) and pad in ids else config["pad_token_id"]] = ""
+    return {"labels": labels}
 
 
-def _read_json(name: str, file: str) -> dict[str, Any]:
-    path = _transformers().utils.cached_file(
-        name, file, _raise_exceptions_for_missing_entries=False
+def _framing(described: dict[str, Any], name: str) -> dict[str, int]:
+    """In samples: the output's stride, its first frame and the input's step, by trying lengths."""
+    if not described["front_end"]:
+        raise InputError(
+            f"{name} has no preprocessor_config.json. Save its feature extractor there."
+        )
+    extractor, rate = feature_extractor(described), described["sample_rate"]
+    with torch.device("meta"):
+        model = build_whole(described["config"] | {"vocab_size": 1})
+    noise = np.random.default_rng(0).normal(0, 0.1, 2 * rate).astype(np.float32)
+
+    def frames(samples: int) -> int:
+        return int(output_frames(model, torch.tensor([extract(extractor, noise[:samples])[1]])))
+
+    lengths, count = range(rate // 2, len(noise)), frames(rate // 2) + 1
+    first, second = (lengths[bisect_left(lengths, n, key=frames)] for n in (count, count + 1))
+    stride, (fewer, more) = (
+        second - first,
+        (extract(extractor, noise[:n])[1] for n in (first, second)),
     )
-    return json.loads(Path(path).read_bytes()) if path else {}
+    return {
+        "stride": stride,
+        "field": first - (count - 1) * stride,
+        "step": stride // (more - fewer),
+    }

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from steadytrain import InputError, Losses, Pretrained, Recipe, Scores, Signature, Word
+from steadytrain import InputError, Losses, Pretrained, Scores, Signature, Word
 from steadytrain.data import (
     Batch,
     Clip,
@@ -25,21 +25,26 @@ from steadytrain.data import (
     Recording,
     SplitName,
     Utterances,
-    corpus_paths,
     inspect_speech,
     read_audio,
-    read_speech,
 )
+from steadytrain.errors import abridge
 from steadytrain.nn import ctc_loss, length_mask
+from steadytrain.pretrained import ModelFiles
 from steadytrain_recipes import SPOKEN_DIGITS
+from steadytrain_recipes.asr import AsrRecipe
+from steadytrain_recipes.asr_ctc import hub
 from steadytrain_recipes.asr_ctc.beam_search import BeamSearch
 from steadytrain_recipes.asr_ctc.checks import Transcripts
 from steadytrain_recipes.asr_ctc.config import AsrConfig
 from steadytrain_recipes.asr_ctc.dataset import CtcDataset
 from steadytrain_recipes.asr_ctc.decoding import Search, greedy, words_of
 from steadytrain_recipes.asr_ctc.encoders import Encoder
+from steadytrain_recipes.asr_ctc.feature_models import FeatureEncoder
+from steadytrain_recipes.asr_ctc.hub_encoder import HubEncoder
 from steadytrain_recipes.asr_ctc.long_audio import passages, stitched
-from steadytrain_recipes.asr_ctc.scoring import score_transcripts
+from steadytrain_recipes.asr_ctc.tokenizer_config import extended
+from steadytrain_recipes.asr_ctc.tokenizer_files import read_tokenizer
 from steadytrain_recipes.asr_ctc.tokenizers import BLANK, Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -48,15 +53,23 @@ _WINDOW_SECONDS = (2.0, 30.0)
 _EXAMPLE_SECONDS = [[2.0, 1.5], [0.7], [1.1, 3.3, 2.6], [9.0]]
 
 
-class AsrCtc(Recipe[AsrConfig]):
+class AsrCtc(AsrRecipe[AsrConfig]):
     config_type = AsrConfig
-    monitor = "wer"
-    charts: ClassVar[Mapping[str, str | None]] = {
-        "valid/wer": "Validation WER",
-        "valid/cer": None,
-        "valid/blank_share": None,
-    }
-    _example_clip: Clip | None = None
+    export_formats = ("transformers",)
+    charts: ClassVar[Mapping[str, str | None]] = {**AsrRecipe.charts, "valid/blank_share": None}
+    _inherited_tokens: dict[str, Any] | None = None
+    _inherits_weights = False
+
+    @classmethod
+    def overrides_for_pretrained(cls, files: ModelFiles) -> list[str]:
+        if files.config().get("model_type") not in hub.ctc_types():
+            return []
+        if not (files.find("vocab.json") or files.find("tokenizer.json")):
+            raise InputError(
+                f"{files.name} has no vocabulary, so it cannot transcribe yet. Fine-tune it with "
+                "recipe=asr_ctc model=wav2vec2."
+            )
+        return ["model=wav2vec2", f"{hub.KEY}={files.name}", "model.head=own"]
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -64,12 +77,28 @@ class AsrCtc(Recipe[AsrConfig]):
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.assets["tokenizer"])
+        return load_tokenizer(self.assets.get("tokenizer") or self._starting_tokens or {})
 
     @cached_property
     def search(self) -> Search:
         decoding = self.config.decoding.model_copy(update={"lm": self._language_model()})
         return BeamSearch(decoding, self.tokenizer) if decoding.beam or decoding.lm else greedy
+
+    def inherit_from_run(self, config: Mapping[str, Any], assets: Mapping[str, Any]) -> None:
+        if (
+            "tokenizer" not in assets
+            or not {"kind", "vocab_size"} <= config.get("tokenizer", {}).keys()
+        ):
+            return  # it is of another recipe
+        earlier, now = config["model"], self.config.to_values()["model"]
+        is_same = all(earlier.get(key) == now.get(key) for key in ("pretrained", "language"))
+        if "encoder" in assets and is_same:  # so the original checkpoint is not needed
+            self.assets["encoder"], self._inherits_weights = assets["encoder"], True
+        has_other_head = now.get("head") not in ("auto", earlier.get("head"))
+        if not has_other_head and self.config.tokenizer.keeps(
+            config["tokenizer"], assets["tokenizer"]
+        ):
+            self._inherited_tokens = assets["tokenizer"]
 
     def dataset(self, split: SplitName) -> Dataset | None:
         if not (utterances := self._read(split)):
@@ -78,10 +107,11 @@ class AsrCtc(Recipe[AsrConfig]):
         if split == "train":
             self.assets["long_seconds"] = float(np.quantile(utterances.seconds, 0.98))
             _ = self.search  # a bad language model should fail now, not at the first validation
-        if utterances[0].clip.kind == "file":
-            self._example_clip = utterances[0].clip
         is_train = split == "train"
-        return CtcDataset(utterances, self.tokenizer, self.encoder, self.config, is_train)
+        dataset = CtcDataset(utterances, self.tokenizer, self.encoder, self.config, is_train)
+        if is_train:
+            self.check_augmentation(dataset)
+        return dataset
 
     def inspect(self, split: SplitName) -> Inspection | None:
         problems = Problems(self.config.data.skip_bad_samples)
@@ -95,7 +125,9 @@ class AsrCtc(Recipe[AsrConfig]):
         return self.encoder.build(self.tokenizer.classes, self.config.stability)
 
     def pretrained(self) -> Pretrained | None:
-        return self.encoder.pretrained(bool(self.encoder.own_tokens(self.config.tokenizer.kind)))
+        if self._inherits_weights:
+            return None
+        return self.encoder.pretrained(bool(self._own_tokens()))
 
     def row_labels(self) -> dict[str, list[str]]:
         return dict.fromkeys(["output.weight", "output.bias"], self.tokenizer.labels)
@@ -107,15 +139,25 @@ class AsrCtc(Recipe[AsrConfig]):
             logits, batch["frames"], batch["tokens"], batch["token_counts"], self.config.stability
         )
         blanks = ((logits.argmax(-1) == BLANK) & length_mask(frames, logits.shape[1])).sum(1)
-        losses = Losses(ctc.values, ctc.zeroed, {"blank_share": blanks / frames})
-        if not model.training:
-            texts = map(self._text, logits.float().cpu(), frames.tolist())
-            rows = zip(batch.ids, batch.texts["text"], texts, strict=True)
-            losses.records = [{"id": i, "reference": r, "hypothesis": h} for i, r, h in rows]
-        return losses
+        outputs = {"logits": logits, "frames": frames}
+        return Losses(ctc.values, ctc.zeroed, {"blank_share": blanks / frames}, outputs=outputs)
+
+    def hypotheses(
+        self, model: nn.Module, batch: Batch, outputs: Mapping[str, Tensor]
+    ) -> list[str]:
+        if "logits" in outputs:
+            logits, frames = outputs["logits"], outputs["frames"]
+        else:  # a subclass's `losses` has not passed them on
+            logits, frames = model(batch["audio"], batch["samples"])
+        return list(map(self._text, logits.float().cpu(), frames.tolist()))
 
     def score(self, records: list[dict[str, Any]]) -> Scores:
-        return score_transcripts(records)
+        if any(r["reference"] for r in records) and not any(r["hypothesis"] for r in records):
+            log.warning(
+                "The model emits only blanks (blank_share is 1). That is normal early in a run. "
+                "If it lasts, train longer, lower optim.lr, or check that text and audio match."
+            )
+        return super().score(records)
 
     def transcribe(self, model: nn.Module, audio: Recording) -> Iterator[Word]:
         rate, device = self.config.features.sample_rate, next(model.parameters()).device
@@ -123,12 +165,12 @@ class AsrCtc(Recipe[AsrConfig]):
 
         def forward(start: int, count: int | None) -> Tensor:
             samples = audio.read(start * period, count and count * period, rate).to(device)
-            logits, _ = model(samples[None], torch.tensor([len(samples)], device=device))
+            logits, frames = model(samples[None], torch.tensor([len(samples)], device=device))
             if not logits.isfinite().all():
                 raise InputError(
                     f"The model's output for {audio.name} is not finite. Check its samples."
                 )
-            return logits[0].float().log_softmax(-1).cpu()
+            return logits[0, : int(frames)].float().log_softmax(-1).cpu()
 
         window = self.config.decoding.window_seconds or self.encoder.window_seconds
         window = window or float(np.clip(self.assets["long_seconds"], *_WINDOW_SECONDS))
@@ -138,7 +180,9 @@ class AsrCtc(Recipe[AsrConfig]):
                 times = (min((first + frame) * period, audio.seconds) for frame in frames)
                 yield Word(text, *(round(time, 3) for time in times))
 
-    def signature(self) -> Signature:
+    def signature(self) -> Signature | None:
+        if isinstance(self.encoder, FeatureEncoder):  # its feature extractor cannot be traced
+            return None
         rate, files = self.config.features.sample_rate, sorted(SPOKEN_DIGITS.glob("test/*.opus"))
         speech = torch.cat([read_audio(Clip(file), rate) for file in files[:12]])
         examples = []
@@ -155,8 +199,17 @@ class AsrCtc(Recipe[AsrConfig]):
         if source := self._language_model():
             shutil.copyfile(source, out / self._exported_lm_name())
 
-    def next_command(self, run: str) -> list[str]:
-        return ["transcribe", run, str(self._example_clip.path) if self._example_clip else "AUDIO"]
+    def export_as(self, file_format: str, tensors: Mapping[str, Tensor], out: Path) -> None:
+        if not isinstance(self.encoder, HubEncoder):
+            raise InputError(
+                "transformers has no class for this model: only model=wav2vec2 has --format "
+                "transformers. Use --format onnx or safetensors."
+            )
+        if self.config.decoding.beam or self.config.decoding.lm:
+            log.warning("transformers decodes greedily, and not as decoding.* says.")
+        (model := self.build_model()).load_state_dict(tensors)
+        dtype = torch.float16 if self.config.trainer.precision == "fp16" else torch.float32
+        self.encoder.save_pretrained(model, self.tokenizer, dtype, out)
 
     def _language_model(self) -> Path | None:
         if (named := self.config.decoding.lm) is None:
@@ -174,20 +227,44 @@ class AsrCtc(Recipe[AsrConfig]):
         named = str(self.config.decoding.lm)
         return f"lm-{zlib.crc32(os.fsencode(named)):08x}.arpa{'.gz' * named.endswith('.gz')}"
 
+    def _own_tokens(self) -> dict[str, Any] | None:
+        config = self.config.tokenizer
+        return self.encoder.own_tokens("file" if config.file else config.kind)
+
+    @cached_property
+    def _starting_tokens(self) -> dict[str, Any] | None:
+        """Those of the weights that a new run starts from, or of the user's file."""
+        file = self.config.tokenizer.file
+        return (
+            self._inherited_tokens or self._own_tokens() or (read_tokenizer(file) if file else None)
+        )
+
     def _read(self, split: SplitName, problems: Problems | None = None) -> Utterances | None:
-        text = self.config.text
-        if own := self.encoder.own_tokens(self.config.tokenizer.kind):
-            self.assets.setdefault("tokenizer", own)
-            text = text.model_copy(update={"case": own["case"]} if text.case == "keep" else {})
-        paths, required = corpus_paths(self.config.data, split, SPOKEN_DIGITS)
-        return read_speech(paths, split, required, self.config.data, text, problems)
+        text, tokens = self.config.text, self.assets.get("tokenizer") or self._starting_tokens or {}
+        if text.case == "keep":
+            text = text.model_copy(update={"case": tokens.get("case", "keep")})
+        return self.read_utterances(split, problems, text)
 
     def _transcripts(self, utterances: Utterances, split: SplitName) -> Transcripts:
-        """The first split that is read, which is the training one, sets the tokens."""
         if "tokenizer" not in self.assets:
-            self.assets["tokenizer"] = stored = self.config.tokenizer.fit(utterances)
-            log.info("Tokens: %d, by %s", self.tokenizer.classes - 1, stored["kind"])
+            self.assets["tokenizer"] = self._tokens_for(utterances, split)
         return Transcripts(utterances, split, self.tokenizer, self.encoder, self.config)
+
+    def _tokens_for(self, utterances: Utterances, split: SplitName) -> dict[str, Any]:
+        if not (stored := self._starting_tokens):
+            stored = self.config.tokenizer.fit(utterances)
+            log.info("Tokens: %d, by %s", load_tokenizer(stored).classes - 1, stored["kind"])
+        elif (
+            split == "train"
+            and self.home is None
+            and (self._inherited_tokens or not self.config.tokenizer.file)
+        ):
+            stored, added = extended(stored, utterances)
+            if added:
+                log.info(
+                    "Added %d tokens to the head: %s", len(added), abridge(map(repr, added), 40)
+                )
+        return stored
 
     def _text(self, logits: Tensor, frames: int) -> str:
         path = self.search(logits[:frames].log_softmax(-1).nan_to_num())

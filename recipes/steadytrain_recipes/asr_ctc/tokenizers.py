@@ -1,44 +1,15 @@
-"""Character, word and SentencePiece tokens. Token 0 is always the CTC blank."""
+"""Character, word and subword tokens. Class 0 is always the CTC blank."""
 
 import base64
-import io
-import math
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import sentencepiece
-from pydantic import PositiveInt
 
-from steadytrain import InputError, Section
-from steadytrain.data import Utterances
+from steadytrain.errors import import_extra
 
 BLANK = 0
-# `auto` takes words only for a small, closed vocabulary, such as digits or commands.
-_MOST_WORDS = 200
-_MOST_UNSEEN_SHARE = 0.01
-_MOST_SENTENCES = 50_000  # that SentencePiece learns from
-
-
-class TokenizerConfig(Section):
-    kind: Literal["auto", "char", "word", "sentencepiece"] = "auto"
-    """`auto`: words for a small, closed vocabulary, and characters otherwise."""
-    vocab_size: PositiveInt = 256
-    """The most pieces that SentencePiece may use."""
-
-    def fit(self, utterances: Utterances) -> dict[str, Any]:
-        """The JSON values from which `load_tokenizer` makes the tokenizer."""
-        words = utterances.words(math.inf if self.kind == "word" else _MOST_WORDS)
-        if not words:
-            raise InputError("Every training transcript is empty. Give each utterance its text.")
-        if self.kind == "word" or (self.kind == "auto" and _is_closed(words)):
-            return {"kind": "word", "tokens": sorted(words)}
-        characters = utterances.characters() | {" "}
-        if self.kind == "sentencepiece":
-            model = _train_pieces(utterances.texts(), characters, self.vocab_size)
-            return {"kind": self.kind, "model": model}
-        return {"kind": "char", "tokens": sorted(characters)}
 
 
 class Tokenizer(ABC):
@@ -47,6 +18,8 @@ class Tokenizer(ABC):
     by_words = False
     spells_spaces = False
     """Whether a token of its own stands between words."""
+    blank_in_file = BLANK
+    """The blank's id in the file that the tokens came from."""
 
     @property
     def classes(self) -> int:
@@ -59,7 +32,9 @@ class Tokenizer(ABC):
 
 def load_tokenizer(stored: dict[str, Any]) -> Tokenizer:
     if stored["kind"] == "sentencepiece":
-        return _Pieces(base64.b64decode(stored["model"]))
+        return _Pieces(base64.b64decode(stored["model"]), stored.get("added", []))
+    if stored["kind"] == "subwords":
+        return Subwords(stored["json"], stored["size"], stored["blank"], stored.get("added", []))
     return _Table(stored["tokens"], " " if stored["kind"] == "word" else "")
 
 
@@ -75,48 +50,75 @@ class _Table(Tokenizer):
         return known, [part for part in parts if part not in self._ids]
 
 
-class _Pieces(Tokenizer):
-    """The blank takes the id of SentencePiece's unknown piece, which is never a target."""
+class _WithAddedCharacters(Tokenizer):
+    """A library's tokenizer. What it has no token for is spelt with added characters."""
 
-    def __init__(self, model: bytes) -> None:
-        self._model = sentencepiece.SentencePieceProcessor(model_proto=model)
-        pieces = map(self._model.id_to_piece, range(1, self._model.get_piece_size()))
-        self.labels = ["", *(piece.replace("\u2581", " ") for piece in pieces)]
+    def __init__(self, labels: Sequence[str], blank: int, added: Sequence[str]) -> None:
+        """`labels` are by the library's ids, of which `blank` is never a target."""
+        self.labels, self._blank = ["", *labels[:blank], *labels[blank + 1 :], *added], blank
+        self._added = {character: n for n, character in enumerate(added, len(labels))}
+
+    @abstractmethod
+    def _split(self, text: str) -> Iterable[int | str]:
+        """The library's ids, and the text itself where it has none."""
 
     def encode(self, text: str) -> tuple[list[int], list[str]]:
-        ids = self._model.encode(text)
-        if BLANK not in ids:
-            return ids, []
+        ids, missing = [], []
+        for part in self._split(text):
+            if isinstance(part, int):
+                ids.append(part + (part < self._blank))
+            else:
+                ids += [self._added[c] for c in part if c in self._added]
+                missing += [c for c in part if c not in self._added and not c.isspace()]
+        return ids, missing
+
+
+class _Pieces(_WithAddedCharacters):
+    """The blank takes the place of SentencePiece's unknown piece."""
+
+    def __init__(self, proto: bytes, added: Sequence[str]) -> None:
+        self._model = model = sentencepiece.SentencePieceProcessor(model_proto=proto)
+        pieces = map(model.id_to_piece, range(model.get_piece_size()))
+        super().__init__([piece.replace("\u2581", " ") for piece in pieces], model.unk_id(), added)
+
+    def _split(self, text: str) -> Iterable[int | str]:
+        if self._blank not in (ids := self._model.encode(text)):
+            return ids
         pieces = zip(ids, self._model.encode(text, out_type=str), strict=True)
-        return [i for i in ids if i != BLANK], [piece for i, piece in pieces if i == BLANK]
+        return [piece if i == self._blank else i for i, piece in pieces]
 
 
-def _is_closed(words: Counter[str]) -> bool:
-    # The share of words seen once estimates how often new speech holds an unseen one (Good-Turing).
-    seen_once = sum(count == 1 for count in words.values())
-    return len(words) <= _MOST_WORDS and seen_once <= _MOST_UNSEEN_SHARE * words.total()
+class Subwords(_WithAddedCharacters):
+    """From a tokenizer.json, such as Parakeet's."""
+
+    def __init__(self, text: str, size: int, blank: int, added: Sequence[str]) -> None:
+        self._text, self._model, self.blank_in_file = text, _from_json(text), blank
+        marks = self._model.get_added_tokens_decoder()
+        self._marks = {number for number, token in marks.items() if token.special}
+        self._marks |= {self._model.token_to_id(name) for name in ("<unk>", "[UNK]")}
+        super().__init__(subword_labels(text, size), blank, added)
+
+    def library_copy(self) -> Any:
+        return _from_json(self._text)
+
+    def _split(self, text: str) -> Iterable[int | str]:
+        found = self._model.encode(text, add_special_tokens=False)
+        pairs = zip(found.ids, found.offsets, strict=True)
+        return [text[start:end] if i in self._marks else i for i, (start, end) in pairs]
 
 
-def _train_pieces(texts: Iterable[str], characters: set[str], vocab_size: int) -> str:
-    needed, sentences = len(characters) + 1, list(texts)
-    if vocab_size < needed:
-        raise InputError(
-            f"tokenizer.vocab_size={vocab_size} is too small: the text's characters need {needed}."
-        )
-    model = io.BytesIO()
-    rare = sorted(characters - {" "}) if len(sentences) >= _MOST_SENTENCES else []
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter([*sentences[:: len(sentences) // _MOST_SENTENCES + 1], *rare]),
-        model_writer=model,
-        vocab_size=vocab_size,
-        hard_vocab_limit=False,
-        character_coverage=1.0,
-        normalization_rule_name="identity",
-        max_sentence_length=1 << 22,
-        unk_id=BLANK,
-        bos_id=-1,
-        eos_id=-1,
-        num_threads=1,
-        minloglevel=2,
-    )
-    return base64.b64encode(model.getvalue()).decode()
+def subword_labels(text: str, size: int) -> list[str]:
+    """What each id of a tokenizer.json adds to the text before it."""
+    model = _from_json(text)
+    before = model.encode("a", add_special_tokens=False).ids
+
+    def decoded(ids: list[int]) -> str:
+        return model.decode(ids, skip_special_tokens=False)
+
+    return [decoded([*before, n])[len(decoded(before)) :] or f"<{n}>" for n in range(size)]
+
+
+def _from_json(text: str) -> Any:
+    model = import_extra("tokenizers", "transformers", "A tokenizer.json").Tokenizer.from_str(text)
+    model.no_padding(), model.no_truncation()
+    return model

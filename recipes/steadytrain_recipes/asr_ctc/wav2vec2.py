@@ -1,85 +1,45 @@
 """A Hugging Face encoder of the wav2vec 2.0 family, with a CTC head."""
 
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from steadytrain import InputError, Pretrained, Stability
-from steadytrain.errors import import_extra, suggest
-from steadytrain.fields import FolderOrHubName, Names, Share
+from steadytrain import InputError, Stability
 from steadytrain.nn import GroupNorm, length_mask
+from steadytrain_recipes.asr import FeatureConfig
 from steadytrain_recipes.asr_ctc import hub
-from steadytrain_recipes.asr_ctc.encoders import Encoder, EncoderConfig
-from steadytrain_recipes.asr_ctc.features import FeatureConfig
+from steadytrain_recipes.asr_ctc.encoders import Encoder
+from steadytrain_recipes.asr_ctc.feature_models import FeatureEncoder
+from steadytrain_recipes.asr_ctc.hub_encoder import HubEncoder, HubModelConfig
 
 
-class Wav2Vec2Config(EncoderConfig):
-    pretrained: FolderOrHubName = "facebook/wav2vec2-base-960h"
-    """A hub name or a folder."""
-    head: Literal["auto", "own", "new"] = "auto"
-    """`auto`: its own, if it has a vocabulary and `tokenizer.kind` is `auto`."""
-    freeze_feature_extractor: bool = True
-    """Leave the convolutions on the waveform as they are."""
-    dropout: Share | None = None
-    """Null: the checkpoint's own dropout rates."""
-    lora_rank: PositiveInt | None = None
-    """Train only low-rank adapters of this rank, and the head."""
-    lora_alpha: PositiveFloat = 16.0
-    """The adapters' output is scaled by this over their rank."""
-    lora_modules: Names = ["q_proj", "v_proj"]  # noqa: RUF012 (pydantic copies defaults)
-    """The linear layers that get adapters."""
-
+class Wav2Vec2Config(HubModelConfig):
     def encoder(self, features: FeatureConfig, assets: dict[str, Any]) -> Encoder:
         if "encoder" not in assets:
-            assets["encoder"] = hub.describe(self.pretrained)
-        if (rate := assets["encoder"]["sample_rate"]) != features.sample_rate:
+            assets["encoder"] = hub.describe(self.pretrained, self.language)
+        described = assets["encoder"]
+        if (rate := described["sample_rate"]) != features.sample_rate:
             raise InputError(f"{self.pretrained} takes {rate} Hz. Set features.sample_rate={rate}.")
-        return _Wav2Vec2Encoder(self, assets["encoder"], features.hop)
+        kind = _Wav2Vec2Encoder if hub.is_in_families(described["config"]) else FeatureEncoder
+        return kind(self, described, features.hop)
 
 
-class _Wav2Vec2Encoder(Encoder):
-    window_seconds = 30.0
-
-    def __init__(self, config: Wav2Vec2Config, described: dict[str, Any], hop: int) -> None:
-        self.config, self.described, self.hop = config, described, hop
-        self.stride = self.field = 1  # the field is the samples that one frame sees
+class _Wav2Vec2Encoder(HubEncoder):
+    def __init__(self, config: HubModelConfig, described: dict[str, Any], hop: int) -> None:
+        super().__init__(config, described, hop)
+        self.stride = self.field = 1
         sizes = described["config"]
         self.reads_padding = sizes["model_type"] == "data2vec-audio"  # in its convolved positions
         for kernel, stride in zip(sizes["conv_kernel"], sizes["conv_stride"], strict=True):
             self.field, self.stride = self.field + (kernel - 1) * self.stride, self.stride * stride
 
-    def frames(self, samples: Any) -> Any:
-        return (samples > self.field) * (samples - self.field) // self.stride + 1
+    def module(self, classes: int, stability: Stability) -> nn.Module:
+        return Wav2Vec2(self, classes, stability)
 
-    def build(self, classes: int, stability: Stability) -> nn.Module:
-        model, config = Wav2Vec2(self, classes, stability), self.config
-        if config.lora_rank:
-            _add_lora(model, config, self.described["config"]["model_type"])
-        elif config.freeze_feature_extractor:
-            model.feature_extractor.requires_grad_(False)
-        return model.train()
-
-    def own_tokens(self, kind: str) -> dict[str, Any] | None:
-        head, labels = self.config.head, self.described["labels"]
-        if head == "own" and not labels:
-            raise InputError(f"{self.config.pretrained} has no vocab.json. Set model.head=new.")
-        if head == "own" and kind != "auto":
-            raise InputError(f"tokenizer.kind={kind} needs another head. Set model.head=new.")
-        if head == "new" or kind != "auto" or not labels:
-            return None
-        letters = "".join(label for label in labels if len(label) == 1)
-        case = "upper" if letters.isupper() else "lower" if letters.islower() else "keep"
-        return {"kind": "char", "tokens": list(filter(None, labels)), "case": case}
-
-    def pretrained(self, keeps_head: bool) -> Pretrained:
-        tensors = hub.read_tensors(self.config.pretrained)
-        for part in ("weight", "bias") if keeps_head and "lm_head.bias" in tensors else ():
-            tensors[f"output.{part}"] = tensors.pop(f"lm_head.{part}")
-        labels = dict.fromkeys(["output.weight", "output.bias"], self.described["labels"])
-        return Pretrained(self.config.pretrained, tensors, labels)
+    def own_name(self, name: str, original: Any) -> str:
+        return name.removeprefix(f"{original.base_model_prefix}.")
 
 
 class Wav2Vec2(nn.Module):
@@ -149,23 +109,3 @@ class _MaskedFirstLayer(nn.Module):
         x = self.conv(audio)
         lengths = (samples - self.conv.kernel_size[0]) // self.conv.stride[0] + 1
         return self.activation(self.layer_norm(x, length_mask(lengths, x.shape[2])))
-
-
-def _add_lora(model: Wav2Vec2, config: Wav2Vec2Config, family: str) -> None:
-    peft = import_extra("peft", "transformers", "model.lora_rank")
-    if family == "wavlm" and any(name.endswith("_proj") for name in config.lora_modules):
-        raise InputError(
-            "WavLM's attention passes adapters by. Set "
-            "'model.lora_modules=[intermediate_dense,output_dense]'."
-        )
-    layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-    for wanted in config.lora_modules:
-        if not any(f".{name}".endswith(f".{wanted}") for name in layers):
-            advice = suggest(wanted, {name.rpartition(".")[2] for name in layers})
-            raise InputError(f"model.lora_modules: no linear layer is named '{wanted}'. {advice}")
-    lora = {"r": config.lora_rank, "lora_alpha": config.lora_alpha}
-    peft.inject_adapter_in_model(peft.LoraConfig(**lora, target_modules=config.lora_modules), model)
-    model.output.requires_grad_(True)
-    model.masked_spec_embed.requires_grad_(True)
-    if not config.freeze_feature_extractor:
-        model.feature_extractor.requires_grad_(True)

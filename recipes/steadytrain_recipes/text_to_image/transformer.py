@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import Any
 
 import torch
 from torch import nn
 
-from steadytrain import InputError, ModelLayout
-from steadytrain.errors import abridge, suggest
+from steadytrain import ModelLayout
+from steadytrain.errors import abridge
+from steadytrain.pretrained import add_lora, linear_layers
 from steadytrain_recipes.text_to_image.config import PipelineConfig
 from steadytrain_recipes.text_to_image.family import Family
 from steadytrain_recipes.text_to_image.pipeline import PipelineFiles
@@ -26,7 +26,7 @@ def build_transformer(files: PipelineFiles, config: PipelineConfig, half: str) -
         model = files.load_model("transformer", DTYPES.get(config.base_dtype, DTYPES[half]))
         layers = layers_to_adapt(model, config.lora_modules, files.family)
         in_blocks = linear_layers_of_blocks(model)
-        add_adapters(model, layers, config.lora_rank, config.lora_alpha or config.lora_rank)
+        add_lora(model, layers, config.lora_rank, config.lora_alpha or config.lora_rank)
         if config.base_dtype == "fp8":  # last, as peft gives adapters the dtype of their layer
             _store_in_fp8(in_blocks)
     else:
@@ -40,32 +40,11 @@ def build_transformer(files: PipelineFiles, config: PipelineConfig, half: str) -
 
 def layers_to_adapt(model: nn.Module, chosen: Sequence[str], family: Family) -> list[str]:
     unused = tuple(f"{name}." for name in family.unused_modules(model))
-    linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
-    names = [name for name in linear if not f"{name}.".startswith(unused)]
-
-    def matches(pattern: str) -> list[str]:
-        return [name for name in names if fnmatchcase(f".{name}", f"*.{pattern}")]
-
-    for pattern in chosen:
-        if not matches(pattern):
-            ends = {".".join(name.split(".")[-1 - name[-1].isdigit() :]) for name in names}
-            advice = suggest(pattern, ends)
-            raise InputError(f"model.lora_modules: no linear layer is named '{pattern}'. {advice}")
-    wanted = {name for pattern in chosen or family.lora_modules for name in matches(pattern)}
-    return [name for name in names if name in wanted]
-
-
-def add_adapters(model: Any, layers: list[str], rank: int, alpha: float) -> None:
-    import peft
-
-    # As one pattern of whole names: from a list, peft would also take names that end alike.
-    pattern = "|".join(name.replace(".", r"\.") for name in layers)
-    lora = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=pattern)  # type: ignore[arg-type]
-    peft.inject_adapter_in_model(lora, model)
-    for name in layers:
-        layer = model.get_submodule(name)
-        layer.lora_A.float(), layer.lora_B.float()
-        layer.cast_input_dtype_enabled = False  # autocast would only cast the input back
+    names = linear_layers(model, chosen or ["*"], "model.lora_modules")
+    if not chosen:  # a model need not have every layer of its family
+        usual = family.lora_modules
+        names = [name for name in names if any(fnmatchcase(f".{name}", f"*.{p}") for p in usual)]
+    return [name for name in names if not f"{name}.".startswith(unused)]
 
 
 def linear_layers_of_blocks(model: nn.Module) -> dict[str, nn.Linear]:

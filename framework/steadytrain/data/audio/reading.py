@@ -1,9 +1,10 @@
 """Read and resample audio."""
 
 import functools
+import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from fractions import Fraction
 from pathlib import Path
 from types import ModuleType
@@ -14,11 +15,13 @@ import soundfile
 import torch
 from torch import Tensor
 
-from steadytrain.data.audio import external
-from steadytrain.errors import InputError
+from steadytrain.data.audio import external, m4a
+from steadytrain.errors import InputError, abridge
 from steadytrain.paths import local_path
 
-AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".opus", ".ogg", ".sph")
+log = logging.getLogger(__name__)
+
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".opus", ".ogg", ".sph", ".m4a")
 MAX_CLIP_SECONDS = 1800
 RATES = range(1000, 768_001)
 _BLOCK_SECONDS = 30
@@ -54,6 +57,18 @@ def import_torchaudio() -> ModuleType:
             "one source, as with: pip uninstall torch torchaudio && pip install torch torchaudio"
         ) from None
     return torchaudio
+
+
+def audio_files(folder: Path | str) -> list[Path]:
+    """At any depth and in order of name, except hidden ones."""
+    names = sorted(file.relative_to(folder) for file in Path(folder).glob("**/*") if file.is_file())
+    names = [name for name in names if not any(part[0] == "." for part in name.parts)]
+    audio = [name for name in names if name.suffix.lower() in AUDIO_SUFFIXES]
+    if not audio:
+        raise InputError(f"{folder} holds no file that ends in {', '.join(AUDIO_SUFFIXES)}.")
+    if others := sorted(map(str, set(names) - set(audio))):
+        log.info("Skipping files in %s that are not audio: %s", folder, abridge(others))
+    return [Path(folder, name) for name in audio]
 
 
 def audio_header(clip: Clip) -> tuple[float, int]:
@@ -128,6 +143,13 @@ def _resampler(rate: int, new_rate: int) -> Any:
     return import_torchaudio().transforms.Resample(ratio.numerator, ratio.denominator)
 
 
+def _of_file(source: Any) -> AbstractContextManager[Any]:
+    if not isinstance(source, str | Path):
+        return nullcontext(source)
+    is_m4a = Path(source).suffix.lower() in m4a.SUFFIXES
+    return m4a.decoded(Path(source)) if is_m4a else nullcontext(os.fsencode(source))
+
+
 @contextmanager
 def _opened(clip: Clip) -> Iterator[Any]:
     source: Any = clip.path
@@ -138,10 +160,8 @@ def _opened(clip: Clip) -> Iterator[Any]:
     elif not os.path.isfile(source):  # noqa: PTH113 (it never raises)
         local_path(source)  # may raise a more specific error
         raise InputError(f"There is no audio file {source}. Fix the path.")
-    else:
-        source = os.fsencode(source)
     try:
-        with soundfile.SoundFile(source) as file:
+        with _of_file(source) as readable, soundfile.SoundFile(readable) as file:
             if not file.frames or file.samplerate not in RATES:
                 raise InputError(f"{clip.name} holds no audio. Replace the file.")
             yield file
@@ -149,5 +169,5 @@ def _opened(clip: Clip) -> Iterator[Any]:
         reason = str(getattr(error, "error_string", error)).rstrip(".")
         raise InputError(
             f"Cannot read {clip.name} as audio ({reason}). Replace it with an intact WAV, FLAC, "
-            "MP3, Opus or uncompressed SPHERE file."
+            "MP3, M4A, Opus or uncompressed SPHERE file."
         ) from None

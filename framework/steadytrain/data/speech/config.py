@@ -1,6 +1,6 @@
 """How a speech corpus is batched, and what detection cannot know about it."""
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 
@@ -9,6 +9,8 @@ from steadytrain.fields import Names
 
 
 class SpeechDataConfig(DataConfig):
+    needs_text: ClassVar[bool] = True
+
     batch_seconds: PositiveFloat = 24.0
     """Seconds of audio in a batch, padding included, before any speed perturbation."""
     min_seconds: NonNegativeFloat | None = None

@@ -17,19 +17,21 @@ def kaldi_file(folder: Path, name: str) -> Path | None:
     return next((p for end in ("", ".gz") if (p := folder / f"{name}{end}").is_file()), None)
 
 
-def read_kaldi(folder: Path) -> Iterator[Listed | Problem]:
+def read_kaldi(folder: Path, needs_text: bool = True) -> Iterator[Listed | Problem]:
     scp, text, segments, speakers = (kaldi_file(folder, name) for name in FILES)
-    if text is None:
+    if text is None and needs_text:
         raise InputError(f"{folder} has no file named text. Add the transcripts.")
     texts, speaker_of = (yield from _table(text)), (yield from _table(speakers))
     recordings = yield from _table(scp)
     audio = (yield from _table(segments)) if segments else recordings
     for name, (number, value) in audio.items():
         source = f"{segments or scp}:{number}"
-        if name not in texts:
+        if name not in texts and needs_text:
             yield bad_row(source, f"{text} has no transcript for {name}. Add it.")
             continue
-        row = Listed(source, name, value, texts.pop(name)[1], speaker_of.get(name, (0, ""))[1])
+        row = Listed(
+            source, name, value, texts.pop(name, (0, ""))[1], speaker_of.get(name, (0, ""))[1]
+        )
         try:
             yield _segment(row, recordings) if segments else row
         except ValueError as error:

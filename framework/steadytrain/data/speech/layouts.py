@@ -20,7 +20,7 @@ from steadytrain.errors import InputError, abridge
 
 log = logging.getLogger(__name__)
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt", ".manifest")
+TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt", ".manifest")
 _LISTING_FOLDERS = ("data", "etc", "manifests", "librispeech")
 _USUAL_NAMES = ("cuts", "metadata", "manifest")
 _MOST_SNIFFED = 200
@@ -34,7 +34,7 @@ def read_listing(path: Path, config: SpeechDataConfig) -> Iterator[Listed | Prob
         )
     folder = path.parent if name in kaldi.FILES else path
     if folder.is_dir() and kaldi.kaldi_file(folder, "wav.scp"):
-        return kaldi.read_kaldi(folder)
+        return kaldi.read_kaldi(folder, config.needs_text)
     if path.is_dir() or name.endswith(librispeech.SUFFIX):
         return librispeech.read_librispeech(path)
     if path.suffix in sphinx.SUFFIXES:
@@ -51,6 +51,14 @@ def read_listing(path: Path, config: SpeechDataConfig) -> Iterator[Listed | Prob
         return read_manifest(delimited, config, name.startswith("metadata."))
     labels = headerless.fairseq_labels(path)
     return headerless.read_fairseq(path, labels) if labels else headerless.read_headerless(path)
+
+
+def is_manifest(path: Path) -> bool:
+    """By its name, as opposed to an audio file or a folder of them."""
+    name = path.name.lower().removesuffix(".gz")
+    if path.is_dir():
+        return bool(kaldi.kaldi_file(path, "wav.scp"))
+    return name.endswith((*TABLE_SUFFIXES, *sphinx.SUFFIXES, ".wrd")) or name in kaldi.FILES
 
 
 def find_listing(
@@ -93,7 +101,7 @@ def _is_listing_folder(folder: Path) -> bool:
 
 def _candidates(folder: Path, config: SpeechDataConfig, depth: int) -> Iterator[Path]:
     children = sorted(folder.glob("[!.]*"))
-    tables = [c for c in children if c.name.lower().removesuffix(".gz").endswith(_TABLE_SUFFIXES)]
+    tables = [c for c in children if c.name.lower().removesuffix(".gz").endswith(TABLE_SUFFIXES)]
     tables.sort(key=lambda table: not _has_telling_name(table))
     yield from (table for table in tables[:_MOST_SNIFFED] if _is_listing(table, config))
     yield from (child for child in children if child.suffix == sphinx.SUFFIXES[0])

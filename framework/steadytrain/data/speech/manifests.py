@@ -34,7 +34,7 @@ class _Layout(NamedTuple):
 def speech_roles(config: SpeechDataConfig) -> dict[str, Role]:
     return {
         "audio": Role(_AUDIO_NAMES, "data.audio_column", config.audio_column, required=True),
-        "text": Role(_TEXT_NAMES, "data.text_column", config.text_column, required=True),
+        "text": Role(_TEXT_NAMES, "data.text_column", config.text_column, config.needs_text),
         "id": Role(["id", "uttid utteranceid utt key segmentid"]),
         "speaker": Role(["speaker speakerid spkid spk clientid"]),
     }
@@ -72,7 +72,8 @@ def _listed(source: str, row: dict[str, Any], layout: _Layout, splits_by_folder:
             times = inner._replace(duration=inner.duration or times.duration)
             row = row | {column.name: audio[column.name] for column in inner if column}
         audio = audio.get("path") or audio.get("file")
-    audio, text = _text(audio, "audio path"), _text(row[columns["text"]], "text")
+    audio = _text(audio, "audio path")
+    text = _text(row[columns["text"]], "text") if "text" in columns else ""
     if not audio:
         raise ValueError("the row names no audio file. Add the path, or remove the row.")
     start, duration, extent = times.of(row)

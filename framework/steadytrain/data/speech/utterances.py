@@ -62,6 +62,13 @@ class Utterances:
     def __iter__(self) -> Iterator[Utterance]:
         return map(self.__getitem__, range(len(self)))
 
+    def only(self, kept: np.ndarray) -> "Utterances":
+        """`kept` has True or False for each."""
+        parts = np.split(kept, self._starts[1:-1])
+        return Utterances(
+            c.only(part.tolist()) for c, part in zip(self._chunks, parts, strict=False)
+        )
+
     def texts(self) -> Iterator[str]:
         for chunk in self._chunks:
             yield from chunk.texts.all()

@@ -1,11 +1,13 @@
-"""Speed perturbation and SpecAugment, drawn for each utterance from its own generator."""
+"""The keys of augmentation, and SpecAugment. Each utterance's draws are from its own generator."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
 import numpy as np
-from pydantic import Field, NonNegativeFloat, NonNegativeInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, model_validator
+from torch import Tensor
 
 from steadytrain import Section
+from steadytrain.fields import AbsolutePath
 
 
 class AugmentConfig(Section):
@@ -19,6 +21,22 @@ class AugmentConfig(Section):
     """SpecAugment's masks over frames."""
     time_mask_frames: NonNegativeInt = 10
     """The longest mask, in frames of 10 ms. None covers over a fifth of its utterance."""
+    noise: AbsolutePath | list[AbsolutePath] | None = None
+    """Folders of noise recordings, such as MUSAN's. A random stretch of one is added."""
+    noise_probability: float = Field(0.5, ge=0, le=1)
+    """That an utterance gets noise."""
+    noise_snr_db: list[float] = Field([5.0, 20.0], min_length=2, max_length=2)
+    """The lowest and highest signal-to-noise ratio."""
+    reverb: AbsolutePath | list[AbsolutePath] | None = None
+    """Folders of room impulse responses."""
+    reverb_probability: float = Field(0.3, ge=0, le=1)
+    """That an utterance is convolved with one."""
+
+    @model_validator(mode="after")
+    def _ratios_are_in_order(self) -> Self:
+        if not -100 <= self.noise_snr_db[0] <= self.noise_snr_db[1] <= 100:
+            raise ValueError("write augment.noise_snr_db as [LOW,HIGH], within 100 dB of zero")
+        return self
 
     def speed_percent(self, rng: np.random.Generator) -> int:
         return round(100 * self.speeds[int(rng.random() * len(self.speeds))])
@@ -29,6 +47,11 @@ class AugmentConfig(Section):
     def kept_frames(self, frames: int, seconds: float, rng: np.random.Generator) -> np.ndarray:
         count = int(self.time_masks_per_second * seconds + rng.random())
         return _kept(frames, count, min(self.time_mask_frames, frames // 5), rng)
+
+
+def spec_augment(features: Tensor, kept_frames: Tensor, kept_bins: Tensor) -> Tensor:
+    """Zeroes (batch, frames, bins) outside the masks that `AugmentConfig` drew for each row."""
+    return features * (kept_frames[:, :, None] & kept_bins[:, None])
 
 
 def _kept(size: int, masks: int, widest: int, rng: np.random.Generator) -> np.ndarray:

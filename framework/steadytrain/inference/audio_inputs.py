@@ -1,0 +1,52 @@
+"""What `transcribe` is given: audio files, folders of them, and manifests."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from steadytrain.batching.config import DataConfig
+from steadytrain.data.audio.reading import Clip, audio_files, read_channels
+from steadytrain.data.speech import SpeechDataConfig, read_speech
+from steadytrain.data.speech.layouts import is_manifest
+from steadytrain.inference.trained_model import TrainedModel
+from steadytrain.recipe import Word
+
+
+class _AudioListing(SpeechDataConfig):
+    needs_text = False
+
+
+class AudioInput(NamedTuple):
+    path: str
+    name: Path
+    """For a file of its own below an output folder, without the suffix."""
+    id: str | None = None
+    clip: Clip | None = None
+    """Of a manifest's row."""
+
+    def words(self, trained: TrainedModel) -> list[Word]:
+        if self.clip is None:
+            return trained.words(self.path)
+        samples, rate = read_channels(self.clip)
+        return trained.words(samples.mean(1), rate)
+
+
+def audio_inputs(argument: str, data: DataConfig) -> list[AudioInput]:
+    if os.path.exists(argument) and is_manifest(Path(argument)):  # noqa: PTH110 (it never raises)
+        keys = data.model_dump(include=set(_AudioListing.model_fields))
+        rows = read_speech(argument, "test", config=_AudioListing(**keys)) or ()
+        return [AudioInput(str(u.clip.path), _file_name(u.id), u.id, u.clip) for u in rows]
+    if not os.path.isdir(argument):  # noqa: PTH112
+        return [AudioInput(argument, Path(Path(argument).stem))]
+    names = (file.relative_to(argument) for file in audio_files(argument))
+    # Joined as text, to keep a leading ./
+    return [AudioInput(os.path.join(argument, n), n.with_suffix("")) for n in names]  # noqa: PTH118
+
+
+def _file_name(utterance_id: str) -> Path:
+    """An id is often the audio's path, and must not lead out of the folder."""
+    name = re.sub(
+        r"\.(wav|flac|mp3|opus|ogg|sph|m4a)(?=@|$)", "", utterance_id, flags=re.IGNORECASE
+    )
+    return Path(re.split(r"[/\\]", name)[-1].lstrip(".") or "_")

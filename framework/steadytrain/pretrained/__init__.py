@@ -1,0 +1,20 @@
+"""For recipes that read Hugging Face's models."""
+
+from steadytrain.pretrained.fingerprints import fingerprint
+from steadytrain.pretrained.libraries import import_quietly, loading, quiet
+from steadytrain.pretrained.lora import add_lora, linear_layers, merge_lora
+from steadytrain.pretrained.model_files import ModelFiles, build_config, pack_files, unpack_files
+
+__all__ = [
+    "ModelFiles",
+    "add_lora",
+    "build_config",
+    "fingerprint",
+    "import_quietly",
+    "linear_layers",
+    "loading",
+    "merge_lora",
+    "pack_files",
+    "quiet",
+    "unpack_files",
+]

@@ -1,0 +1,125 @@
+"""Read a transformers checkpoint: its JSON and safetensors, and none of its code or pickles."""
+
+import base64
+import json
+import re
+import shlex
+import tempfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from steadytrain.errors import InputError
+from steadytrain.pretrained.libraries import import_quietly, loading
+
+_WEIGHTS, _PICKLED = "model.safetensors", "pytorch_model.bin"
+_CONVERT = (
+    "import sys, torch, safetensors.torch as st; d = sys.argv[1]; "
+    f'w = torch.load(d + "/{_PICKLED}", map_location="cpu", weights_only=True); '
+    "st.save_file({k: v.contiguous().clone() for k, v in w.items()}, "
+    f'd + "/{_WEIGHTS}", dict(format="pt"))'
+)
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A hub name or a folder. Each file is downloaded when it is first asked for."""
+
+    key: str
+    """The config key that holds `name`, for messages."""
+    name: str
+
+    def find(self, file: str) -> Path | None:
+        with loading(self.key, self.name):
+            path = self._library().utils.cached_file(
+                self.name, file, _raise_exceptions_for_missing_entries=False
+            )
+        return Path(path) if path else None
+
+    def json(self, file: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        with loading(self.key, self.name):
+            return json.loads(path.read_bytes()) if (path := self.find(file)) else {}
+
+    def config(self) -> dict[str, Any]:
+        if not (values := self.json("config.json")):
+            raise InputError(
+                f"Cannot load {self.name}: it has no config.json. Fix {self.key}. For a run of "
+                "steadytrain, use run.init_from."
+            )
+        return values
+
+    def weight_files(self) -> list[Path]:
+        if whole := self.find(_WEIGHTS):
+            return [whole]
+        shards = sorted(set(self.json(f"{_WEIGHTS}.index.json").get("weight_map", {}).values()))
+        if shards and all(found := list(map(self.find, shards))):
+            return list(filter(None, found))
+        with loading(self.key, self.name):
+            is_pickled = self._library().utils.has_file(self.name, _PICKLED)
+        raise InputError(
+            f"{self.name} has no safetensors weights, and pickled ones are never read. "
+            + (self._conversion() if is_pickled else f"Fix {self.key}.")
+        )
+
+    def load(self, class_name: str, **options: Any) -> tuple[Any, set[str]]:
+        """As this class of transformers, in fp32, and the tensors that the checkpoint lacks."""
+        self.weight_files()
+        options |= {"use_safetensors": True, "trust_remote_code": False, "dtype": "float32"}
+        with loading(self.key, self.name):
+            model, found = getattr(self._library(), class_name).from_pretrained(
+                self.name, output_loading_info=True, **options
+            )
+        return model, set(found["missing_keys"])
+
+    def _library(self) -> Any:
+        return import_quietly("transformers", f"{self.key}={self.name}")
+
+    def _conversion(self) -> str:
+        folder, download = self.name, ""
+        if not Path(folder).is_dir():
+            folder = f"./{self.name.rpartition('/')[2]}"
+            download = shlex.join(["hf", "download", self.name, "--local-dir", folder]) + " && "
+        convert = shlex.join(["python", "-c", _CONVERT, folder])
+        setting = shlex.quote(f"{self.key}={folder}")
+        return f"If you trust it, convert it as below, and then set {setting}\n{download}{convert}"
+
+
+def build_config(values: Mapping[str, Any], dropout: float | None = None) -> Any:
+    """transformers' config from stored values, for a step that can be replayed.
+
+    No layer is dropped, and the model draws no masks of its own. `dropout` replaces every rate.
+    """
+
+    def edited(values: Mapping[str, Any]) -> dict[str, Any]:
+        # A stored config must not choose the attention, which can be code from the hub.
+        kept = {k: v for k, v in values.items() if "_implementation" not in k and k != "auto_map"}
+        for key, value in kept.items():
+            if isinstance(value, dict) and key.endswith("_config"):
+                kept[key] = edited(value)
+            elif key.endswith("layerdrop"):
+                kept[key] = 0.0
+            elif key == "apply_spec_augment":
+                kept[key] = False
+            elif dropout is not None and key.endswith("dropout"):
+                kept[key] = dropout
+        return kept
+
+    return import_quietly("transformers", "This model").AutoConfig.for_model(**edited(values))
+
+
+def pack_files(*parts: Any) -> dict[str, str]:
+    """What their `save_pretrained` writes, such as a tokenizer's files, as text for `assets`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for part in parts:
+            part.save_pretrained(scratch)
+        files = sorted(file for file in Path(scratch).iterdir() if file.is_file())
+        return {f.name: base64.b64encode(zlib.compress(f.read_bytes())).decode() for f in files}
+
+
+def unpack_files(packed: Mapping[str, str]) -> dict[str, bytes]:
+    """By file name. A run may be a stranger's, so only plain names of data files are returned."""
+    names = filter(re.compile(r"\w+\.(json|txt|model)").fullmatch, packed)
+    return {name: zlib.decompress(base64.b64decode(packed[name])) for name in names}

@@ -1,0 +1,61 @@
+"""Utterances with their augmentation, and with what scoring reports of them."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from steadytrain.data import (
+    Batch,
+    Clip,
+    SpeechDataConfig,
+    SpeechDataset,
+    Utterances,
+    read_audio,
+    resample,
+)
+from steadytrain_recipes.asr.augment import AugmentConfig
+from steadytrain_recipes.asr.noise import NoiseAndReverb
+
+
+class AsrDataset(SpeechDataset):
+    """A subclass writes `row`, with `waveform` and, in training, `add_noise`."""
+
+    def __init__(
+        self,
+        utterances: Utterances,
+        data: SpeechDataConfig,
+        augment: AugmentConfig,
+        sample_rate: int,
+        is_train: bool,
+    ) -> None:
+        super().__init__(utterances, data, is_train)
+        self.sample_rate, self.add_noise = sample_rate, NoiseAndReverb(augment, sample_rate)
+
+    def waveform(self, clip: Clip, speed_percent: int = 100) -> Tensor:
+        """It is cached, so do not change it in place."""
+
+        def read() -> Tensor:
+            if speed_percent == 100:
+                return read_audio(clip, self.sample_rate)
+            return resample(self.waveform(clip), speed_percent, 100)
+
+        return self.cache.get((clip, speed_percent), read)
+
+    def batch(
+        self, indices: Sequence[int], rngs: Sequence[np.random.Generator], training: bool
+    ) -> Batch:
+        batch = super().batch(indices, rngs, training)
+        if training:
+            return batch
+        utterances = [self.utterances[index] for index in indices]
+        details = [json.dumps({"speaker": u.speaker, "audio": _place(u.clip)}) for u in utterances]
+        return replace(batch, texts=batch.texts | {"details": details})
+
+
+def _place(clip: Clip) -> dict[str, object] | None:
+    keys = ("offset", "duration", "channel")
+    place = {"path": str(clip.path)} | {key: getattr(clip, key) for key in keys}
+    return place if clip.kind == "file" else None

@@ -1,0 +1,108 @@
+"""The part of a speech recognition recipe that does not depend on its model."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, ClassVar, TypeVar
+
+from torch import Tensor, nn
+
+from steadytrain import Config, Recipe, Scores
+from steadytrain.data import (
+    Batch,
+    Clip,
+    Problems,
+    SpeechDataConfig,
+    SplitName,
+    TextConfig,
+    Utterances,
+    corpus_paths,
+    read_speech,
+)
+from steadytrain_recipes import SPOKEN_DIGITS
+from steadytrain_recipes.asr.augment import AugmentConfig
+from steadytrain_recipes.asr.dataset import AsrDataset
+from steadytrain_recipes.asr.normalizers import Normalizer, load_normalizer, read_spellings
+from steadytrain_recipes.asr.scoring import COUNTS, ScoringConfig, score_transcripts
+
+
+class AsrRecipeConfig(Config):
+    fixed_by_weights: ClassVar[tuple[str, ...]] = (*Config.fixed_by_weights, "text")
+    advice_at_inference: ClassVar[Mapping[str, str]] = {
+        "text": "To score without case and punctuation, add scoring.normalizer=simple."
+    }
+    changes_scores: ClassVar[tuple[str, ...]] = ("scoring",)
+
+    data: SpeechDataConfig = SpeechDataConfig()
+    text: TextConfig = TextConfig()
+    augment: AugmentConfig = AugmentConfig()
+    scoring: ScoringConfig = ScoringConfig()
+
+
+ConfigT = TypeVar("ConfigT", bound=AsrRecipeConfig)
+
+
+class AsrRecipe(Recipe[ConfigT]):
+    """It reads corpora and scores transcripts. A subclass also writes `hypotheses`."""
+
+    config_type: ClassVar[type[Config]] = AsrRecipeConfig
+    monitor = "wer"
+    charts: ClassVar[Mapping[str, str | None]] = {
+        "valid/wer": "Validation WER",
+        **{f"valid/{name}": None for name in ("cer", *COUNTS)},
+    }
+    _example_clip: Clip | None = None
+
+    def __init__(self, config: ConfigT, assets: Mapping[str, Any] | None = None) -> None:
+        super().__init__(config, assets)
+        if config.scoring.metric != "wer":  # or a subclass's own monitor stays
+            self.monitor = config.scoring.metric
+            self.higher_is_better = False
+
+    @abstractmethod
+    def hypotheses(
+        self, model: nn.Module, batch: Batch, outputs: Mapping[str, Tensor]
+    ) -> list[str]:
+        """Each sample's transcript, in evaluation. `outputs` are those of `losses`."""
+
+    def read_utterances(
+        self, split: SplitName, problems: Problems | None = None, text: TextConfig | None = None
+    ) -> Utterances | None:
+        """As `read_speech` does. Without any data in the config, from the bundled digits."""
+        config = self.config
+        _ = self._normalizer  # if it cannot be loaded, that should show now
+        paths, required = corpus_paths(config.data, split, SPOKEN_DIGITS)
+        utterances = read_speech(paths, split, required, config.data, text or config.text, problems)
+        if utterances and utterances[0].clip.kind == "file":
+            self._example_clip = utterances[0].clip
+        return utterances
+
+    def check_augmentation(self, dataset: AsrDataset) -> None:
+        """For the training data: refuses bad noise files now. A stored model needs none."""
+        if self.home is None:
+            _ = dataset.add_noise.recordings
+
+    def decode_records(
+        self, model: nn.Module, batch: Batch, outputs: Mapping[str, Tensor]
+    ) -> list[dict[str, Any]]:
+        details = map(json.loads, batch.texts.get("details") or ["{}"] * len(batch))
+        texts = batch.texts["text"], self.hypotheses(model, batch, outputs)
+        return [
+            {"id": name, "reference": reference, "hypothesis": hypothesis} | more
+            for name, reference, hypothesis, more in zip(batch.ids, *texts, details, strict=True)
+        ]
+
+    def score(self, records: list[dict[str, Any]]) -> Scores:
+        name = self.config.scoring.normalizer
+        return score_transcripts(records, name, self._normalizer, self.monitor == "cer")
+
+    def next_command(self, run: str) -> list[str]:
+        return ["transcribe", run, str(self._example_clip.path) if self._example_clip else "AUDIO"]
+
+    def _spellings(self) -> dict[str, str]:
+        return read_spellings(self.config.scoring.spellings)
+
+    @cached_property
+    def _normalizer(self) -> Normalizer:
+        return load_normalizer(self.config.scoring.normalizer, self._spellings)

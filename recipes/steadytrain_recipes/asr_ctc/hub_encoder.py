@@ -1,0 +1,145 @@
+"""What all pretrained encoders have in common: their vocabulary, LoRA, loading and export."""
+
+from abc import abstractmethod
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from steadytrain import InputError, Pretrained, Stability
+from steadytrain.fields import FolderOrHubName, Names, Option, Share
+from steadytrain.pretrained import add_lora, linear_layers, merge_lora, quiet
+from steadytrain_recipes.asr_ctc import hub
+from steadytrain_recipes.asr_ctc.encoders import Encoder, EncoderConfig
+from steadytrain_recipes.asr_ctc.tokenizer_export import write_tokenizer
+from steadytrain_recipes.asr_ctc.tokenizers import BLANK, Tokenizer
+
+_QUERY_AND_VALUE = (["q_proj", "v_proj"], ["linear_q", "linear_v"], ["query_proj", "value_proj"])
+
+
+class HubModelConfig(EncoderConfig):
+    pretrained: FolderOrHubName = "facebook/wav2vec2-base-960h"
+    """The hub name or folder of any model that has a CTC form in transformers."""
+    language: Annotated[str | None, Option("transcribe", metavar="CODE")] = None
+    """For MMS: the language adapter to start from, such as `pol`."""
+    adapter_only: bool = True
+    """With `language`, train only that adapter and the head."""
+    head: Literal["auto", "own", "new"] = "auto"
+    """`auto`: its own, if it has a vocabulary and no `tokenizer.*` key asks for another."""
+    freeze_feature_extractor: bool = True
+    """Leave the convolutions on the waveform as they are."""
+    dropout: Share | None = None
+    """Null: the checkpoint's own dropout rates."""
+    lora_rank: PositiveInt | None = None
+    """Train only low-rank adapters of this rank, and the head."""
+    lora_alpha: PositiveFloat = 16.0
+    """The adapters' output is scaled by this over their rank."""
+    lora_modules: Names = _QUERY_AND_VALUE[0]
+    """The linear layers that get adapters. The default also finds `linear_q` and `linear_v`."""
+
+
+class HubEncoder(Encoder):
+    window_seconds = 30.0
+    field: int
+    """The samples that give a first frame."""
+
+    def __init__(self, config: HubModelConfig, described: dict[str, Any], hop: int) -> None:
+        self.config, self.described, self.hop = config, described, hop
+
+    @abstractmethod
+    def module(self, classes: int, stability: Stability) -> nn.Module: ...
+
+    @abstractmethod
+    def own_name(self, name: str, original: Any) -> str:
+        """In `module`, of a tensor of transformers' model other than the head's."""
+
+    def frames(self, samples: Any) -> Any:
+        return (samples > self.field) * (samples - self.field) // self.stride + 1
+
+    def build(self, classes: int, stability: Stability) -> nn.Module:
+        model, config = self.module(classes, stability), self.config
+        if config.lora_rank:
+            add_lora(model, self._layers_to_adapt(model), config.lora_rank, config.lora_alpha)
+        is_partial = config.lora_rank or (config.language and config.adapter_only)
+        for name, parameter in model.named_parameters():
+            parts = set(name.split("."))
+            if "feature_extractor" in parts and ".lora_" not in name:
+                parameter.requires_grad_(not config.freeze_feature_extractor)
+            elif is_partial and ".lora_" not in name:
+                is_adapter = bool(config.language) and "adapter_layer" in parts
+                parameter.requires_grad_(is_adapter or name.startswith(("output.", "masked_spec")))
+        return model.train()
+
+    def own_tokens(self, kind: str) -> dict[str, Any] | None:
+        head, labels = self.config.head, self.described["labels"]
+        if head == "own" and not labels:
+            raise InputError(f"{self.config.pretrained} has no vocab.json. Set model.head=new.")
+        if head == "own" and kind != "auto":
+            raise InputError("The tokenizer.* keys ask for another head. Set model.head=new.")
+        if head == "new" or kind != "auto" or not labels:
+            return None
+        letters = "".join(label for label in labels if len(label) == 1)
+        case = "upper" if letters.isupper() else "lower" if letters.islower() else "keep"
+        if subwords := self.described.get("subwords"):
+            sizes = {"size": len(labels), "blank": labels.index("")}
+            return {"kind": "subwords", "json": subwords, **sizes, "case": case}
+        return {"kind": "char", "tokens": list(filter(None, labels)), "case": case}
+
+    def pretrained(self, keeps_head: bool) -> Pretrained:
+        found, original = hub.read_tensors(self.config.pretrained, self.config.language)
+        head, tensors = hub.head_name(original), {}
+        for name, tensor in found.items():
+            if not name.startswith(f"{head}."):
+                tensors[self.own_name(name, original)] = tensor
+            elif keeps_head:  # some heads are convolutions of width 1
+                tensors[name.replace(head, "output")] = tensor.flatten(min(tensor.ndim - 1, 1))
+            else:
+                tensors[name] = tensor
+        labels = dict.fromkeys(["output.weight", "output.bias"], self.described["labels"])
+        return Pretrained(self.config.pretrained, tensors, labels)
+
+    def save_pretrained(
+        self, model: nn.Module, tokenizer: Tokenizer, dtype: torch.dtype, out: Path
+    ) -> None:
+        """The checkpoint's own tokens get their rows back, and the blank its place among them."""
+        merge_lora(model)
+        rows, own = list(range(tokenizer.classes)), self.described["labels"]
+        is_own = own and tokenizer.labels[1 : len(own)] == list(filter(None, own))
+        blank = own.index("") if is_own else tokenizer.blank_in_file
+        rows.insert(blank, rows.pop(BLANK))
+        values = self.described["config"] | {"vocab_size": len(rows), "pad_token_id": blank}
+        with quiet():
+            with torch.device("meta"):
+                original = hub.build_whole(values)
+            tensors = self._as_named_by(original, model.state_dict(), rows)
+            original.load_state_dict(tensors, assign=True)
+            original.config = hub.library().AutoConfig.for_model(**values)  # with its LayerDrop
+            original.to(dtype).save_pretrained(out)
+            hub.feature_extractor(self.described).save_pretrained(out)
+            write_tokenizer(tokenizer, rows, blank, out)
+
+    def _as_named_by(
+        self, original: Any, own: dict[str, Tensor], rows: list[int]
+    ) -> dict[str, Tensor]:
+        head, tensors = hub.head_name(original), {}
+        for name, like in original.state_dict().items():
+            if name.startswith(f"{head}."):
+                tensors[name] = own[name.replace(head, "output")][rows].view(like.shape)
+            else:  # a model that draws no masks has no embedding for them
+                tensors[name] = own.get(self.own_name(name, original), torch.zeros(like.shape))
+        return tensors
+
+    def _layers_to_adapt(self, model: nn.Module) -> list[str]:
+        names = self.config.lora_modules
+        is_wavlm = self.described["config"]["model_type"] == "wavlm"
+        if is_wavlm and any(name.endswith("_proj") for name in names):
+            raise InputError(
+                "WavLM's attention passes adapters by. Set "
+                "'model.lora_modules=[intermediate_dense,output_dense]'."
+            )
+        if names == _QUERY_AND_VALUE[0]:
+            ends = {name.rpartition(".")[2] for name, _ in model.named_modules()}
+            names = next((pair for pair in _QUERY_AND_VALUE if ends.issuperset(pair)), names)
+        return linear_layers(model, names, "model.lora_modules")

@@ -1,0 +1,98 @@
+"""Choose the tokens: learn them from the training text, or add to those that a model has."""
+
+import base64
+import io
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Self
+
+import sentencepiece
+from pydantic import PositiveInt, model_validator
+
+from steadytrain import InputError, Section
+from steadytrain.data import Utterances
+from steadytrain.fields import AbsolutePath
+from steadytrain_recipes.asr_ctc.tokenizers import BLANK, load_tokenizer
+
+# `auto` takes words only for a small, closed vocabulary, such as digits or commands.
+_MOST_WORDS = 200
+_MOST_UNSEEN_SHARE = 0.01
+_MOST_SENTENCES = 50_000  # that SentencePiece learns from
+
+
+class TokenizerConfig(Section):
+    kind: Literal["auto", "char", "word", "sentencepiece"] = "auto"
+    """`auto`: words for a small, closed vocabulary, and characters otherwise."""
+    vocab_size: PositiveInt = 256
+    """The most pieces that SentencePiece may use."""
+    file: AbsolutePath | None = None
+    """Your own tokenizer: a SentencePiece `.model`, a `tokenizer.json`, or a list of characters or
+    words. It is used as it is, and stored with the weights."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.file and self.kind != "auto":
+            raise ValueError("a tokenizer.file has its own kind, so set tokenizer.kind=auto")
+        return self
+
+    def keeps(self, earlier: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
+        """Whether these keys allow the `stored` tokenizer of a run whose keys were `earlier`."""
+        if (self.file and str(self.file)) != earlier.get("file"):
+            return False
+        is_as_large = self.vocab_size == earlier["vocab_size"] or stored["kind"] != "sentencepiece"
+        return self.kind in ("auto", stored["kind"]) and is_as_large
+
+    def fit(self, utterances: Utterances) -> dict[str, Any]:
+        """The JSON values from which `load_tokenizer` makes the tokenizer."""
+        words = utterances.words(math.inf if self.kind == "word" else _MOST_WORDS)
+        if not words:
+            raise InputError("Every training transcript is empty. Give each utterance its text.")
+        if self.kind == "word" or (self.kind == "auto" and _is_closed(words)):
+            return {"kind": "word", "tokens": sorted(words)}
+        characters = utterances.characters() | {" "}
+        if self.kind == "sentencepiece":
+            model = _train_pieces(utterances.texts(), characters, self.vocab_size)
+            return {"kind": self.kind, "model": model}
+        return {"kind": "char", "tokens": sorted(characters)}
+
+
+def extended(stored: dict[str, Any], utterances: Utterances) -> tuple[dict[str, Any], list[str]]:
+    """With the characters or words of these transcripts that it lacks, and those."""
+    tokenizer = load_tokenizer(stored)
+    parts = utterances.words() if tokenizer.by_words else utterances.characters()
+    if not (added := sorted({lacking for part in parts for lacking in tokenizer.encode(part)[1]})):
+        return stored, []
+    key = "tokens" if "tokens" in stored else "added"
+    return stored | {key: [*stored.get(key, ()), *added]}, added
+
+
+def _is_closed(words: Counter[str]) -> bool:
+    # The share of words seen once estimates how often new speech holds an unseen one (Good-Turing).
+    seen_once = sum(count == 1 for count in words.values())
+    return len(words) <= _MOST_WORDS and seen_once <= _MOST_UNSEEN_SHARE * words.total()
+
+
+def _train_pieces(texts: Iterable[str], characters: set[str], vocab_size: int) -> str:
+    needed, sentences = len(characters) + 1, list(texts)
+    if vocab_size < needed:
+        raise InputError(
+            f"tokenizer.vocab_size={vocab_size} is too small: the text's characters need {needed}."
+        )
+    model = io.BytesIO()
+    rare = sorted(characters - {" "}) if len(sentences) >= _MOST_SENTENCES else []
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([*sentences[:: len(sentences) // _MOST_SENTENCES + 1], *rare]),
+        model_writer=model,
+        vocab_size=vocab_size,
+        hard_vocab_limit=False,
+        character_coverage=1.0,
+        normalization_rule_name="identity",
+        max_sentence_length=1 << 22,
+        unk_id=BLANK,
+        bos_id=-1,
+        eos_id=-1,
+        num_threads=1,
+        minloglevel=2,
+    )
+    return base64.b64encode(model.getvalue()).decode()

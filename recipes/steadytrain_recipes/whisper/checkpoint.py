@@ -1,0 +1,156 @@
+"""All of a Whisper checkpoint except its weights, in a form that a run can store."""
+
+import json
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steadytrain import InputError
+from steadytrain.errors import import_extra, suggest
+from steadytrain.pretrained import (
+    ModelFiles,
+    build_config,
+    import_quietly,
+    loading,
+    pack_files,
+    unpack_files,
+)
+
+KEY = "model.pretrained"
+_ENGLISH_ONLY_VOCABULARY = 51_864
+
+
+def library() -> Any:
+    return import_quietly("transformers", "recipe=whisper")
+
+
+def describe(name: str) -> dict[str, Any]:
+    files = ModelFiles(KEY, name)
+    if (kind := (config := files.config()).get("model_type")) != "whisper":
+        raise InputError(
+            f"{KEY} is a model of type {kind}. Use a Whisper or, for a CTC model, recipe=asr_ctc "
+            "model=wav2vec2."
+        )
+    if not (files.find("tokenizer.json") or files.find("vocab.json")):
+        raise InputError(f"{name} has no tokenizer. Save its base model's WhisperProcessor there.")
+    with loading(KEY, name):
+        tokenizer = library().WhisperTokenizer.from_pretrained(name)
+        extractor = library().WhisperFeatureExtractor.from_pretrained(name)
+        packed = pack_files(tokenizer, extractor)
+    return {"config": config, "generation": files.json("generation_config.json"), "files": packed}
+
+
+class Checkpoint:
+    def __init__(self, described: dict[str, Any]) -> None:
+        self.config, self.generation = described["config"], described["generation"]
+        self.files = unpack_files(described["files"])
+        tokenizers = import_extra("tokenizers", "transformers", "recipe=whisper")
+        self._tokenizer = tokenizers.Tokenizer.from_str(self.files["tokenizer.json"].decode())
+        self._tokenizer.no_padding(), self._tokenizer.no_truncation()
+        self._tokenizer.post_processor = None
+        self._tokenizer.encode_special_tokens = True  # in a transcript, "<|en|>" is only text
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._marks = {
+            t.content: i for i, t in added.items() if re.fullmatch(r"<\|.*\|>", t.content)
+        }
+        self._not_text = set(self._marks.values())
+        self.start, self.end = self.mark("startoftranscript"), self.mark("endoftext")
+        self.positions = build_config(self.config).max_target_positions
+        names = library().models.whisper.tokenization_whisper.TO_LANGUAGE_CODE
+        self._codes = {code: code for code in names.values()} | names
+        self.languages = {c: self.mark(c) for c in names.values() if f"<|{c}|>" in self._marks}
+        """By code, each one's token. An English-only model has none."""
+        is_multilingual = self.config.get("vocab_size") != _ENGLISH_ONLY_VOCABULARY
+        if not self.generation.get("is_multilingual", is_multilingual):
+            self.languages = {}
+
+    @cached_property
+    def extractor(self) -> Any:
+        settings = json.loads(self.files["preprocessor_config.json"])
+        return library().WhisperFeatureExtractor(**settings | {"dither": 0.0})
+
+    @property
+    def sample_rate(self) -> int:
+        return self.extractor.sampling_rate
+
+    @property
+    def seconds(self) -> float:
+        """The length that all audio is padded to."""
+        return self.extractor.n_samples / self.sample_rate
+
+    @property
+    def most_tokens(self) -> int:
+        """Of a transcript. The prompt and the end take the other positions."""
+        return self.positions - len(self.prompt(0, "transcribe")) - 1
+
+    def features(self, audio: Tensor) -> np.ndarray:
+        """As (mel bins, frames)."""
+        with torch.autocast("cpu", enabled=False):
+            found = self.extractor(
+                audio.numpy(), sampling_rate=self.sample_rate, return_tensors="np"
+            )
+        return found.input_features[0]
+
+    def mark(self, name: str) -> int:
+        if f"<|{name}|>" not in self._marks:
+            raise InputError(f"The tokenizer of {KEY} lacks <|{name}|>. Use Whisper's own.")
+        return self._marks[f"<|{name}|>"]
+
+    def language_code(self, name: str) -> str:
+        code = self._codes.get(name.lower().strip("<|>"))
+        if not self.languages and code != "en":
+            raise InputError(f"{KEY} knows only English. Remove model.language, or use another.")
+        if self.languages and code not in self.languages:
+            known = (name for name, code in self._codes.items() if code in self.languages)
+            raise InputError(
+                f"{KEY} has no token for model.language={name}. For a new language, use a related "
+                f"one's. {suggest(name.lower(), known)}"
+            )
+        return str(code)
+
+    def prompt(self, language: int, task: str) -> list[int]:
+        """The tokens before the text. `language` is a token."""
+        middle = [language, self.mark(task)] if self.languages else []
+        return [self.start, *middle, self.mark("notimestamps")]
+
+    def suppressed(self, key: str) -> list[int]:
+        return self.generation.get(key, self.config.get(key)) or []
+
+    def generation_settings(self, language: str | None, task: str) -> dict[str, Any]:
+        """For generation_config.json. Older checkpoints lack the languages' tokens."""
+        outdated = ("forced_decoder_ids", "language", "task", "_from_model_config")
+        settings = {key: value for key, value in self.generation.items() if key not in outdated}
+        settings |= {"decoder_start_token_id": self.start, "eos_token_id": self.end}
+        settings |= {"pad_token_id": self.end, "max_length": self.positions}
+        settings |= {
+            "no_timestamps_token_id": self.mark("notimestamps"),
+            "return_timestamps": False,
+        }
+        settings["is_multilingual"] = bool(self.languages)
+        if self.languages:
+            settings["lang_to_id"] = {f"<|{code}|>": i for code, i in self.languages.items()}
+            settings["task_to_id"] = {name: self.mark(name) for name in ("transcribe", "translate")}
+            settings |= {"task": task} | ({"language": language} if language else {})
+        return settings
+
+    def encode(self, text: str) -> list[int]:
+        """After a space, as Whisper writes, unless that is a token of its own, as in Chinese."""
+        spaced = self._tokenizer.encode(f" {text}").ids
+        return (
+            spaced
+            if self._tokenizer.decode(spaced[:1]) != " "
+            else self._tokenizer.encode(text).ids
+        )
+
+    def text_tokens(self, generated: Iterable[int]) -> list[int]:
+        """Up to the end, and without times or other marks."""
+        tokens = [*generated, self.end]
+        return [token for token in tokens[: tokens.index(self.end)] if token not in self._not_text]
+
+    def decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens)

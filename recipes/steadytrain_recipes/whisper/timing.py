@@ -1,0 +1,132 @@
+"""Cut long audio into windows at its pauses, and find when each word is said."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from steadytrain import Word
+from steadytrain.data import Recording
+from steadytrain_recipes.whisper.checkpoint import Checkpoint
+
+_HOP_SECONDS, _HOPS_OF_PAUSES = 0.02, (3, 21)
+_SILENT_PEAK = 1e-3
+_MEDIAN_WIDTH = 7
+_QUIET_BELOW_PEAK = 0.875  # 35 dB, in the unit of Whisper's features
+
+
+def windows(
+    audio: Recording, rate: int, seconds: float, whole: float
+) -> Iterator[tuple[float, Tensor]]:
+    """Each one's start and samples. Audio of up to `whole` seconds is not cut.
+
+    Whisper's own way follows the times that it predicts, which fine-tuning on text alone unlearns.
+    """
+    if audio.seconds <= whole:
+        yield 0.0, audio.read(0, None, rate)
+        return
+    start, hop = 0.0, round(_HOP_SECONDS * rate)
+    while (left := audio.seconds - start) > _HOP_SECONDS:
+        samples = audio.read(start, min(left, seconds), rate)
+        length = min(left, seconds)
+        if left > seconds and len(samples) > seconds * rate - hop:
+            samples = samples[: _quietest(samples, hop)]
+            length = len(samples) / rate
+        if not samples.abs().max() < _SILENT_PEAK:  # in silence, Whisper makes words up
+            yield start, samples
+        start += length
+
+
+def _quietest(samples: Tensor, hop: int) -> int:
+    """In the second half: within a long pause if there is one, and else within a short one."""
+    power = functional.avg_pool1d(samples[None].square(), hop)
+    around = (functional.avg_pool1d(power, n, 1, n // 2, False, False) for n in _HOPS_OF_PAUSES)
+    first = power.shape[1] // 2
+    return (first + int(torch.cat(list(around)).sum(0)[first:].argmin())) * hop + hop // 2
+
+
+def timed_words(
+    model: Any,
+    checkpoint: Checkpoint,
+    features: Tensor,
+    encoded: Tensor,
+    prompt: list[int],
+    tokens: list[int],
+) -> Iterator[Word]:
+    """For one window. `features` are (mel bins, frames), without the padding."""
+    frames = max(features.shape[1] // 2, 1)
+    period = checkpoint.seconds / encoded.shape[1]
+    attention = _cross_attention(model, checkpoint, encoded, [*prompt, *tokens], frames)
+    starts = _first_frames(_sharpened(attention[:, len(prompt) - 1 :]).cpu().numpy())
+    loudness = functional.max_pool1d(features.amax(0)[None], 2, ceil_mode=True)[0]
+    loud = (loudness > loudness.max() - _QUIET_BELOW_PEAK).nonzero()[:, 0].cpu().numpy()
+    breaks = [
+        n for n, token in enumerate(tokens) if not n or checkpoint.decode([token])[:1].isspace()
+    ]
+    for first, following in pairwise([*breaks, len(tokens)]):
+        start, end = starts[first], starts[following]
+        if len(inside := loud[(loud >= start) & (loud < end)]):  # without the pauses around it
+            start, end = inside[0], inside[-1] + 1
+        for text in checkpoint.decode(tokens[first:following]).split():
+            yield Word(text, float(start * period), float(end * period))
+
+
+def _cross_attention(
+    model: Any, checkpoint: Checkpoint, encoded: Tensor, tokens: list[int], frames: int
+) -> Tensor:
+    """Of the heads that follow the audio, as (heads, tokens, frames). Fused kernels give none."""
+    layers, count = model.model.decoder.layers, model.config.decoder_attention_heads
+    upper = [
+        [layer, head] for layer in range(len(layers) // 2, len(layers)) for head in range(count)
+    ]
+    stated = checkpoint.generation.get("alignment_heads") or []
+    # A distilled model may still list its teacher's.
+    heads = stated if stated and all(n < len(layers) and h < count for n, h in stated) else upper
+    seen: dict[Any, Tensor] = {}
+    with ExitStack() as hooks:
+        for layer in {layer for layer, _ in heads}:
+            for module in (layers[layer].encoder_attn.q_proj, layers[layer].encoder_attn.k_proj):
+                hooks.enter_context(
+                    module.register_forward_hook(lambda m, _, y: seen.update({m: y}))
+                )
+        ids = torch.tensor([tokens], device=encoded.device)
+        model(encoder_outputs=(encoded,), decoder_input_ids=ids, use_cache=False)
+    weights = []
+    for layer, head in heads:
+        attention = layers[layer].encoder_attn
+        q, k = (seen[m][0].chunk(count, -1)[head] for m in (attention.q_proj, attention.k_proj))
+        weights.append((q * attention.scaling @ k[:frames].T).float().softmax(-1))
+    return torch.stack(weights)
+
+
+def _sharpened(attention: Tensor) -> Tensor:
+    """Standardised over the tokens and smoothed over time, then averaged over the heads."""
+    deviation, mean = torch.std_mean(attention, 1, correction=0, keepdim=True)
+    scores = ((attention - mean) / deviation).nan_to_num(0, 0, 0)
+    padded = functional.pad(scores, (_MEDIAN_WIDTH // 2,) * 2, mode="replicate")
+    return torch.stack([head.unfold(1, _MEDIAN_WIDTH, 1).median(2).values for head in padded]).mean(
+        0
+    )
+
+
+def _first_frames(scores: np.ndarray) -> np.ndarray:
+    """Of each token, on the monotonic path through (tokens, frames) with the highest sum."""
+    count, frames = scores.shape
+    if count > frames:
+        return np.arange(count) * frames // count
+    best = np.full(count, -np.inf)
+    best[0], advanced = scores[0, 0], np.zeros((frames, count), bool)
+    for frame in range(1, frames):
+        from_previous = np.concatenate([[-np.inf], best[:-1]])
+        advanced[frame] = from_previous > best
+        best = np.maximum(best, from_previous) + scores[:, frame]
+    starts, token = np.zeros(count, int), count - 1
+    for frame in range(frames - 1, 0, -1):
+        if advanced[frame, token]:
+            starts[token], token = frame, token - 1
+    return starts

@@ -1,0 +1,227 @@
+"""recipe=whisper, on a tiny random checkpoint."""
+
+import json
+import shutil
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import steadytrain
+from helpers import Result, assert_same, hook, read_rows, tone_words, write_manifest
+from steadytrain.data import Recording
+from steadytrain.testing import check_recipe
+from steadytrain_recipes.whisper.timing import _first_frames, windows
+
+CLIPS = [tone_words(text).astype(np.float32) for text in ("do re mi fa", "mi", "fa do")]
+
+
+@pytest.fixture
+def base(tiny_whisper):
+    return tiny_whisper
+
+
+@pytest.fixture
+def settings(base, tones):
+    model = ["recipe=whisper", f"model.pretrained={base}", "model.language=de", "optim.lr=3e-3"]
+    return [*model, f"data.train={tones}", "trainer.device=cpu"]
+
+
+@pytest.fixture
+def train(cli, settings, tmp_path):
+    def launch(*overrides, steps=2, into="run"):
+        done = cli("train", *settings, f"trainer.max_steps={steps}", f"run.dir={into}", *overrides)
+        return Result(done.status, done.out, done.err, tmp_path / into)
+
+    return launch
+
+
+def piped(folder, **options):
+    recognise = transformers.pipeline("automatic-speech-recognition", str(folder), device="cpu")
+    return [" ".join(recognise(clip, generate_kwargs=options)["text"].split()) for clip in CLIPS]
+
+
+def heard(model):
+    return [model.transcribe(clip, 16_000) for clip in CLIPS]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ([], {"task": "transcribe", "num_beams": 1}),
+        (["model.language=chinese", "decoding.beam=3"], {"language": "zh", "num_beams": 3}),
+        (
+            ["model.language=de", "model.task=translate"],
+            {"language": "de", "task": "translate", "num_beams": 1},
+        ),
+    ],
+)
+def test_a_checkpoints_transcripts_equal_those_of_transformers(base, ours, theirs):
+    assert heard(steadytrain.load(base, *ours)) == piped(base, **theirs)
+
+
+def test_the_loss_is_that_of_transformers_on_the_text(base, tones):
+    ours = steadytrain.load(base, "model.language=de", f"data.test={tones}")
+    dataset, processor = (
+        ours.recipe.dataset("test"),
+        transformers.AutoProcessor.from_pretrained(base),
+    )
+    original = transformers.WhisperForConditionalGeneration.from_pretrained(base)
+    batch = dataset.batch(range(5), [None] * 5, False)
+    prompt = "<|startoftranscript|><|de|><|transcribe|><|notimestamps|>"
+    for row, found in enumerate(ours.recipe.losses(ours.model, batch).values):
+        utterance = dataset.utterances[row]
+        ids = processor.tokenizer.encode(
+            f"{prompt} {utterance.text}<|endoftext|>", add_special_tokens=False
+        )
+        features = processor(
+            dataset.waveform(utterance.clip).numpy(), sampling_rate=16_000, return_tensors="pt"
+        )
+        labels = torch.tensor([[-100] * 3 + ids[4:]])
+        expected = original(
+            **features, decoder_input_ids=torch.tensor([ids[:-1]]), labels=labels
+        ).loss
+        torch.testing.assert_close(found / batch.weights[row], expected)
+
+
+def test_it_learns_and_its_export_agrees(train, cli, base, tmp_path):
+    shutil.copytree(base, "hf")
+    run = train("model.pretrained=hf", "data.batch_size=8", "data.valid_share=0.2", steps=150)
+    assert run.summary["outcome"] == "learned" and run.summary["metrics"]["valid/loss"] < 0.6
+    shutil.rmtree("hf")
+    assert cli("export", "run", "--out", "out", "--format", "transformers").status == 0
+    ours = heard(steadytrain.load("run"))
+    assert piped("out") == ours == heard(steadytrain.load("out")) and ours[1] == "mi"
+    stored = json.loads((tmp_path / "out/generation_config.json").read_text())
+    assert (stored["language"], stored["task"]) == ("de", "transcribe")
+
+    command = ["recipe=whisper", "run.init_from=run", f"data.train={run.dir}/../t.jsonl"]
+    write_manifest(
+        tmp_path / "t.jsonl",
+        [
+            {"audio": r["audio"]["path"], "text": "do"}
+            for r in read_rows(run.dir / "results/valid.jsonl")
+        ],
+    )
+    assert cli("train", *command, "optim.lr=0", "trainer.max_steps=1", "run.dir=next").status == 0
+    assert heard(steadytrain.load("next")) == ours
+
+
+def test_lora_stores_only_adapters_resumes_and_is_merged(train, cli, base, tmp_path):
+    shutil.copytree(base, "hf")
+    lora = ["model.pretrained=hf", "model.lora_rank=2", "optim.lr=3e-2", "model.task=translate"]
+    whole = train(*lora, steps=3)
+    assert whole.weights and all(".lora_" in name for name in whole.weights)
+    train(*lora, *hook("Signal", step=1, name="SIGUSR1"), steps=3, into="broken")
+    assert_same(train(*lora, steps=3, into="broken").weights, whole.weights)
+    assert cli("export", "run", "--out", "out", "--format", "transformers").status == 0
+    assert load_file("out/model.safetensors").keys() == load_file("hf/model.safetensors").keys()
+    ours = heard(steadytrain.load("run"))
+    assert piped("out") == ours != piped("hf", language="de", task="translate", num_beams=1)
+
+    shutil.move("hf", "moved")
+    assert heard(steadytrain.load("run", "model.pretrained=moved")) == ours
+    refused = cli("export", "run", "model.pretrained=out", "--out", "x", "--format", "transformers")
+    assert "has other weights" in refused.err
+
+
+def test_the_default_learning_rate_follows_lora(cli):
+    def lr(*overrides):
+        return float(cli("train", "recipe=whisper", *overrides, "-c", "job", "-p", "optim.lr").out)
+
+    assert [lr(), lr("model.lora_rank=4"), lr("model.lora_rank=4", "optim.lr=0")] == [3e-5, 1e-3, 0]
+
+
+def test_it_keeps_the_contract(cli, settings):
+    assert check_recipe(*settings, "augment.time_masks_per_second=2", overfit_to=0.5) is None
+
+
+def test_the_language_is_detected_once_or_for_each_utterance(train):
+    run = train("model.language=null")
+    code = steadytrain.load(run.dir).recipe.language
+    assert f"Detected the language {code}" in run.err
+    assert "Detected" not in train("model.language=null", steps=3).err
+    mixed = train("model.language=auto", into="mixed")
+    assert (
+        mixed.summary["skipped_steps"] == 0 and steadytrain.load(mixed.dir).recipe.language is None
+    )
+    assert "Did you mean 'german'" in train("model.language=germen", into="bad").err
+
+
+def test_generation_has_its_own_interval_and_limit(train):
+    limits = ["trainer.validate_every=2", "trainer.decode_every=4", "trainer.decode_samples=3"]
+    run = train(*limits, "data.valid_share=0.2", "decoding.max_tokens=2", steps=7)
+    assert [row["step"] for row in run.metrics if "valid/loss" in row] == [2, 4, 6, 7]
+    assert [row["step"] for row in run.metrics if "valid/wer" in row] == [4, 7]
+    assert run.summary["metrics"]["valid/decoded_samples"] == 3 and "monitor" not in run.err
+    results = read_rows(run.dir / "results/valid.jsonl")
+    assert len(results) == 3 and all(len(row["hypothesis"]) <= 3 for row in results)
+
+
+def test_what_is_too_long_is_refused_by_name_or_skipped(train, cli, settings, tones, tmp_path):
+    soundfile.write("long.wav", tone_words("do " * 9), 16_000)
+    rows = read_rows(tones)
+    long = {"id": "speech", "audio_filepath": "long.wav", "text": "do"}
+    wordy = rows[0] | {"id": "essay", "text": "do " * 10}
+    for row, message in [
+        (long, "speech lasts 2.24 s"),
+        (wordy, "essay has 20 tokens, and Whisper takes 19"),
+    ]:
+        data = f"data.train={write_manifest(tmp_path / 'm.jsonl', [*rows, row])}"
+        refused = train(data)
+        assert refused.status == 2 and "m.jsonl:41: " + message in refused.err
+        assert message in cli("check", *settings, data).out
+    assert "38 train, 2 valid" in train(data, "data.skip_bad_samples=true").err
+
+
+def test_transcripts_are_only_text_and_may_hold_what_whisper_suppresses(train, tones, tmp_path):
+    rows = [row | {"text": "(do) <|en|>"} for row in read_rows(tones)]
+    recipe = steadytrain.load(
+        train(f"data.train={write_manifest(tmp_path / 'm.jsonl', rows)}").dir
+    ).recipe
+    checkpoint = recipe.checkpoint
+    assert checkpoint.mark("en") not in checkpoint.encode(rows[0]["text"])
+    bracket = checkpoint.encode("(")[0]
+    assert set(checkpoint.suppressed("suppress_tokens")) - set(
+        recipe.assets["suppress_tokens"]
+    ) == {bracket}
+
+
+def test_the_doctor_heals_an_overflow(train, base):
+    shutil.copytree(base, "hf")
+    tensors = {name: tensor.clone() for name, tensor in load_file("hf/model.safetensors").items()}
+    tensors["model.encoder.layers.1.fc2.weight"] *= 2e5
+    save_file(tensors, "hf/model.safetensors", {"format": "pt"})
+    planted = ["model.pretrained=hf", "trainer.precision=fp16"]
+    sick = train(*planted, into="sick")
+    report = json.loads(next(sick.dir.glob("incidents/*/report.json")).read_text())
+    assert sick.summary["skipped_steps"] == 2
+    assert report["origin"]["module"] == "model.encoder.layers.1.fc2" and report["verified"]
+    flags = ["stability.heal=true", "stability.grad_clamp=5", "stability.inf_check=warn"]
+    cured = train(*planted, *flags, "trainer.activation_checkpointing=true")
+    assert cured.summary["skipped_steps"] == 0 and "valid/wer" in cured.summary["metrics"]
+
+
+def test_long_audio_is_cut_at_pauses_and_silence_is_skipped():
+    said = np.concatenate([tone_words("do re mi " * 4), np.zeros(8000)])  # 3.46 s
+    audio = np.concatenate([*[said] * 5, np.zeros(160_000), said]).astype(np.float32)
+    cuts = [
+        (round(start * 16_000), part)
+        for start, part in windows(Recording(audio, 16_000), 16_000, 5, 5)
+    ]
+    for start, part in cuts:
+        assert len(part) <= 80_000 and part[-100:].abs().max() < 0.02
+        assert_same(part, torch.from_numpy(audio[start : start + len(part)]))
+    assert sum(int(part.count_nonzero()) for _, part in cuts) == np.count_nonzero(audio)
+    assert all(part.any() for _, part in cuts)
+
+
+def test_words_of_a_long_file_have_times_in_order(base):
+    words = steadytrain.load(base, "model.language=en").words(tone_words("do re " * 15), 16_000)
+    assert words[-1].start > 5 and all(a.start <= b.start <= b.end for a, b in pairwise(words))
+    scores = np.repeat(np.eye(3), [2, 5, 3], axis=1)
+    assert _first_frames(scores).tolist() == [0, 2, 7]
