@@ -186,6 +186,19 @@ def test_a_step_on_two_ranks_equals_that_on_one(on_two, on_one, recipe, name):
     assert two.summary["metrics"] == pytest.approx(one.summary["metrics"], rel=1e-3)
 
 
+def test_freezing_for_the_first_steps_is_as_on_one_rank(on_two, on_one):
+    two, one = on_two("dit", "thawed"), on_one("dit", "thawed")
+    assert two.metrics[0]["train/grad_norm"] == pytest.approx(
+        one.metrics[0]["train/grad_norm"], rel=1e-3
+    )
+    torch.testing.assert_close(two.weights, one.weights, atol=1e-3, rtol=0)
+
+
+def test_a_hook_on_one_rank_stops_all_after_the_next_step(on_two):
+    assert [on_two("dit", "hook_stops", rank).status for rank in (0, 1)] == [0, 0]
+    assert on_two("dit", "hook_stops").summary.items() >= {"step": 2, "stopped": "enough"}.items()
+
+
 def test_a_new_project_needs_no_code_for_it(cli, on_two, device, tmp_path):
     cli("new", "own", "--dir", ".")
     cli("train", "recipe=own", *SETTINGS["step"], f"trainer.device={device}", "run.dir=run")

@@ -76,8 +76,9 @@ def test_a_manifest_needs_no_text_and_may_have_segments(cli, tone_runs, tmp_path
     assert sorted(file.name for file in Path("out").iterdir()) == ["0.vtt", "1.vtt"]
     Path("m.csv").write_text("path\na.wav\n")
     Path("wav.scp").write_text("one a.wav\n")
-    done = cli("transcribe", tone_runs(), "m.csv", "wav.scp")
-    assert done.out == "a.wav\tdo re fa mi\none\tdo re fa mi\n"
+    Path("files.txt").write_text("a.wav\n")
+    done = cli("transcribe", tone_runs(), "m.csv", "wav.scp", "files.txt")
+    assert done.out.splitlines() == [f"{name}\tdo re fa mi" for name in ("a.wav", "one", "a.wav")]
 
 
 def test_m4a(cli, tone_runs, monkeypatch):

@@ -15,7 +15,7 @@ def moved(weights, start):
 
 def test_freezing_by_name_or_glob(cli, recipe):
     start = cli.train(recipe, "optim.lr=0", steps=1).weights
-    run = cli.train(recipe, "optim.freeze=[blocks.0,*.qkv.weight]")
+    run = cli.train(recipe, "optim.freeze=[blocks.0,qkv.weight]")
     frozen = {n for n in start if n.startswith("blocks.0.") or n.endswith("qkv.weight")}
     assert moved(run.weights, start) == moved(cli.train(recipe).weights, start) - frozen
     assert "Did you mean 'blocks'" in cli.train(recipe, "optim.freeze=block").err

@@ -54,8 +54,8 @@ def run(args: Namespace) -> int:
         raise InputError("Give the audio files, folders or manifests to transcribe.")
     file_format = next(reversed(args.lists["--format"]), None)
     files = _subtitle_files(args, inputs, file_format, trained.input_paths())
-    # So that an error in the model or the language model is reported once, not for each file.
-    trained.words(torch.arange(1600).sin(), 16_000)
+    if len(inputs) > 1:  # so that a fault of the model or the language model is reported once
+        trained.words(torch.arange(1600).sin(), 16_000)
     status = 0
     for audio, file in zip(inputs, files, strict=True):
         try:

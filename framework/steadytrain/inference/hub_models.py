@@ -20,8 +20,13 @@ def is_pretrained(run: Path) -> bool:
         return bool(_HUB_NAME.fullmatch(run.as_posix())) and not os.path.lexists(run.parent)
     config = run / "config.json"
     # Our own exports have one too, which begins with its format version.
-    return config.is_file() and bool(
-        re.match(rb'(?!\s*\{\s*"format_version").*"model_type"', config.read_bytes(), re.DOTALL)
+    is_run = (run / "launches.json").exists()
+    return (
+        not is_run
+        and config.is_file()
+        and bool(
+            re.match(rb'(?!\s*\{\s*"format_version").*"model_type"', config.read_bytes(), re.DOTALL)
+        )
     )
 
 

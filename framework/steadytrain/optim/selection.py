@@ -14,14 +14,14 @@ log = logging.getLogger(__name__)
 
 
 def matching(model: nn.Module, pattern: str, key: str) -> list[nn.Parameter]:
-    """A pattern matches whole parts of a name, at any depth: `layers.1` is not `layers.10`."""
+    """From the start of their names or, if none matches there, at any depth."""
     named = dict(model.named_parameters(remove_duplicate=False))
-    found = [p for name, p in named.items() if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
-    if not found:
-        modules = {name for name, _ in model.named_modules() if name}
-        advice = suggest(pattern, modules | {name.rpartition(".")[2] for name in modules})
-        raise InputError(f"{key}: no module or parameter is named '{pattern}'. {advice}")
-    return list(dict.fromkeys(found))
+    for glob in (f"{pattern}.*", f"*.{pattern}.*"):
+        if found := [p for name, p in named.items() if fnmatchcase(f"{name}.", glob)]:
+            return list(dict.fromkeys(found))
+    modules = {name for name, _ in model.named_modules() if name}
+    advice = suggest(pattern, modules | {name.rpartition(".")[2] for name in modules})
+    raise InputError(f"{key}: no module or parameter is named '{pattern}'. {advice}")
 
 
 def to_freeze(model: nn.Module, patterns: Sequence[str], until: int | None) -> list[nn.Parameter]:

@@ -32,7 +32,8 @@ class AsrDataset(SpeechDataset):
         is_train: bool,
     ) -> None:
         super().__init__(utterances, data, is_train)
-        self.sample_rate, self.add_noise = sample_rate, NoiseAndReverb(augment, sample_rate)
+        self.sample_rate, self.augment = sample_rate, augment
+        self.add_noise = NoiseAndReverb(augment, sample_rate)
 
     def waveform(self, clip: Clip, speed_percent: int = 100) -> Tensor:
         """It is cached, so do not change it in place."""

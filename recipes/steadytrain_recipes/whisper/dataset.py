@@ -24,7 +24,7 @@ class WhisperDataset(AsrDataset):
     ) -> None:
         data = config.data
         super().__init__(utterances, data, config.augment, checkpoint.sample_rate, is_train)
-        self._checkpoint, self._augment = checkpoint, config.augment
+        self._checkpoint = checkpoint
         if data.batch_seconds is None:
             self.sizes, self.batch_size = None, data.batch_size
         else:  # no utterance counts for less than its share of the batch
@@ -48,7 +48,7 @@ class WhisperDataset(AsrDataset):
         return replace(batch, weights=batch["token_counts"].tolist())
 
     def row(self, utterance: Utterance, rng: np.random.Generator, training: bool) -> dict[str, Any]:
-        checkpoint, augment = self._checkpoint, self._augment
+        checkpoint, augment = self._checkpoint, self.augment
         tokens = np.array([*checkpoint.encode(utterance.text), checkpoint.end])
         audio = self.waveform(utterance.clip, augment.speed_percent(rng) if training else 100)
         if len(audio) > checkpoint.extractor.n_samples:  # slowed down, its end would be cut off

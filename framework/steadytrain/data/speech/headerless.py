@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from steadytrain.batching.problems import Problem, bad_row
+from steadytrain.data.audio.reading import AUDIO_SUFFIXES
 from steadytrain.data.speech.utterances import Listed
 from steadytrain.data.tables.delimited import split_cells
 from steadytrain.errors import InputError
@@ -15,16 +16,19 @@ from steadytrain.text_files import numbered_lines
 
 log = logging.getLogger(__name__)
 
-_PATH_THEN_DELIMITER = re.compile(r'\.(?:wav|flac|mp3|opus|ogg|sph)"? *([\t;,])', re.IGNORECASE)
+_PATH_THEN_DELIMITER = re.compile(r'\.(?:wav|flac|mp3|opus|ogg|sph|m4a)"? *([\t;,])', re.IGNORECASE)
 _QUOTED_ID = re.compile(r'"[^"|]*"\|')
 
 
-def read_headerless(path: Path) -> Iterator[Listed | Problem]:
+def read_headerless(path: Path, needs_text: bool = True) -> Iterator[Listed | Problem]:
     for place, (_, line) in enumerate(islice(numbered_lines(path), 20)):
         if "|" in line:
             return _ljspeech(path)
         if place == 0 and (pair := _PATH_THEN_DELIMITER.search(line)):
             return _pairs(path, pair[1])
+        if not needs_text and line.rstrip().lower().endswith(AUDIO_SUFFIXES):
+            paths = ((number, line.strip()) for number, line in numbered_lines(path))
+            return (Listed(f"{path}:{number}", audio, audio, "") for number, audio in paths)
     if {".json", ".jsonl"} & set(path.suffixes):
         raise InputError(
             f"{path} does not start with a JSON object or an array of objects. Remove any text "

@@ -50,7 +50,9 @@ def read_listing(path: Path, config: SpeechDataConfig) -> Iterator[Listed | Prob
     if delimited := table_rows(path, speech_roles(config), audio_locator(path, config)):
         return read_manifest(delimited, config, name.startswith("metadata."))
     labels = headerless.fairseq_labels(path)
-    return headerless.read_fairseq(path, labels) if labels else headerless.read_headerless(path)
+    if labels:
+        return headerless.read_fairseq(path, labels)
+    return headerless.read_headerless(path, config.needs_text)
 
 
 def is_manifest(path: Path) -> bool:

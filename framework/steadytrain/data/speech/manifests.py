@@ -32,9 +32,10 @@ class _Layout(NamedTuple):
 
 
 def speech_roles(config: SpeechDataConfig) -> dict[str, Role]:
+    text = Role(_TEXT_NAMES, "data.text_column", config.text_column, required=True)
     return {
         "audio": Role(_AUDIO_NAMES, "data.audio_column", config.audio_column, required=True),
-        "text": Role(_TEXT_NAMES, "data.text_column", config.text_column, config.needs_text),
+        "text": text if config.needs_text else Role(_TEXT_NAMES),
         "id": Role(["id", "uttid utteranceid utt key segmentid"]),
         "speaker": Role(["speaker speakerid spkid spk clientid"]),
     }

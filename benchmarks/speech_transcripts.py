@@ -1,0 +1,67 @@
+"""Compare our transcripts with those of transformers' pipeline.
+
+A checkpoint is compared as it comes. A run is exported first, and the pipeline runs the export.
+"""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jiwer
+import numpy as np
+import transformers
+
+import steadytrain
+from steadytrain.cli import main as command
+from steadytrain.data import TextConfig, read_audio, read_speech
+
+RATE = 16_000
+simplified = TextConfig(case="lower", punctuation="remove").normalize
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a hub name, or a run")
+    parser.add_argument("corpus", help="a folder with a test split, or a manifest")
+    parser.add_argument("--language", help="for a multilingual Whisper checkpoint")
+    parser.add_argument("--long", action="store_true", help="also join the corpus into one file")
+    args = parser.parse_args()
+    overrides = [f"model.language={args.language}"] if args.language else []
+    options: dict[str, Any] = {"language": args.language} if args.language else {}
+    with tempfile.TemporaryDirectory() as scratch:
+        command(["eval", args.model, args.corpus, *overrides, "--out", scratch])
+        rows = map(json.loads, Path(scratch, "test.jsonl").read_text().splitlines())
+        ours, theirs = {row["id"]: row["hypothesis"] for row in rows}, args.model
+        if Path(args.model, "config.yaml").exists():
+            command(["export", args.model, "--format", "transformers", "--out", theirs := scratch])
+        pipeline: Any = transformers.pipeline("automatic-speech-recognition", theirs, device="cpu")
+    is_whisper = pipeline.model.config.model_type == "whisper"
+    if is_whisper and theirs == args.model:  # its default is a beam of 5; an export stores ours
+        options["num_beams"] = 1
+    generation = {"generate_kwargs": options} if options else {}
+
+    utterances = list(read_speech(args.corpus, "test") or ())
+    clips = [read_audio(utterance.clip, RATE).numpy() for utterance in utterances]
+    texts = [" ".join(pipeline(clip, **generation)["text"].split()) for clip in clips]
+    differing = [(ours[u.id], t) for u, t in zip(utterances, texts, strict=True) if ours[u.id] != t]
+    print(f"equal transcripts: {len(texts) - len(differing)} of {len(texts)}", *differing, sep="\n")
+    if not args.long:
+        return
+    pause = np.random.default_rng(0).normal(0, 1e-3, RATE // 2).astype(np.float32)
+    joined = np.concatenate([part for clip in clips for part in (clip, pause)])
+    reference = simplified(" ".join(utterance.text for utterance in utterances))
+    long_form = {"return_timestamps": True} if is_whisper else {"chunk_length_s": 30}
+    for name, text in {
+        "each utterance": " ".join(texts),
+        "ours": steadytrain.load(args.model, *overrides).transcribe(joined, RATE),
+        "the pipeline": pipeline(joined, **generation, **long_form)["text"],
+    }.items():
+        print(
+            f"{len(joined) / RATE:.0f} s, {name}: WER {jiwer.wer(reference, simplified(text)):.1%}"
+        )
+
+
+if __name__ == "__main__":
+    main()
