@@ -36,7 +36,9 @@ def main() -> None:
         ours, theirs = {row["id"]: row["hypothesis"] for row in rows}, args.model
         if Path(args.model, "config.yaml").exists():
             command(["export", args.model, "--format", "transformers", "--out", theirs := scratch])
-        pipeline: Any = transformers.pipeline("automatic-speech-recognition", theirs, device="cpu")
+        pipeline: Any = transformers.pipeline(
+            "automatic-speech-recognition", theirs, device="cpu", dtype="float32"
+        )
     is_whisper = pipeline.model.config.model_type == "whisper"
     if is_whisper and theirs == args.model:  # its default is a beam of 5; an export stores ours
         options["num_beams"] = 1

@@ -33,17 +33,18 @@ def is_pretrained(run: Path) -> bool:
 def pretrained_config(run: Path) -> dict[str, Any]:
     """The config of a run that would start from this checkpoint."""
     files = ModelFiles("RUN", run.as_posix())
+    unknown = f"There is no folder {run}, so it was taken for a hub name"
     try:
-        kind = files.config().get("model_type")
+        settings = files.json("config.json")
     except InputError as error:
-        if run.exists():
-            raise
-        raise InputError(
-            f"There is no folder {run}, so it was taken for a hub name. {error}"
-        ) from None
+        raise error if run.exists() else InputError(f"{unknown}. {error}") from None
+    if not settings:
+        raise InputError(f"{unknown}, but no such model was found. Fix the name.")
     for name in group_options(SHIPPED_CONF)["recipe"]:
         pick = f"recipe={name}"
         if overrides := recipe_class(compose([pick])).overrides_for_pretrained(files):
             values = load_recipe(compose([pick, *overrides])).config.to_values()
             return {key: value for key, value in values.items() if key != "run"}
-    raise InputError(f"No recipe takes {run}, a model of type {kind}. See docs/inference.md.")
+    raise InputError(
+        f"No recipe takes {run}, a model of type {settings.get('model_type')}. See docs/inference.md."
+    )

@@ -4,6 +4,7 @@ import base64
 import json
 import re
 import shlex
+import shutil
 import tempfile
 import zlib
 from collections.abc import Mapping
@@ -111,10 +112,10 @@ def build_config(values: Mapping[str, Any], dropout: float | None = None) -> Any
 
 
 def pack_files(*parts: Any) -> dict[str, str]:
-    """What their `save_pretrained` writes, such as a tokenizer's files, as text for `assets`."""
+    """As text for `assets`: files, and what the `save_pretrained` of other parts writes."""
     with tempfile.TemporaryDirectory() as scratch:
         for part in parts:
-            part.save_pretrained(scratch)
+            shutil.copy(part, scratch) if isinstance(part, Path) else part.save_pretrained(scratch)
         files = sorted(file for file in Path(scratch).iterdir() if file.is_file())
         return {f.name: base64.b64encode(zlib.compress(f.read_bytes())).decode() for f in files}
 

@@ -10,7 +10,7 @@ from steadytrain.pretrained import ModelFiles
 
 Normalizer = Callable[[str], str]
 NormalizerName = Literal["none", "simple", "whisper_basic", "whisper_english"]
-SPELLINGS_FILE = "normalizer.json"
+_SPELLINGS_FILE = "normalizer.json"
 
 
 def load_normalizer(name: NormalizerName, spellings: Callable[[], dict[str, str]]) -> Normalizer:
@@ -27,8 +27,8 @@ def load_normalizer(name: NormalizerName, spellings: Callable[[], dict[str, str]
 
 def read_spellings(checkpoint: str) -> dict[str, str]:
     """Whisper's American spelling of each British one."""
-    if not (spellings := ModelFiles("scoring.spellings", checkpoint).json(SPELLINGS_FILE)):
+    if not (spellings := ModelFiles("scoring.spellings", checkpoint).json(_SPELLINGS_FILE)):
         raise InputError(
-            f"{checkpoint} has no {SPELLINGS_FILE}. Set scoring.spellings to a Whisper checkpoint."
+            f"{checkpoint} has no {_SPELLINGS_FILE}. Set scoring.spellings to a Whisper checkpoint."
         )
     return spellings

@@ -41,7 +41,7 @@ def describe(name: str) -> dict[str, Any]:
     with loading(KEY, name):
         tokenizer = library().WhisperTokenizer.from_pretrained(name)
         extractor = library().WhisperFeatureExtractor.from_pretrained(name)
-        packed = pack_files(tokenizer, extractor)
+        packed = pack_files(tokenizer, extractor, *filter(None, [files.find("normalizer.json")]))
     return {"config": config, "generation": files.json("generation_config.json"), "files": packed}
 
 

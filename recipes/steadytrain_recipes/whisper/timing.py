@@ -15,7 +15,7 @@ from steadytrain.data import Recording
 from steadytrain_recipes.whisper.checkpoint import Checkpoint
 
 _HOP_SECONDS, _HOPS_OF_PAUSES = 0.02, (3, 21)
-_SILENT_PEAK = 1e-3
+_SILENT_PEAK, _PAUSE_SECONDS = 1e-3, 0.3
 _MEDIAN_WIDTH = 7
 _QUIET_BELOW_PEAK = 0.875  # 35 dB, in the unit of Whisper's features
 
@@ -71,7 +71,8 @@ def timed_words(
     for first, following in pairwise([*breaks, len(tokens)]):
         start, end = starts[first], starts[following]
         if len(inside := loud[(loud >= start) & (loud < end)]):  # without the pauses around it
-            start, end = inside[0], inside[-1] + 1
+            pauses = np.flatnonzero(np.diff(inside) * period > _PAUSE_SECONDS) + 1
+            start, end = max(np.split(inside, pauses), key=len)[[0, -1]] + [0, 1]
         for text in checkpoint.decode(tokens[first:following]).split():
             yield Word(text, float(start * period), float(end * period))
 
