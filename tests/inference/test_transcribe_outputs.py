@@ -81,6 +81,14 @@ def test_a_manifest_needs_no_text_and_may_have_segments(cli, tone_runs, tmp_path
     assert done.out.splitlines() == [f"{name}\tdo re fa mi" for name in ("a.wav", "one", "a.wav")]
 
 
+def test_a_listed_file_may_be_longer_than_an_utterance(cli, tone_runs, monkeypatch):
+    for module in ("audio.reading", "speech.corpus"):
+        monkeypatch.setattr(f"steadytrain.data.{module}.MAX_CLIP_SECONDS", 60)
+    soundfile.write("a.wav", np.tile(tone_words("do re"), 110), 16_000)
+    Path("files.txt").write_text("a.wav\n")
+    assert cli("transcribe", tone_runs(), "files.txt").out.count("do re") > 100
+
+
 def test_m4a(cli, tone_runs, monkeypatch):
     write_m4a("memo.M4A", tone_words("mi do fa", 44_100), 44_100)
     assert cli("transcribe", tone_runs(), ".").out == "./memo.M4A\tmi do fa\n"

@@ -79,6 +79,10 @@ def test_a_tokenizer_of_ones_own_is_stored_and_not_extended(cli):
     assert "tokens that the model lacks" in run.err and "'a'" in run.err
     Path("tokens.txt").unlink()
     assert steadytrain.load(run.dir).recipe.tokenizer.labels == ["", *"doremifz "]
+    assert (
+        "by word"
+        in cli.train("asr_ctc", f"run.init_from={run.dir}", "tokenizer.kind=word", steps=1).err
+    )
 
 
 def test_each_kind_of_tokenizer_file(tmp_path):

@@ -142,7 +142,8 @@ def test_a_warm_start_takes_the_model_and_its_learning_rate(train, cli, tones, t
     first = train("model.lora_rank=2", "optim.lr=1e-2")
     (tmp_path / "hf").rename(tmp_path / "gone")
     command = ["train", "recipe=asr_ctc", "run.init_from=run", f"data.train={tones}"]
-    assert "lr: 5.0e-05" in cli(*command, "--cfg", "job").out
+    shown = cli(*command, "--cfg", "job").out
+    assert "lr: 5.0e-05" in shown == cli(*command, "model=wav2vec2", "--cfg", "job").out
     assert cli(*command, "optim.lr=0", "trainer.max_steps=1", "run.dir=next").status == 0
     assert_same(load_file("next/model.safetensors"), first.weights)
 

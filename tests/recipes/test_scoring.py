@@ -11,8 +11,11 @@ import pytest
 import soundfile
 
 import steadytrain
-from helpers import read_rows, renamed, small, write_manifest
+from helpers import REPO, read_rows, renamed, small, write_files, write_manifest
 from steadytrain import Losses
+from steadytrain.config.section import import_class
+from steadytrain.testing import check_recipe
+from steadytrain_recipes.asr import AsrRecipe
 from steadytrain_recipes.asr.normalizers import load_normalizer
 from steadytrain_recipes.asr.scoring import score_transcripts
 from steadytrain_recipes.asr_ctc import AsrCtc
@@ -126,9 +129,27 @@ class WithoutOutputs(AsrCtc):
         return Losses(super().losses(model, batch).values)
 
 
+class EditsRecords(AsrCtc):
+    def losses(self, model, batch):
+        losses = super().losses(model, batch)
+        for record in losses.records:
+            record["hypothesis"] = record["reference"]
+        return losses
+
+
 def test_losses_may_still_return_records_or_only_values(cli, tones):
     def wer(recipe):
         run = steadytrain.train(*small("asr_ctc", tones), "trainer.max_steps=1", recipe=recipe)
         return run.summary["metrics"]["valid/wer"]
 
     assert wer(WithRecords) == 0.5 != wer(WithoutOutputs) == wer(None)
+    assert wer(EditsRecords) == 0
+
+
+def test_the_docs_example_of_a_new_recipe_keeps_the_contract(cli, tones, tmp_path):
+    page = (REPO / "docs/extending.md").read_text()
+    write_files({"my_asr.py": re.search(r"# my_asr\.py\n.*?(?=```)", page, re.DOTALL)[0]})
+    data = f"data.train={renamed(tones, tmp_path, do='one', re='two', mi='six', fa='oh')}"
+    settings = ["optim.lr=0.1", data]
+    recipe = import_class("my_asr.FirstWord", AsrRecipe)
+    assert check_recipe(*settings, recipe=recipe, overfit_to=0.5) is None

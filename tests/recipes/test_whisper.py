@@ -3,6 +3,7 @@
 import json
 import shutil
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -62,6 +63,19 @@ def heard(model):
 )
 def test_a_checkpoints_transcripts_equal_those_of_transformers(base, ours, theirs):
     assert heard(steadytrain.load(base, *ours)) == piped(base, **theirs)
+
+
+def test_an_older_checkpoints_forced_language_and_task_hold_for_a_manifest(cli, base, tones):
+    shutil.copytree(base, "hf")
+    settings = json.loads((base / "generation_config.json").read_text())
+    forced = [settings["lang_to_id"]["<|zh|>"], settings["task_to_id"]["translate"]]
+    settings["forced_decoder_ids"] = list(enumerate(forced, 1))
+    Path("hf/generation_config.json").write_text(json.dumps(settings))
+    for number, clip in enumerate(CLIPS):
+        soundfile.write(f"{number}.wav", clip, 16_000, "FLOAT")
+    Path("files.txt").write_text("0.wav\n1.wav\n2.wav\n")
+    rows = map(json.loads, cli("transcribe", "hf", "files.txt", "--json").out.splitlines())
+    assert [row["text"] for row in rows] == piped("hf", num_beams=1)
 
 
 def test_the_loss_is_that_of_transformers_on_the_text(base, tones):

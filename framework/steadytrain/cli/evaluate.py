@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 Records = list[dict[str, Any]]
 
+_SUFFIX = re.compile(r"(?<=[^./])\.\w+(\.gz)?$")
 _KEYS_OF_FIRST_RELEASE = ("id", "reference", "hypothesis", "errors", "words")
 
 
@@ -98,17 +99,19 @@ def run(args: Namespace) -> int:
 
 
 def _as_overrides(arguments: list[str]) -> list[str]:
-    """One path is `data.test`. Several are named after their files, or else their folders."""
+    """One path is `data.test`. Several are named after their files, or else folders or places."""
     paths = [a for a in arguments if os.path.lexists(a) or not re.search("^~[a-z]|=", a)]
     overrides = [argument for argument in arguments if argument not in paths]
     if len(paths) < 2:
         return [*overrides, *(f"data.test={path}" for path in paths)]
     for parts in (slice(-1, None), slice(-2, -1), slice(-2, None)):
-        stems = ("-".join(Path(path).absolute().parts[parts]).partition(".")[0] for path in paths)
-        names = [re.sub(r"[^A-Za-z0-9-]+", "_", stem)[-50:].strip("-") for stem in stems]
+        stems = ("-".join(Path(_SUFFIX.sub("", path)).absolute().parts[parts]) for path in paths)
+        names = [re.sub(r"[^A-Za-z0-9-]+", "_", stem)[-50:].strip("-_") for stem in stems]
         if all(names) and len(set(names)) == len(paths):
-            return [*overrides, *map("data.test_sets.{}={}".format, names, paths)]
-    raise InputError("The test sets' files have the same names. Write data.test_sets.NAME=PATH.")
+            break
+    else:
+        names = [f"set{number}" for number, _ in enumerate(paths, 1)]
+    return [*overrides, *map("data.test_sets.{}={}".format, names, paths)]
 
 
 def _split_names(trained: "TrainedModel", overrides: list[str]) -> list[str]:

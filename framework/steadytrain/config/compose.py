@@ -153,10 +153,15 @@ class Composer(ConfigLoaderImpl):
         plain = files.merge([*searchpath_among(texts), *recipe])[0]
         chosen = {grammar.key_of(pick) for pick in found.for_hydra}
         chosen |= {g for g in choices if choices[g] != plain.hydra.runtime.choices.get(g)}
-        implied = source.implied_picks(job_part(config), files)
-        if implied := [pick for pick in implied if grammar.key_of(pick) not in chosen]:
-            config, found = self._merged([*implied, *texts])
-            plain = files.merge([*searchpath_among(texts), *recipe, *implied])[0]
+        # Another class of model has its own file, which may also set a safer learning rate.
+        implied = {}
+        for group, options in source.files_of_classes(job_part(plain), files).items():
+            if group not in chosen or [choices.get(group)] == options:
+                implied[group] = f"{group}={options[0]}"
+        if implied:
+            config, found = self._merged([*(implied[g] for g in implied.keys() - chosen), *texts])
+            plain = files.merge([*searchpath_among(texts), *recipe, *implied.values()])[0]
+            chosen -= implied.keys()
         values = self._picked(config, found, is_job=True)
         source.fill(values, job_part(plain), chosen)
         return _with_settings(values, found)

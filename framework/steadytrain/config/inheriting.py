@@ -17,15 +17,16 @@ class Source:
     keys: Iterable[str]
     """The dotted keys and sections to inherit."""
 
-    def implied_picks(self, defaults: Mapping[str, Any], files: ConfigFiles) -> list[str]:
-        """Another class of model has its own file, which may also set a safer learning rate."""
-        picks = []
+    def files_of_classes(
+        self, defaults: Mapping[str, Any], files: ConfigFiles
+    ) -> dict[str, list[str]]:
+        """By group: the options that name the source's class, if that is not the default one."""
+        found = {}
         for group in self.keys:
             target = _target(self.values.get(group))
             if target and target != _target(defaults.get(group)):
-                options = (o for o in files.options(group) if _names(files, group, o, target))
-                picks += [f"{group}={option}" for option in options][:1]
-        return picks
+                found[group] = [o for o in files.options(group) if _names(files, group, o, target)]
+        return {group: options for group, options in found.items() if options}
 
     def fill(self, values: dict[str, Any], defaults: Mapping[str, Any], chosen: set[str]) -> None:
         """Sets each key that is not among `chosen`, and that `values` leave at its default."""

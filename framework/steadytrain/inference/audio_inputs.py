@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from steadytrain.batching.config import DataConfig
-from steadytrain.data.audio.reading import Clip, audio_files, read_channels
+from steadytrain.data.audio.reading import Clip, audio_files, audio_header, read_channels
 from steadytrain.data.speech import SpeechDataConfig, read_speech
 from steadytrain.data.speech.layouts import is_manifest
 from steadytrain.inference.trained_model import TrainedModel
@@ -28,13 +28,17 @@ class AudioInput(NamedTuple):
     def words(self, trained: TrainedModel) -> list[Word]:
         if self.clip is None:
             return trained.words(self.path)
+        if self.clip == Clip(self.path, duration=self.clip.duration):
+            seconds, _ = audio_header(self.clip)
+            if (self.clip.duration or seconds) >= seconds:  # a whole file may have any length
+                return trained.words(self.path)
         samples, rate = read_channels(self.clip)
         return trained.words(samples.mean(1), rate)
 
 
 def audio_inputs(argument: str, data: DataConfig) -> list[AudioInput]:
     if os.path.exists(argument) and is_manifest(Path(argument)):  # noqa: PTH110 (it never raises)
-        keys = data.model_dump(include=set(_AudioListing.model_fields))
+        keys = data.model_dump(include=set(_AudioListing.model_fields) - {"batch_seconds"})
         rows = read_speech(argument, "test", config=_AudioListing(**keys)) or ()
         return [AudioInput(str(u.clip.path), _file_name(u.id), u.id, u.clip) for u in rows]
     if not os.path.isdir(argument):  # noqa: PTH112

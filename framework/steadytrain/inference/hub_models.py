@@ -45,6 +45,5 @@ def pretrained_config(run: Path) -> dict[str, Any]:
         if overrides := recipe_class(compose([pick])).overrides_for_pretrained(files):
             values = load_recipe(compose([pick, *overrides])).config.to_values()
             return {key: value for key, value in values.items() if key != "run"}
-    raise InputError(
-        f"No recipe takes {run}, a model of type {settings.get('model_type')}. See docs/inference.md."
-    )
+    kind = settings.get("model_type")
+    raise InputError(f"No recipe takes {run}, a model of type {kind}. See docs/inference.md.")

@@ -17,10 +17,10 @@ from steadytrain.pretrained.libraries import import_quietly, loading
 
 _WEIGHTS, _PICKLED = "model.safetensors", "pytorch_model.bin"
 _CONVERT = (
-    "import sys, torch, safetensors.torch as st; d = sys.argv[1]; "
-    f'w = torch.load(d + "/{_PICKLED}", map_location="cpu", weights_only=True); '
-    "st.save_file({k: v.contiguous().clone() for k, v in w.items()}, "
-    f'd + "/{_WEIGHTS}", dict(format="pt"))'
+    "import sys, pathlib, torch, safetensors.torch as st; d = pathlib.Path(sys.argv[1]); "
+    'parts = [torch.load(f, "cpu", weights_only=True) for f in d.glob("pytorch_model*.bin")]; '
+    "st.save_file({k: v.contiguous().clone() for part in parts for k, v in part.items()}, "
+    f'd / "{_WEIGHTS}", dict(format="pt"))'
 )
 
 
@@ -59,7 +59,8 @@ class ModelFiles:
         if shards and all(found := list(map(self.find, shards))):
             return list(filter(None, found))
         with loading(self.key, self.name):
-            is_pickled = self._library().utils.has_file(self.name, _PICKLED)
+            has_file = self._library().utils.has_file
+            is_pickled = any(has_file(self.name, _PICKLED + end) for end in ("", ".index.json"))
         raise InputError(
             f"{self.name} has no safetensors weights, and pickled ones are never read. "
             + (self._conversion() if is_pickled else f"Fix {self.key}.")

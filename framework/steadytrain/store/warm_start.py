@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 _LEAST_SHARE = 0.5
 _NAMES_SHOWN = 20
-_BIAS_BELOW_RELATIVE = 2.0
+_BIAS_BELOW_RELATIVE = 0.05  # small, or it takes hundreds of steps to overcome
 
 
 def find_source(values: dict[str, Any]) -> Source | None:

@@ -170,7 +170,9 @@ class Checkpointer:
             log.info("%s %s", action, ", ".join(map(str, steps)))
             if len(steps) < count:
                 log.warning("Those are fewer than %d. Lower trainer.validate_every.", count)
-            self._evaluator.use_weights(self._checkpoints.average(steps))
+            self._evaluator.use_weights(tensors := self._checkpoints.average(steps))
+            if not self._config.checkpoint.average_best:
+                self._evaluator.use_buffers(tensors)
             self.averaged_steps = steps
 
     def _trained(self) -> list[Tensor]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from steadytrain.batching.dataset import Batch
@@ -170,6 +171,13 @@ class Evaluator:
     def use_weights(self, weights: Mapping[str, Tensor]) -> None:
         self._weights = {name: tensor.to(self._model.device) for name, tensor in weights.items()}
         self.forget_scores()
+
+    @torch.no_grad()
+    def use_buffers(self, tensors: Mapping[str, Tensor]) -> None:
+        """Only once training is over, as it changes the model itself."""
+        for name, buffer in self._model.module.named_buffers():
+            if name in tensors:
+                buffer.copy_(tensors[name])
 
     def inference_weights(self, copy: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
         """`copy` takes a tensor or a shard to the host, so that no device holds all the weights."""

@@ -90,14 +90,16 @@ class AsrCtc(AsrRecipe[AsrConfig]):
             or not {"kind", "vocab_size"} <= config.get("tokenizer", {}).keys()
         ):
             return  # it is of another recipe
+        tokenizer = self.config.tokenizer
+        if tokenizer.file and tokenizer.kind != "auto":  # the one that was inherited gives way
+            is_same_file = str(tokenizer.file) == config["tokenizer"].get("file")
+            setattr(tokenizer, *(("file", None) if is_same_file else ("kind", "auto")))
         earlier, now = config["model"], self.config.to_values()["model"]
         is_same = all(earlier.get(key) == now.get(key) for key in ("pretrained", "language"))
         if "encoder" in assets and is_same:  # so the original checkpoint is not needed
             self.assets["encoder"], self._inherits_weights = assets["encoder"], True
         has_other_head = now.get("head") not in ("auto", earlier.get("head"))
-        if not has_other_head and self.config.tokenizer.keeps(
-            config["tokenizer"], assets["tokenizer"]
-        ):
+        if not has_other_head and tokenizer.keeps(config["tokenizer"], assets["tokenizer"]):
             self._inherited_tokens = assets["tokenizer"]
 
     def dataset(self, split: SplitName) -> Dataset | None:
@@ -140,7 +142,10 @@ class AsrCtc(AsrRecipe[AsrConfig]):
         )
         blanks = ((logits.argmax(-1) == BLANK) & length_mask(frames, logits.shape[1])).sum(1)
         outputs = {"logits": logits, "frames": frames}
-        return Losses(ctc.values, ctc.zeroed, {"blank_share": blanks / frames}, outputs=outputs)
+        losses = Losses(ctc.values, ctc.zeroed, {"blank_share": blanks / frames}, outputs=outputs)
+        if not model.training and type(self).losses is not AsrCtc.losses:  # which may edit them
+            losses.records = self.decode_records(model, batch, outputs)
+        return losses
 
     def hypotheses(
         self, model: nn.Module, batch: Batch, outputs: Mapping[str, Tensor]
@@ -229,6 +234,8 @@ class AsrCtc(AsrRecipe[AsrConfig]):
 
     def _own_tokens(self) -> dict[str, Any] | None:
         config = self.config.tokenizer
+        if config.file and config.kind != "auto":
+            raise InputError("A tokenizer.file has its own kind. Set tokenizer.kind=auto.")
         return self.encoder.own_tokens("file" if config.file else config.kind)
 
     @cached_property

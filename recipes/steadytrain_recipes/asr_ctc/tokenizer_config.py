@@ -5,10 +5,10 @@ import io
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import sentencepiece
-from pydantic import PositiveInt, model_validator
+from pydantic import PositiveInt
 
 from steadytrain import InputError, Section
 from steadytrain.data import Utterances
@@ -29,12 +29,6 @@ class TokenizerConfig(Section):
     file: AbsolutePath | None = None
     """Your own tokenizer: a SentencePiece `.model`, a `tokenizer.json`, or a list of characters or
     words. It is used as it is, and stored with the weights."""
-
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        if self.file and self.kind != "auto":
-            raise ValueError("a tokenizer.file has its own kind, so set tokenizer.kind=auto")
-        return self
 
     def keeps(self, earlier: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
         """Whether these keys allow the `stored` tokenizer of a run whose keys were `earlier`."""

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -117,6 +117,14 @@ class Checkpoint:
         """The tokens before the text. `language` is a token."""
         middle = [language, self.mark(task)] if self.languages else []
         return [self.start, *middle, self.mark("notimestamps")]
+
+    def stored(self, key: Literal["language", "task"]) -> str | None:
+        """Older checkpoints have it as a forced token."""
+        forced = dict(self.generation.get("forced_decoder_ids") or ())
+        token = forced.get(1 if key == "language" else 2) if self.languages else None
+        names = self.languages if key == "language" else ("transcribe", "translate")
+        as_token = (name for name in names if token and self._marks.get(f"<|{name}|>") == token)
+        return self.generation.get(key) or next(as_token, None)
 
     def suppressed(self, key: str) -> list[int]:
         return self.generation.get(key, self.config.get(key)) or []

@@ -1,6 +1,7 @@
 """The Whisper recipe."""
 
 import json
+import logging
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -39,6 +40,8 @@ from steadytrain_recipes.whisper.generation import generate, language_scores
 from steadytrain_recipes.whisper.languages import detect_language
 from steadytrain_recipes.whisper.timing import timed_words, windows
 
+log = logging.getLogger(__name__)
+
 _CLASS = "WhisperForConditionalGeneration"
 _SUPPRESSED = ("suppress_tokens", "begin_suppress_tokens")
 _SHORTEST_WINDOW = 10.0
@@ -66,7 +69,7 @@ class Whisper(AsrRecipe[WhisperConfig]):
     @property
     def language(self) -> str | None:
         """Its code, or None to detect each utterance's."""
-        stored = self.assets.get("language") or self.checkpoint.generation.get("language")
+        stored = self.assets.get("language") or self.checkpoint.stored("language")
         name = self.config.model.language or stored or "auto"
         if name == "auto":
             return None if self.checkpoint.languages else "en"
@@ -74,7 +77,7 @@ class Whisper(AsrRecipe[WhisperConfig]):
 
     @property
     def task(self) -> str:
-        return self.config.model.task or self.checkpoint.generation.get("task") or "transcribe"
+        return self.config.model.task or self.checkpoint.stored("task") or "transcribe"
 
     def inherit_from_run(self, config: Mapping[str, Any], assets: Mapping[str, Any]) -> None:
         if "checkpoint" in assets and config["model"]["pretrained"] == self.config.model.pretrained:
@@ -99,6 +102,8 @@ class Whisper(AsrRecipe[WhisperConfig]):
                 self.assets[key] = [token for token in tokens if token not in used]
             if not (language or self.config.model.language):
                 dataset.on_prepare = self._detect_language
+            else:
+                log.info("Language: %s. Task: %s.", language or "each utterance's own", self.task)
         return dataset
 
     def inspect(self, split: SplitName) -> Inspection | None:

@@ -16,7 +16,7 @@ from steadytrain_recipes.whisper.checkpoint import Checkpoint
 
 _HOP_SECONDS, _HOPS_OF_PAUSES = 0.02, (3, 21)
 _SILENT_PEAK, _PAUSE_SECONDS = 1e-3, 0.3
-_MEDIAN_WIDTH = 7
+_MEDIAN_WIDTH, _TOKENS_OF_A_WORD = 7, 8
 _QUIET_BELOW_PEAK = 0.875  # 35 dB, in the unit of Whisper's features
 
 
@@ -71,8 +71,10 @@ def timed_words(
     for first, following in pairwise([*breaks, len(tokens)]):
         start, end = starts[first], starts[following]
         if len(inside := loud[(loud >= start) & (loud < end)]):  # without the pauses around it
-            pauses = np.flatnonzero(np.diff(inside) * period > _PAUSE_SECONDS) + 1
-            start, end = max(np.split(inside, pauses), key=len)[[0, -1]] + [0, 1]
+            if following - first <= _TOKENS_OF_A_WORD:  # in Chinese, this is a whole passage
+                pauses = np.flatnonzero(np.diff(inside) * period > _PAUSE_SECONDS) + 1
+                inside = max(np.split(inside, pauses), key=len)
+            start, end = inside[0], inside[-1] + 1
         for text in checkpoint.decode(tokens[first:following]).split():
             yield Word(text, float(start * period), float(end * period))
 

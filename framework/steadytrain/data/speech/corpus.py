@@ -116,6 +116,8 @@ class _Reader:
             )
         elif most and seconds > most:
             kind, remark = "over_max_seconds", f"over data.max_seconds={most:g}, and is skipped."
+        elif seconds > _LONG_SECONDS and not config.needs_text:  # it is transcribed in windows
+            return None, True
         elif seconds > MAX_CLIP_SECONDS:
             return Problem(row.source, "too_long", too_long(clip.name), refuses=True), False
         elif seconds < 1e-3:
