@@ -13,7 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import steadytrain
-from helpers import Result, assert_same, hook, read_rows, tone_words, write_manifest
+from helpers import Result, assert_same, hook, read_rows, relative_error, tone_words, write_manifest
 from steadytrain.data import Recording
 from steadytrain.testing import check_recipe
 from steadytrain_recipes.whisper.timing import _first_frames, windows
@@ -135,7 +135,12 @@ def test_lora_stores_only_adapters_resumes_and_is_merged(train, cli, base, tmp_p
     assert cli("export", "run", "--out", "out", "--format", "transformers").status == 0
     assert load_file("out/model.safetensors").keys() == load_file("hf/model.safetensors").keys()
     ours = heard(steadytrain.load("run"))
-    assert piped("out") == ours != piped("hf", language="de", task="translate", num_beams=1)
+    assert piped("out") == ours
+    inputs = {"input_features": torch.randn(1, 16, 200), "decoder_input_ids": torch.arange(5)[None]}
+    adapted, merged, plain = (
+        steadytrain.load(name).model(**inputs).logits for name in ("run", "out", "hf")
+    )
+    assert relative_error(merged, adapted) < 1e-4 < 0.1 < relative_error(plain, adapted)
 
     shutil.move("hf", "moved")
     assert heard(steadytrain.load("run", "model.pretrained=moved")) == ours

@@ -269,7 +269,10 @@ class AsrCtc(AsrRecipe[AsrConfig]):
             stored, added = extended(stored, utterances)
             if added:
                 log.info(
-                    "Added %d tokens to the head: %s", len(added), abridge(map(repr, added), 40)
+                    "Added %d tokens to the head: %s. In a short run, raise optim.lr_factors.output "
+                    "for them.",
+                    len(added),
+                    abridge(map(repr, added), 40),
                 )
         return stored
 
