@@ -28,7 +28,6 @@ from steadytrain.data import (
     inspect_speech,
     read_audio,
 )
-from steadytrain.errors import abridge
 from steadytrain.nn import ctc_loss, length_mask
 from steadytrain.pretrained import ModelFiles
 from steadytrain_recipes import SPOKEN_DIGITS
@@ -43,9 +42,8 @@ from steadytrain_recipes.asr_ctc.encoders import Encoder
 from steadytrain_recipes.asr_ctc.feature_models import FeatureEncoder
 from steadytrain_recipes.asr_ctc.hub_encoder import HubEncoder
 from steadytrain_recipes.asr_ctc.long_audio import passages, stitched
-from steadytrain_recipes.asr_ctc.tokenizer_config import extended
-from steadytrain_recipes.asr_ctc.tokenizer_files import read_tokenizer
 from steadytrain_recipes.asr_ctc.tokenizers import BLANK, Tokenizer, load_tokenizer
+from steadytrain_recipes.asr_ctc.vocabulary import Vocabulary, inherited_tokens
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +75,7 @@ class AsrCtc(AsrRecipe[AsrConfig]):
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.assets.get("tokenizer") or self._starting_tokens or {})
+        return load_tokenizer(self._stored_tokens())
 
     @cached_property
     def search(self) -> Search:
@@ -85,22 +83,13 @@ class AsrCtc(AsrRecipe[AsrConfig]):
         return BeamSearch(decoding, self.tokenizer) if decoding.beam or decoding.lm else greedy
 
     def inherit_from_run(self, config: Mapping[str, Any], assets: Mapping[str, Any]) -> None:
-        if (
-            "tokenizer" not in assets
-            or not {"kind", "vocab_size"} <= config.get("tokenizer", {}).keys()
-        ):
+        if "tokenizer" not in assets or "vocab_size" not in config.get("tokenizer", {}):
             return  # it is of another recipe
-        tokenizer = self.config.tokenizer
-        if tokenizer.file and tokenizer.kind != "auto":  # the one that was inherited gives way
-            is_same_file = str(tokenizer.file) == config["tokenizer"].get("file")
-            setattr(tokenizer, *(("file", None) if is_same_file else ("kind", "auto")))
+        self._inherited_tokens = inherited_tokens(self.config, config, assets["tokenizer"])
         earlier, now = config["model"], self.config.to_values()["model"]
         is_same = all(earlier.get(key) == now.get(key) for key in ("pretrained", "language"))
         if "encoder" in assets and is_same:  # so the original checkpoint is not needed
             self.assets["encoder"], self._inherits_weights = assets["encoder"], True
-        has_other_head = now.get("head") not in ("auto", earlier.get("head"))
-        if not has_other_head and tokenizer.keeps(config["tokenizer"], assets["tokenizer"]):
-            self._inherited_tokens = assets["tokenizer"]
 
     def dataset(self, split: SplitName) -> Dataset | None:
         if not (utterances := self._read(split)):
@@ -129,7 +118,7 @@ class AsrCtc(AsrRecipe[AsrConfig]):
     def pretrained(self) -> Pretrained | None:
         if self._inherits_weights:
             return None
-        return self.encoder.pretrained(bool(self._own_tokens()))
+        return self.encoder.pretrained(bool(self._vocabulary.of_head))
 
     def row_labels(self) -> dict[str, list[str]]:
         return dict.fromkeys(["output.weight", "output.bias"], self.tokenizer.labels)
@@ -232,49 +221,24 @@ class AsrCtc(AsrRecipe[AsrConfig]):
         named = str(self.config.decoding.lm)
         return f"lm-{zlib.crc32(os.fsencode(named)):08x}.arpa{'.gz' * named.endswith('.gz')}"
 
-    def _own_tokens(self) -> dict[str, Any] | None:
-        config = self.config.tokenizer
-        if config.file and config.kind != "auto":
-            raise InputError("A tokenizer.file has its own kind. Set tokenizer.kind=auto.")
-        return self.encoder.own_tokens("file" if config.file else config.kind)
-
     @cached_property
-    def _starting_tokens(self) -> dict[str, Any] | None:
-        """Those of the weights that a new run starts from, or of the user's file."""
-        file = self.config.tokenizer.file
-        return (
-            self._inherited_tokens or self._own_tokens() or (read_tokenizer(file) if file else None)
-        )
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.config, self.encoder, self._inherited_tokens)
+
+    def _stored_tokens(self) -> dict[str, Any]:
+        """Empty until the training text is read, if they are learnt from it."""
+        return self.assets.get("tokenizer") or self._vocabulary.given or {}
 
     def _read(self, split: SplitName, problems: Problems | None = None) -> Utterances | None:
-        text, tokens = self.config.text, self.assets.get("tokenizer") or self._starting_tokens or {}
-        if text.case == "keep":
-            text = text.model_copy(update={"case": tokens.get("case", "keep")})
+        if (text := self.config.text).case == "keep":
+            text = text.model_copy(update={"case": self._stored_tokens().get("case", "keep")})
         return self.read_utterances(split, problems, text)
 
     def _transcripts(self, utterances: Utterances, split: SplitName) -> Transcripts:
         if "tokenizer" not in self.assets:
-            self.assets["tokenizer"] = self._tokens_for(utterances, split)
+            is_training = split == "train" and self.home is None
+            self.assets["tokenizer"] = self._vocabulary.for_text(utterances, is_training)
         return Transcripts(utterances, split, self.tokenizer, self.encoder, self.config)
-
-    def _tokens_for(self, utterances: Utterances, split: SplitName) -> dict[str, Any]:
-        if not (stored := self._starting_tokens):
-            stored = self.config.tokenizer.fit(utterances)
-            log.info("Tokens: %d, by %s", load_tokenizer(stored).classes - 1, stored["kind"])
-        elif (
-            split == "train"
-            and self.home is None
-            and (self._inherited_tokens or not self.config.tokenizer.file)
-        ):
-            stored, added = extended(stored, utterances)
-            if added:
-                log.info(
-                    "Added %d tokens to the head: %s. In a short run, raise optim.lr_factors.output "
-                    "for them.",
-                    len(added),
-                    abridge(map(repr, added), 40),
-                )
-        return stored
 
     def _text(self, logits: Tensor, frames: int) -> str:
         path = self.search(logits[:frames].log_softmax(-1).nan_to_num())
