@@ -26,6 +26,7 @@ def config(*overrides):
 def test_every_shipped_config_is_valid_and_survives_storing(pick):
     is_speech = re.search("asr|conformer|spoken|an4|wav2vec2|librispeech", pick)
     recipe = "speech_dit" if "speech_dit" in pick else "asr_ctc" if is_speech else "dit"
+    recipe = "whisper" if "whisper" in pick else recipe
     chosen = config(f"recipe={recipe}", pick, "data.root=corpus")
     assert load_recipe(chosen.to_values()).config.to_values() == chosen.to_values()
 

@@ -107,6 +107,13 @@ def test_a_falling_noisy_loss_has_not_diverged_whatever_its_sign(offset):
     assert StepKind.DIVERGED in {fed(offset + 100).kind for _ in range(15)}
 
 
+def test_a_fine_tunes_small_and_skewed_loss_has_not_diverged():
+    fed = Fed(spike_factor=None)
+    losses = [*np.geomspace(1.5, 0.1, 10), *np.random.default_rng(0).lognormal(-4, 1.5, 1000)]
+    assert {fed(loss).kind for loss in losses} == {StepKind.HEALTHY}
+    assert StepKind.DIVERGED in {fed(1.5).kind for _ in range(15)}
+
+
 @pytest.mark.parametrize("flag", ["on_bad_step", "inf_check"])
 def test_raise_stops_at_the_first_bad_step_and_not_at_a_spike(flag):
     fed = Fed(**{flag: "raise"}).healthy(15)

@@ -136,7 +136,7 @@ def test_lora_trains_only_adapters_and_the_head_and_resumes_exactly(train, tmp_p
     shutil.rmtree(whole.dir / "checkpoints/step-00000004")
     (whole.dir / "summary.json").unlink()
     assert_same(train(*settings, steps=4).weights, expected)
-    assert "adapters of" in train("run.init_from=run", into="full").err
+    assert "adapters of" in train("run.init_from=run", "model.lora_rank=null", into="full").err
 
 
 def test_the_doctor_heals_an_overflow_with_fp32_modules(train, tmp_path):

@@ -84,7 +84,8 @@ class DivergenceWatch:
             noise = statistics.median(abs(each - median) for each in self._recent)
             # It has to double, lose a fifth of all that was gained, and stand clear of the noise.
             margin = max(abs(median), (self._first - median) / 5, 6 * noise)
-            self.best, self.limit = median, median + margin
+            # A fine-tune's loss is mostly near zero and sometimes far above, so its median wanders.
+            self.best, self.limit = median, max(median + margin, sorted(self._recent)[-2])
         if median > self.limit and not self._probation:
             return f"the loss has diverged: its median rose from {self.best:.3g} to {median:.3g}"
         return None
