@@ -6,7 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from steadytrain.batching.config import DataConfig
-from steadytrain.data.audio.reading import Clip, audio_files, audio_header, read_channels
+from steadytrain.data.audio.reading import (
+    AUDIO_SUFFIX_PATTERN,
+    Clip,
+    audio_files,
+    audio_header,
+    read_channels,
+)
 from steadytrain.data.speech import SpeechDataConfig, read_speech
 from steadytrain.data.speech.layouts import is_manifest
 from steadytrain.inference.trained_model import TrainedModel
@@ -50,7 +56,5 @@ def audio_inputs(argument: str, data: DataConfig) -> list[AudioInput]:
 
 def _file_name(utterance_id: str) -> Path:
     """An id is often the audio's path, and must not lead out of the folder."""
-    name = re.sub(
-        r"\.(wav|flac|mp3|opus|ogg|sph|m4a)(?=@|$)", "", utterance_id, flags=re.IGNORECASE
-    )
+    name = re.sub(f"{AUDIO_SUFFIX_PATTERN}(?=@|$)", "", utterance_id, flags=re.IGNORECASE)
     return Path(re.split(r"[/\\]", name)[-1].lstrip(".") or "_")

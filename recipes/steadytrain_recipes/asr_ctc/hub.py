@@ -160,10 +160,8 @@ def _framing(described: dict[str, Any], name: str) -> dict[str, int]:
 
     lengths, count = range(rate // 2, len(noise)), frames(rate // 2) + 1
     first, second = (lengths[bisect_left(lengths, n, key=frames)] for n in (count, count + 1))
-    stride, (fewer, more) = (
-        second - first,
-        (extract(extractor, noise[:n])[1] for n in (first, second)),
-    )
+    stride = second - first
+    fewer, more = (extract(extractor, noise[:n])[1] for n in (first, second))
     return {
         "stride": stride,
         "field": first - (count - 1) * stride,

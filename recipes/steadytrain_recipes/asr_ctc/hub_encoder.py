@@ -127,8 +127,10 @@ class HubEncoder(Encoder):
         for name, like in original.state_dict().items():
             if name.startswith(f"{head}."):
                 tensors[name] = own[name.replace(head, "output")][rows].view(like.shape)
+            elif (own_name := self.own_name(name, original)) in own:
+                tensors[name] = own[own_name]
             else:  # a model that draws no masks has no embedding for them
-                tensors[name] = own.get(self.own_name(name, original), torch.zeros(like.shape))
+                tensors[name] = torch.zeros(like.shape)
         return tensors
 
     def _layers_to_adapt(self, model: nn.Module) -> list[str]:

@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from fractions import Fraction
@@ -22,6 +23,7 @@ from steadytrain.paths import local_path
 log = logging.getLogger(__name__)
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".opus", ".ogg", ".sph", ".m4a")
+AUDIO_SUFFIX_PATTERN = f"(?:{'|'.join(map(re.escape, AUDIO_SUFFIXES))})"
 MAX_CLIP_SECONDS = 1800
 RATES = range(1000, 768_001)
 _BLOCK_SECONDS = 30

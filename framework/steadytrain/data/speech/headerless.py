@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from steadytrain.batching.problems import Problem, bad_row
-from steadytrain.data.audio.reading import AUDIO_SUFFIXES
+from steadytrain.data.audio.reading import AUDIO_SUFFIX_PATTERN, AUDIO_SUFFIXES
 from steadytrain.data.speech.utterances import Listed
 from steadytrain.data.tables.delimited import split_cells
 from steadytrain.errors import InputError
@@ -16,7 +16,7 @@ from steadytrain.text_files import numbered_lines
 
 log = logging.getLogger(__name__)
 
-_PATH_THEN_DELIMITER = re.compile(r'\.(?:wav|flac|mp3|opus|ogg|sph|m4a)"? *([\t;,])', re.IGNORECASE)
+_PATH_THEN_DELIMITER = re.compile(rf'{AUDIO_SUFFIX_PATTERN}"? *([\t;,])', re.IGNORECASE)
 _QUOTED_ID = re.compile(r'"[^"|]*"\|')
 
 
