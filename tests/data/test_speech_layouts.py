@@ -148,6 +148,45 @@ def test_ljspeech_with_every_cell_quoted_or_a_closing_bar(corpus):
     assert [u.text for u in read(listing)] == ['say "one"', '"two"']
 
 
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        (
+            "c|It is 4.|allison\nc|No more|allison",
+            [("It is 4.", "allison"), ("No more", "allison")],
+        ),
+        ("c|Go on.|p225\nc|Not yet|p226", [("Go on.", "p225"), ("Not yet", "p226")]),
+        ("c|Ann Lee|yes\nc|Ann Lee|no", [("yes", "Ann Lee"), ("no", "Ann Lee")]),
+        ("c|7|Go on.\nc|12|Not yet", [("Go on.", "7"), ("Not yet", "12")]),
+        ("c|你好。|张三\nc|再见。|张三", [("你好。", "张三"), ("再见。", "张三")]),
+        ("c|4 2|four two\nc|1 9|one nine", [("four two", None), ("one nine", None)]),
+        (
+            'c|"Say ""hi"""\nc|"घर | चल"\nc|a, b',
+            [('Say "hi"', None), ("घर | चल", None), ("a, b", None)],
+        ),
+        ('c|"Go on."|al\nc|"Not yet"|al', [("Go on.", "al"), ("Not yet", "al")]),
+        ('c|"Go on."\nc|"No," I said', [('"Go on."', None), ('"No," I said', None)]),
+        ("c|yes|ann\nc|no|bob", "either of the last two"),
+        ("c|Good day|Guten Morgen, Herr X\nc|Thank you|Danke sehr", "either of the last two"),
+        ("c|one\nc|two\nc|घर | चल", r"m\.csv:3: the row has 3 cells"),
+    ],
+)
+def test_a_list_with_bars_gives_the_text_and_the_speaker_or_asks(corpus, rows, expected):
+    listing = write(corpus, {"m.csv": rows})
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            read(listing)
+    else:
+        assert [(u.text, u.speaker) for u in read(listing)] == expected
+
+
+def test_a_language_comes_from_a_column_or_from_kaldis_file(corpus):
+    table = write(corpus, {"m.tsv": "path\tsentence\tlocale\nc.flac\ta\tpl\nc.flac\tb\t\n"})
+    assert [u.language for u in read(table)] == ["pl", None]
+    write(corpus, {"k/wav.scp": "u wavs/c.flac", "k/text": "u a", "k/utt2lang": "u tr"})
+    assert read(corpus / "k")[0].language == "tr"
+
+
 def test_a_blank_line_of_fairseq_is_an_empty_transcript(corpus):
     files = {"a.tsv": "wavs\nc.flac\t1\nc.flac\t1\nc.flac\t1\n", "a.wrd": "one\n\nthree\n"}
     found = read(write(corpus, files), blank_transcripts=True)

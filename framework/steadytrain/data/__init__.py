@@ -33,6 +33,7 @@ from steadytrain.data.speech import (
     inspect_speech,
     read_speech,
 )
+from steadytrain.data.speech.normalization import is_punctuation, is_turkic
 from steadytrain.data.tensor_cache import TensorCache
 from steadytrain.text_files import numbered_lines
 
@@ -65,6 +66,8 @@ __all__ = [
     "import_torchaudio",
     "inspect_images",
     "inspect_speech",
+    "is_punctuation",
+    "is_turkic",
     "numbered_lines",
     "read_audio",
     "read_captioned",

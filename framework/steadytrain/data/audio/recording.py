@@ -15,7 +15,14 @@ from steadytrain.errors import InputError
 class Recording:
     """A file, or samples with their sample rate. Read in order, as seeking in MP3 is not exact."""
 
-    def __init__(self, audio: Path | str | Tensor | np.ndarray, rate: int | None = None) -> None:
+    def __init__(
+        self,
+        audio: Path | str | Tensor | np.ndarray,
+        rate: int | None = None,
+        language: str | None = None,
+    ) -> None:
+        self.language = language
+        """The spoken language, if a manifest states it."""
         self._held, self._held_from = torch.zeros(0), 0
         self._blocks: Iterator[Tensor] = iter([])
         if isinstance(audio, Path | str):

@@ -1,7 +1,5 @@
 """Manifests with no header: LJSpeech, fairseq, and a plain pair of path and text."""
 
-import csv
-import logging
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -9,22 +7,20 @@ from pathlib import Path
 
 from steadytrain.batching.problems import Problem, bad_row
 from steadytrain.data.audio.reading import AUDIO_SUFFIX_PATTERN, AUDIO_SUFFIXES
+from steadytrain.data.speech.pipe_lists import read_pipe_list
 from steadytrain.data.speech.utterances import Listed
 from steadytrain.data.tables.delimited import split_cells
 from steadytrain.errors import InputError
 from steadytrain.text_files import numbered_lines
 
-log = logging.getLogger(__name__)
-
 FAIRSEQ_SUFFIXES = (".wrd", ".ltr")
 _PATH_THEN_DELIMITER = re.compile(rf'{AUDIO_SUFFIX_PATTERN}"? *([\t;,])', re.IGNORECASE)
-_QUOTED_ID = re.compile(r'"[^"|]*"\|')
 
 
 def read_headerless(path: Path, needs_text: bool = True) -> Iterator[Listed | Problem]:
     for place, (_, line) in enumerate(islice(numbered_lines(path), 20)):
         if "|" in line:
-            return _ljspeech(path)
+            return read_pipe_list(path)
         if place == 0 and (pair := _PATH_THEN_DELIMITER.search(line)):
             return _pairs(path, pair[1])
         if not needs_text and line.rstrip().lower().endswith(AUDIO_SUFFIXES):
@@ -80,43 +76,3 @@ def _pairs(path: Path, delimiter: str) -> Iterator[Listed | Problem]:
         elif audio or any(cells):
             message = "with no header, a row should hold a path and a text. Add a header."
             yield bad_row(f"{path}:{number}", message)
-
-
-def _ljspeech(path: Path) -> Iterator[Listed | Problem]:
-    lines = [(number, line) for number, line in numbered_lines(path) if line.strip(",;|\t ")]
-    is_padded = _is_padded([line for _, line in lines if "|" in line])
-    has_begun = False
-    for number, line in lines:
-        if _QUOTED_ID.match(line):
-            line = "|".join(_unquoted_cells(line, "|"))
-        elif (is_padded and '""' in line) or line.startswith('"'):  # the spreadsheet's own quoting
-            line = ",".join(_unquoted_cells(line, ","))
-        # Not `csv`: LJSpeech has no quoting, and its transcripts contain unmatched quotes.
-        name, *texts = (cell.strip() for cell in line.split("|"))
-        texts = texts[:2] if not any(texts[2:]) else texts
-        has_begun |= bool(texts)
-        if len(texts) == 2 and texts[1].strip(","):
-            # The third column spells numbers out, and ends as the second does.
-            text = texts[1].rstrip(",") + "," * texts[0].endswith(",")
-            is_speaker = text.isdecimal() and not texts[0].isdecimal()
-            yield Listed(f"{path}:{number}", name, name, texts[0] if is_speaker else text)
-        elif len(texts) in (1, 2):
-            text = texts[0].rstrip(",") if is_padded and len(texts) == 1 else texts[0]
-            yield Listed(f"{path}:{number}", name, name, text)
-        elif has_begun:
-            yield bad_row(f"{path}:{number}", "write ID|TEXT, or ID|TEXT|TEXT SPELLED OUT.")
-        else:
-            log.info("%s:%d is above the first row, and is skipped", path, number)
-
-
-def _is_padded(lines: list[str]) -> bool:
-    """Whether a spreadsheet added the trailing commas, to pad each line to the longest."""
-    if any(line.endswith(",,") for line in lines):
-        return True
-    padded = [line.endswith(",") for line in lines]
-    is_even = len({line.count(",") for line in lines}) == 1
-    return len(lines) > 1 and (all(padded) or (is_even and any(padded)))
-
-
-def _unquoted_cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter))

@@ -31,7 +31,7 @@ from steadytrain.paths import cache_folder
 
 log = logging.getLogger(__name__)
 
-_VERSION = 2  # raise it when reading a corpus gives other results
+_VERSION = 3  # raise it when reading a corpus gives other results
 _CACHE_GB = 100
 _KEYS = {"root", "old_prefix", "new_prefix", "encoding", "ignore_columns", "skip_bad_samples"}
 _KEYS |= {"min_seconds", "max_seconds", "audio_column", "text_column", "allow_commands"}

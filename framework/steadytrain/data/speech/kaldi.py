@@ -1,4 +1,4 @@
-"""A Kaldi data folder: wav.scp and text, and perhaps segments and utt2spk."""
+"""A Kaldi data folder: wav.scp and text, and perhaps segments, utt2spk and utt2lang."""
 
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -9,7 +9,7 @@ from steadytrain.data.speech.utterances import Listed
 from steadytrain.errors import InputError
 from steadytrain.text_files import numbered_lines
 
-FILES = ("wav.scp", "text", "segments", "utt2spk")
+FILES = ("wav.scp", "text", "segments", "utt2spk", "utt2lang")
 _Table = dict[str, tuple[int, str]]
 
 
@@ -18,11 +18,11 @@ def kaldi_file(folder: Path, name: str) -> Path | None:
 
 
 def read_kaldi(folder: Path, needs_text: bool = True) -> Iterator[Listed | Problem]:
-    scp, text, segments, speakers = (kaldi_file(folder, name) for name in FILES)
+    scp, text, segments, speakers, languages = (kaldi_file(folder, name) for name in FILES)
     if text is None and needs_text:
         raise InputError(f"{folder} has no file named text. Add the transcripts.")
     texts, speaker_of = (yield from _table(text)), (yield from _table(speakers))
-    recordings = yield from _table(scp)
+    recordings, language_of = (yield from _table(scp)), (yield from _table(languages))
     audio = (yield from _table(segments)) if segments else recordings
     for name, (number, value) in audio.items():
         source = f"{segments or scp}:{number}"
@@ -31,7 +31,7 @@ def read_kaldi(folder: Path, needs_text: bool = True) -> Iterator[Listed | Probl
             continue
         row = Listed(
             source, name, value, texts.pop(name, (0, ""))[1], speaker_of.get(name, (0, ""))[1]
-        )
+        )._replace(language=language_of.get(name, (0, ""))[1])
         try:
             yield _segment(row, recordings) if segments else row
         except ValueError as error:

@@ -99,6 +99,7 @@ def _listed(source: str, cut: dict[str, Any]) -> Iterator[Listed | Problem]:
         return
     text, speaker = " ".join(s["text"] for _, s in spoken), str(spoken[0][1].get("speaker") or "")
     row = Listed(source, str(cut["id"]), "", text, speaker, 0.0, duration, "seconds")
+    row = row._replace(language=str(spoken[0][1].get("language") or ""))
     if cut["type"] == "MonoCut" and not cut["recording"].get("transforms"):
         (audio,) = (s for s in cut["recording"]["sources"] if cut["channel"] in s["channels"])
         channel = audio["channels"].index(cut["channel"]) if len(audio["channels"]) > 1 else None

@@ -39,6 +39,9 @@ def speech_roles(config: SpeechDataConfig) -> dict[str, Role]:
         "text": text if config.needs_text else Role(_TEXT_NAMES),
         "id": Role(["id", "uttid utteranceid utt key segmentid"]),
         "speaker": Role(["speaker speakerid spkid spk clientid"]),
+        "language": Role(
+            ["sourcelang srclang sourcelanguage", "language lang locale languagecode"]
+        ),
     }
 
 
@@ -82,6 +85,7 @@ def _listed(source: str, row: dict[str, Any], layout: _Layout, splits_by_folder:
     start, duration, extent = times.of(row)
     name = row[columns["id"]] if "id" in columns else None
     speaker = row[columns["speaker"]] if "speaker" in columns else None
+    language = row[columns["language"]] if "language" in columns else None
     if name is None or name == "":
         name = f"{audio}@{start:.10g}" if start else audio
     return Listed(
@@ -97,6 +101,7 @@ def _listed(source: str, row: dict[str, Any], layout: _Layout, splits_by_folder:
         mark_of(row, split, audio if splits_by_folder else None),
         None,
         stored,
+        language.strip() if type(language) is str else "",  # a number is a class of one corpus
     )
 
 

@@ -168,7 +168,7 @@ class ListingReader:
                     for folder in self._listing.absolute().parents[:2]:
                         self._watch(str(folder))
                 self._problems.add_for_sample(row)
-            elif _is_broken(f"{row.id}{row.audio}{row.speaker}", row.text):
+            elif _is_broken(f"{row.id}{row.audio}{row.speaker}{row.language}", row.text):
                 self._problems.add_for_sample(bad_row(row.source, "remove its invalid character."))
             elif isinstance(found := self._sources.find(row), Problem):
                 self._watch(str(self._sources.locator.expected(row.audio).parent))

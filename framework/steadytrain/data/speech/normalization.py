@@ -2,6 +2,8 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
+from functools import cache
 from typing import Literal
 
 from steadytrain.config.section import Section
@@ -11,14 +13,23 @@ _INVISIBLE = str.maketrans("", "", "\u00ad\u200b\u2060\ufeff")  # joiners affect
 _NOT_A_LETTER = re.compile(r"[^\w\s]|_")
 _LATIN_ACCENTS = re.compile(r"(?<=[A-Za-z])[\u0300-\u036f]+")
 
+_DOTLESS, _DOTTED = "\u0131", "\u0130"
+_TURKIC = {"lower": str.maketrans(f"I{_DOTTED}", f"{_DOTLESS}i")}
+_TURKIC["upper"] = str.maketrans(f"{_DOTLESS}i", f"I{_DOTTED}")
+_LEAST_TURKIC_SHARE = 0.1
+
 
 class TextConfig(Section):
     """Whitespace always collapses to single spaces, and Unicode is always normalised."""
 
     case: Literal["keep", "lower", "upper"] = "keep"
-    """The letter case of all transcripts."""
-    punctuation: Literal["keep", "remove"] = "keep"
-    """Removing punctuation keeps an apostrophe inside a word."""
+    """The letter case of all transcripts. A letter with no twin of its own, such as `ß`, stays."""
+    turkic: bool = False
+    """Change case as Turkish and Azerbaijani do, where the capital of `i` has a dot."""
+    punctuation: Literal["keep", "remove", "auto"] = "keep"
+    """`auto` removes it for a CTC model that has no tokens for it, and otherwise keeps it."""
+    word_marks: str = "'"
+    """The punctuation that is not removed inside a word."""
     accents: Literal["keep", "remove"] = "keep"
     """Removed only from Latin letters: in other scripts, marks are vowels or change the letter."""
     straighten_quotes: bool = True
@@ -35,22 +46,46 @@ class TextConfig(Section):
         for old, new in self.replace.items():
             text = text.replace(old, new) if old else text
         if self.case != "keep":
-            text = text.lower() if self.case == "lower" else text.upper()
+            text = self._in_case(text)
         if self.punctuation == "remove":
-            text = _NOT_A_LETTER.sub(_without_punctuation, text)
+            text = _NOT_A_LETTER.sub(self._without_punctuation, text)
         if not text.isascii():
             if self.accents == "remove":
                 text = _LATIN_ACCENTS.sub("", unicodedata.normalize("NFD", text))
             text = unicodedata.normalize("NFC", text)
         return " ".join(text.split())
 
+    def _in_case(self, text: str) -> str:
+        text = text.translate(_TURKIC[self.case]) if self.turkic else text
+        if self.case == "lower":
+            return text.replace(_DOTTED, "i").lower()  # which would leave its dot behind
+        return text.upper() if text.isascii() else "".join(map(_capital, text))
 
-def _without_punctuation(match: re.Match[str]) -> str:
-    mark, text, place = match[0], match.string, match.start()
-    if not unicodedata.category(mark).startswith("P"):
-        return mark
-    is_inside = text[place - 1 : place].isalnum() and text[place + 1 : place + 2].isalnum()
-    if mark in "'\u2019" and is_inside:
-        return mark
-    # Scripts with wide punctuation put no spaces between words.
-    return "" if unicodedata.east_asian_width(mark) in "WF" else " "
+    def _without_punctuation(self, match: re.Match[str]) -> str:
+        mark, text, place = match[0], match.string, match.start()
+        if not is_punctuation(mark):
+            return mark
+        is_inside = text[place - 1 : place].isalnum() and text[place + 1 : place + 2].isalnum()
+        if is_inside and mark.replace("\u2019", "'") in self.word_marks:
+            return mark
+        # Scripts with wide punctuation put no spaces between words.
+        return "" if unicodedata.east_asian_width(mark) in "WF" else " "
+
+
+def is_punctuation(character: str) -> bool:
+    """Many who write Hindi or Bengali type their full stop as `|`."""
+    return character == "|" or unicodedata.category(character).startswith("P")
+
+
+def is_turkic(texts: Iterable[str]) -> bool:
+    """Whether they are written with a dotless i, and do not only name someone who has one."""
+    found = [_DOTLESS in text or _DOTTED in text for text in texts]
+    return sum(found) > _LEAST_TURKIC_SHARE * len(found)
+
+
+@cache
+def _capital(letter: str) -> str:
+    """`str.upper` would write two letters alike, or one as two. A final sigma is a sigma."""
+    capital = letter.upper()
+    is_twin = capital == letter.title() and capital.lower() == letter.replace("\u03c2", "\u03c3")
+    return capital if is_twin else letter

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
 from typing import Any, Literal, NamedTuple
@@ -19,7 +19,7 @@ from steadytrain.data.mapped_arrays import Arrays, json_array, json_value
 from steadytrain.data.shards.members import Member, Stored
 from steadytrain.data.tables.split_columns import Mark
 
-_ROWS_AT_ONCE, _FIELDS = 5000, 6
+_ROWS_AT_ONCE, _FIELDS = 5000, 7
 
 
 class Listed(NamedTuple):
@@ -41,6 +41,7 @@ class Listed(NamedTuple):
     """A Lhotse cut that only Lhotse can render."""
     stored: Stored | None = None
     """The audio, if it is in a shard."""
+    language: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +52,10 @@ class Utterance:
     source: str
     """The manifest and its line, or the shard and the key, for messages."""
     speaker: str | None = None
+    language: str | None = None
+    """As the corpus writes it, such as `pl`, `pl-PL` or `Polish`."""
+    index: int = field(default=0, compare=False)
+    """Its place in the `Utterances` that it was taken from."""
 
 
 Measured = tuple[Listed, Clip, str]
@@ -72,14 +77,17 @@ class Utterances:
 
     def __getitem__(self, index: int) -> Utterance:
         columns = self._columns
-        row = range(len(self))[index] if self._rows is None else int(self._rows[index])
-        name, source, speaker, path, kind, recipe = self._fields.of(row, row + 1)
+        index = range(len(self))[index]
+        row = index if self._rows is None else int(self._rows[index])
+        name, source, speaker, path, kind, recipe, language = self._fields.of(row, row + 1)
         offset, seconds = float(columns["offsets"][row]), float(columns["seconds"][row])
         channel = None if math.isnan(number := columns["channels"][row]) else int(number)
         extent = "whole" if columns["wholes"][row] else "segment"
         clip = Clip(path, offset, seconds, channel, kind, recipe, extent)  # type: ignore[arg-type]
         (text,) = self._texts.of(row, row + 1)
-        return Utterance(name, clip, text, source or clip.name, speaker or None)
+        return Utterance(
+            name, clip, text, source or clip.name, speaker or None, language or None, index
+        )
 
     def __iter__(self) -> Iterator[Utterance]:
         return map(self.__getitem__, range(len(self)))
@@ -125,13 +133,11 @@ class Utterances:
 
     def speakers(self) -> Groups:
         """Those that have none are in the group with an empty name."""
+        return self._grouped("speakers", 2)
 
-        def compute() -> Arrays:
-            groups = Groups.of(self._field(2))
-            return {"names": json_array(groups.names), "numbers": groups.numbers}
-
-        found = self.cached("speakers", compute)
-        return Groups(json_value(found["names"]), found["numbers"])
+    def languages(self) -> Groups:
+        """Grouped as `speakers` are."""
+        return self._grouped("languages", 6)
 
     def words(self, most: float = math.inf) -> Counter[str]:
         """Word counts. Counting stops once there are more than `most` distinct words."""
@@ -165,16 +171,24 @@ class Utterances:
             bounds.append(np.add.reduceat(frames, np.append(0, ends[:-1])))
         return np.concatenate(bounds)
 
+    def _grouped(self, name: str, number: int) -> Groups:
+        def compute() -> Arrays:
+            groups = Groups.of(self._field(number))
+            return {"names": json_array(groups.names), "numbers": groups.numbers}
+
+        found = self.cached(name, compute)
+        return Groups(json_value(found["names"]), found["numbers"])
+
     def _column(self, name: str) -> np.ndarray:
         return self._columns[name] if self._rows is None else self._columns[name][self._rows]
 
-    def _parts(self, strings: "_Strings", field: slice = slice(None)) -> Iterator[list[str]]:
+    def _parts(self, strings: "_Strings", part: slice = slice(None)) -> Iterator[list[str]]:
         """A string for each utterance, some thousands at a time."""
         is_kept = np.full(len(self._columns["seconds"]), self._rows is None)
         is_kept[[] if self._rows is None else self._rows] = True
         for first in range(0, len(is_kept), _ROWS_AT_ONCE):
             if (kept := is_kept[first : first + _ROWS_AT_ONCE]).any():
-                yield list(compress(strings.of(first, first + len(kept))[field], kept.tolist()))
+                yield list(compress(strings.of(first, first + len(kept))[part], kept.tolist()))
 
     def _field(self, number: int) -> Iterator[str]:
         for part in self._parts(self._fields, slice(number, None, _FIELDS)):
@@ -205,7 +219,7 @@ def packed(chunks: Iterable[tuple[int, Sequence[Measured]]]) -> Iterator[Arrays]
             "blocks": np.array([member.block if member else 0 for member in members], np.int32),
             "block_sizes": np.array([_bytes_read(row, clip) for row, clip, _ in rows], np.float32),
         }
-        fields = [field for row, clip, _ in rows for field in _fields(row, clip)]
+        fields = [value for row, clip, _ in rows for value in _fields(row, clip)]
         for name, strings, step in (
             ("texts", [t for *_, t in rows], 1),
             ("fields", fields, _FIELDS),
@@ -225,7 +239,7 @@ def _bytes_read(row: Listed, clip: Clip) -> float:
 
 def _fields(row: Listed, clip: Clip) -> tuple[Any, ...]:
     source = "" if row.stored and row.source == row.stored.member.name else row.source
-    return row.id, source, row.speaker, clip.path, clip.kind, clip.recipe
+    return row.id, source, row.speaker, clip.path, clip.kind, clip.recipe, row.language
 
 
 def _joined(strings: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
