@@ -1,8 +1,8 @@
 """Captioned images: with a text file beside each, in kohya's folders, or in a metadata file."""
 
 import os
-import re
 import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -14,8 +14,17 @@ from steadytrain.batching.config import DataConfig
 from steadytrain.batching.dataset import SplitName
 from steadytrain.batching.problems import Problem, Problems, bad_row
 from steadytrain.data.images import folders, shards
+from steadytrain.data.images.caption_text import (
+    MAX_CAPTION_BYTES,
+    CaptionLines,
+    captions_in_cell,
+    captions_in_file,
+    fault_of,
+    tidied,
+)
 from steadytrain.data.images.corpus import find_splits
 from steadytrain.data.images.files import ImageFiles, ListedImage, upright_size
+from steadytrain.data.images.tool_layouts import Subset, is_companion, reasons_to_skip, subset_of
 from steadytrain.data.locating import Locator
 from steadytrain.data.shards.finding import Shards
 from steadytrain.data.shards.members import Stored
@@ -26,14 +35,12 @@ from steadytrain.errors import InputError
 from steadytrain.fields import Names
 from steadytrain.text_files import decode_together, decoding_as, whole_text
 
-MAX_CAPTION_BYTES, MAX_REPEATS = 100_000, 1000
 _SUFFIXES = (".txt", ".caption")
-_KOHYA = re.compile(r"([0-9]+)_(.*)")
 # kohya's own metadata is an object whose keys are the images, which the table reader calls "id".
 _IMAGE = Role([*folders.FILE_COLUMN.usual, "id"], required=True)
 _CAPTION_NAMES = [
     "text caption prompt",
-    "captions description alt alttext additionalfeature tags",
+    "captions sentences sentencesraw description alt alttext additionalfeature tags",
     "txt",
 ]
 
@@ -45,6 +52,11 @@ class CaptionDataConfig(DataConfig):
     """The column of a metadata file that holds the caption, if its name is not a standard one."""
     default_caption: str | None = None
     """For images that have none. Null: they get an empty one, and a warning."""
+    caption_lines: CaptionLines | None = None
+    """What the lines of a caption file are: `alternatives`, of which one is drawn each time, a
+    `first` one and notes, or parts to `join`. Null refuses a file of several lines."""
+    literal_captions: bool = False
+    """Take `[trigger]`, `{a|b}` and other trainers' syntax as text. Otherwise it is refused."""
     reader: str | None = None
     """The dotted path of a function that takes a path, and yields a dict for each image."""
     disk_cache_gb: PositiveFloat | None = 100.0
@@ -57,6 +69,11 @@ class CaptionedImages(ImageFiles):
     @property
     def captions(self) -> Sequence[str]:
         return self.labels
+
+    @cached_property
+    def alternatives(self) -> list[tuple[str, ...]]:
+        """All the captions of each image. The first is the one in `captions`."""
+        return [(row.label, *row.other_labels) for row in self._rows]
 
     @cached_property
     def repeats(self) -> list[int]:
@@ -105,35 +122,55 @@ class _Lister:
         self._split, self._config, self._problems = split, config, problems
         self._caption_files: dict[Path, dict[str, Path]] = {}
         self._decoded: set[Path] = set()
+        self._tables: set[Path] = set()
 
     def list(self, source: Path | Shards) -> Listing:
         if isinstance(source, Path) and source.is_dir() and not self._config.reader:
             self._decoded.update(files := [*source.glob("**/[!.]*")])
             _decode_together(files)
-            return self._folder(source, source)
+            return self._folder(source)
         return self._table(source)
 
-    def _folder(self, folder: Path, root: Path) -> Listing:
-        prefix = f"{folder.relative_to(root).as_posix()}/".removeprefix("./")
-        if table := folders.metadata_in(folder):
-            yield from _renamed(self._table(table), prefix)
-            return
-        children = folders.visible(folder)
-        images = {child for child in children if folders.is_image(child) and not child.is_dir()}
-        captions = {file for image in images for file in self._files_beside(image)}
-        for child in children:
-            if child in images:
-                yield from self._image(str(child), prefix + child.name, child, root)
-            elif child.is_dir() and not folders.is_loop(child):
-                yield from self._folder(child, root)
-            elif child not in captions:
+    def _folder(self, root: Path) -> Listing:
+        entries = list(self._walk(root))
+        images = defaultdict[Path, list[Path]](list)
+        for file in entries:
+            if folders.is_image(file) and not is_companion(file):
+                images[file.parent].append(file)
+        beside = {image: self._files_beside(image) for found in images.values() for image in found}
+        captions = {file for files in beside.values() for file in files}
+        skipped = reasons_to_skip(root, images, {image for image in beside if beside[image]})
+        for (folder, why), count in Counter((i.parent, why) for i, why in skipped.items()).items():
+            yield Problem(str(folder), "not_trained_on", f"{count:,} images are skipped: {why}.")
+        for file in entries:
+            name = file.relative_to(root).as_posix()
+            if file in self._tables:
+                yield from _renamed(self._table(file), name.removesuffix(file.name))
+            elif file in beside:
+                yield from () if file in skipped else self._image(str(file), name, file)
+            elif folders.is_image(file):
+                yield Problem(str(file), "companion", "a mask or control image is not trained on.")
+            elif file not in captions:
                 message = "it is neither an image nor an image's caption, and is skipped."
-                yield Problem(str(child), "stray_file", message)
+                yield Problem(str(file), "stray_file", message)
+
+    def _walk(self, folder: Path) -> Iterator[Path]:
+        """Its files at any depth. A metadata file stands for all of its folder."""
+        if table := folders.metadata_in(folder):
+            self._tables.add(table)
+            yield table
+            return
+        for child in folders.visible(folder):
+            yield from (
+                self._walk(child) if child.is_dir() and not folders.is_loop(child) else [child]
+            )
 
     def _table(self, listing: Path | Shards) -> Listing:
         table = listing.path if isinstance(listing, Shards) else listing
         config, folder = self._config, table if table.is_dir() else table.parent
-        caption = Role(_CAPTION_NAMES, "data.caption_column", config.caption_column)
+        caption = Role(
+            _CAPTION_NAMES, "data.caption_column", config.caption_column, takes_lists=True
+        )
         roles = {"image": _IMAGE, "caption": caption}
         locator = Locator([folder], config, sorted(folders.SUFFIXES))
         rows: Iterable[Any] | None
@@ -152,49 +189,64 @@ class _Lister:
                 yield row
                 continue
             source, values = row
-            written, text = str(values["image"]).strip(), values.get("caption")
-            if not isinstance(text, str | int | None):
-                yield bad_row(source, "the caption is not text. Give each row one caption.")
+            written = str(values["image"]).strip()
+            try:
+                texts = captions_in_cell(values.get("caption"))
+            except ValueError as error:
+                yield bad_row(source, str(error))
                 continue
-            text = "" if text is None else str(text)
             if isinstance(stored := values["image"], Stored):
                 image = ListedImage(source, stored.member.id, stored.member.path, "", stored=stored)
-                yield from self._captioned(image, [text], "Add one")
+                yield from self._captioned(image, texts, "Add one")
             elif found := locator.find(written):
-                name = written.replace("\\", "/")
-                yield from self._image(source, name, Path(found[0]), folder, text)
+                name, file = written.replace("\\", "/"), Path(found[0])
+                is_below = file.absolute().is_relative_to(folder.absolute())
+                yield from self._image(source, name, file, texts, reads_folder=is_below)
             else:
                 yield Problem(source, "missing", locator.explain(written, "image"), refuses=True)
 
-    def _image(self, source: str, name: str, image: Path, root: Path, caption: str = "") -> Listing:
-        repeats, of_folder = _kohya_folder(image, root)
-        if not repeats:
+    def _image(
+        self,
+        source: str,
+        name: str,
+        image: Path,
+        given: Sequence[str] = (),
+        reads_folder: bool = True,
+    ) -> Listing:
+        """Captions that are `given` come before those of a file, and then of the folder's name."""
+        subset = subset_of(image.parent) if reads_folder else Subset()
+        if not subset.repeats:
             yield Problem(source, "no_repeats", "its folder's name asks for 0 repeats of it.")
             return
-        files = [] if caption.strip() else self._files_beside(image)
-        try:
-            texts = [text for text in map(_read, files) if text.strip()]
-        except InputError as error:
-            yield Problem(str(image), "bad_caption", str(error), refuses=True)
-            return
-        if len({_tidy(text) for text in texts}) > 1:
+        found, files = list[list[str]](), [] if given else self._files_beside(image)
+        for file in files:
+            try:
+                found += filter(None, [captions_in_file(_read(file), self._config.caption_lines)])
+            except (InputError, ValueError) as error:
+                named = image if isinstance(error, InputError) else file
+                yield Problem(str(named), "bad_caption", str(error), refuses=True)
+                return
+        if any(other != found[0] for other in found):
             yield Problem(str(files[1]), "unused_caption", f"{files[0].name} is used instead.")
-        listed = ListedImage(source, name, str(image), "", repeats)
-        yield from self._captioned(listed, [caption, *texts, of_folder], f"Write {image.stem}.txt")
+        listed = ListedImage(source, name, str(image), "", subset.repeats)
+        captions = given or (found[0] if found else tidied([subset.caption]))
+        yield from self._captioned(listed, captions, f"Write {image.stem}.txt")
 
-    def _captioned(self, image: ListedImage, candidates: Sequence[str], fix: str) -> Listing:
+    def _captioned(self, image: ListedImage, captions: Sequence[str], fix: str) -> Listing:
         default = self._config.default_caption
-        caption = next(filter(None, map(_tidy, [*candidates, default or ""])), "")
-        if len(caption) > MAX_CAPTION_BYTES:
-            yield bad_row(image.source, f"the caption has over {MAX_CAPTION_BYTES:,} characters.")
-            return
-        if not caption and default is None:
+        captions = captions or tidied([default or ""])
+        for caption in captions:
+            if fault := fault_of(caption, self._config.literal_captions):
+                yield bad_row(image.source, fault)
+                return
+        if not captions and default is None:
             message = (
                 f"it has no caption, so it trains with an empty one. {fix}, or set "
                 "data.default_caption."
             )
             yield Problem(image.source, "missing_caption", message)
-        yield image._replace(label=caption)
+        first, *others = captions or [""]
+        yield image._replace(label=first, other_labels=tuple(others))
 
     def _files_beside(self, image: Path) -> Sequence[Path]:
         """As in a.txt, a.caption and a.png.txt."""
@@ -209,21 +261,6 @@ class _Lister:
 
 def _size(image: ListedImage) -> tuple[int, int]:
     return tuple(image.stored.header) if image.stored else upright_size(image.path, image.path)
-
-
-def _kohya_folder(image: Path, root: Path) -> tuple[int, str]:
-    """The repeats and the caption that a folder such as `10_a cat` gives."""
-    for folder in image.absolute().parents:
-        if not folder.is_relative_to(root.absolute()):
-            break
-        if match := _KOHYA.fullmatch(folder.name):
-            if int(match[1]) > MAX_REPEATS:
-                raise InputError(
-                    f"The name of {folder} asks for over {MAX_REPEATS:,} repeats of each image. "
-                    f"Rename it, as in 1_{match[2]}."
-                )
-            return int(match[1]), match[2]
-    return 1, ""
 
 
 def _decode_together(files: Iterable[Path]) -> None:
@@ -241,10 +278,6 @@ def _read(file: Path) -> str:
 
 def _renamed(rows: Listing, prefix: str) -> Listing:
     return (row if isinstance(row, Problem) else row._replace(id=prefix + row.id) for row in rows)
-
-
-def _tidy(text: str) -> str:
-    return _composed(" ".join(text.split()))
 
 
 def _composed(text: str) -> str:

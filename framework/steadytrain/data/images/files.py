@@ -17,7 +17,7 @@ from steadytrain.errors import InputError
 
 MAX_PIXELS = 150_000_000
 # Detected from content. Not every format that Pillow knows: for EPS it would run Ghostscript.
-_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 
 
 class ListedImage(NamedTuple):
@@ -30,6 +30,8 @@ class ListedImage(NamedTuple):
     stored: Stored | None = None
     """The image, if it is in a shard."""
     corpus: int = 0
+    other_labels: tuple[str, ...] = ()
+    """Alternative captions."""
 
 
 class ImageFiles:

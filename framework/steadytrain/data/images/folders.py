@@ -12,6 +12,7 @@ from steadytrain.batching.config import DataConfig
 from steadytrain.batching.dataset import SplitName
 from steadytrain.batching.problems import Problem, Problems, bad_row
 from steadytrain.data.images.files import ListedImage
+from steadytrain.data.images.tool_layouts import is_companion
 from steadytrain.data.locating import Locator
 from steadytrain.data.shards.members import Stored
 from steadytrain.data.tables.columns import Role, assign, plain_name, words_in
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 
 ONLY_CLASS = "all"
 SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff"}
-SUFFIXES.add(".webp")
+SUFFIXES |= {".avif", ".webp"}
 _SYSTEM_NAMES = {"__macosx", "desktop.ini", "thumbs.db"}
 _KOHYA = re.compile(r"([1-9]\d*)_(.+)")
 FILE_COLUMN = Role(["filename", "image imagepath imagefile path filepath file img"], required=True)
@@ -42,7 +43,12 @@ _UNUSED = "is not used: the model learns from classes, not captions."
 
 def list_folder(folder: Path, class_names: "ClassNames") -> list[ListedImage | Problem]:
     files = [file for child in visible(folder) for file in _files(child)]
-    images = [file for file in files if is_image(file)]
+    images = [file for file in files if is_image(file) and not is_companion(file)]
+    # kohya reads nothing below the images of a folder such as 10_dog, where it keeps masks.
+    subsets = {f.parent for f in images if f.parent != folder and _KOHYA.fullmatch(f.parent.name)}
+    images = (
+        [file for file in images if subsets.isdisjoint(file.parents[1:])] if subsets else images
+    )
     if not images:
         raise InputError(
             f"Found no images in {folder}. Give a folder of images, shards or an IDX file."
@@ -235,7 +241,8 @@ def rows_of_split(
     def layout_of(
         source: str, values: dict[str, list[Any]]
     ) -> tuple[dict[str, str], SplitColumn | None]:
-        columns = assign(plain_columns(values), roles, source)
+        lists = [name for role in roles.values() if role.takes_lists for name in role.among(values)]
+        columns = assign(list(dict.fromkeys([*plain_columns(values), *lists])), roles, source)
         return columns, find_split_column(
             {k: v for k, v in values.items() if k not in columns.values()}
         )
@@ -247,6 +254,9 @@ def rows_of_split(
             continue
         source, values, (columns, split_column) = row
         by_role = {role: values[column] for role, column in columns.items()}
+        for role, column in columns.items():  # tags are the parts of one text, not alternatives
+            if isinstance(tags := values[column], list) and plain_name(column) == "tags":
+                by_role[role] = ", ".join(map(str, tags))
         image = by_role["image"]
         path = image.member.file if isinstance(image, Stored) else str(image)
         kind = tally.add(source, mark_of(values, split_column, path))

@@ -20,7 +20,7 @@ from steadytrain.data.shards.members import (
     shard_version,
 )
 from steadytrain.data.shards.row_groups import flattened, open_parquet
-from steadytrain.data.shards.samples import Sample, described
+from steadytrain.data.shards.samples import LIST_OF_TEXTS, Sample, described
 from steadytrain.errors import InputError, import_extra
 
 MAX_ROW_GROUP_BYTES, MAX_ROWS = 2**31, 100_000_000
@@ -41,6 +41,11 @@ class _Scan:
         leaves = [file.schema.column(number) for number in range(len(file.schema))]
         self._leaves = {leaf.path: n for n, leaf in enumerate(leaves) if _is_plain(leaf)}
         self._binary = [path for path, n in self._leaves.items() if _is_binary(leaves[n])]
+        for number, leaf in enumerate(leaves):
+            column, *inner = leaf.path.split(".")
+            is_of_texts = leaf.logical_type.type == "STRING" and leaf.max_repetition_level == 1
+            if is_of_texts and len(inner) == 2 and LIST_OF_TEXTS.search(column):
+                self._leaves[column] = number
         self._class_names = _class_names(file.schema_arrow.metadata or {})
         arrays = [leaf.path for leaf in leaves if ".array." in leaf.path]
         if arrays and not self._binary:
@@ -154,7 +159,7 @@ class _Offsets:
 
 
 def _for_json(value: Any) -> Any:
-    if value is None or isinstance(value, str | int | float):
+    if value is None or isinstance(value, str | int | float | list):
         return value
     if isinstance(value, timedelta):
         return value.total_seconds()

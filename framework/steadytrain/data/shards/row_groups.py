@@ -30,7 +30,9 @@ def open_parquet(path: str) -> Iterator[Any]:
 
 def flattened(table: Any) -> Any:
     """With a column for each field of a struct, named as in `audio.bytes`."""
-    while any(field.type.num_fields for field in table.schema):
+    while any(
+        str(field.type).startswith("struct") and field.type.num_fields for field in table.schema
+    ):
         table = table.flatten()
     return table
 

@@ -1,9 +1,13 @@
 """What a scan notes of each sample in a shard. It does not depend on how a run uses them."""
 
+import re
 from typing import IO, Any, NamedTuple
 
 from steadytrain.data.shards.members import Media, Member
 from steadytrain.errors import InputError, MissingExtraError
+
+LIST_OF_TEXTS = re.compile("caption|prompt|sentences|^texts?$|^tags$", re.IGNORECASE)
+"""The names of the only lists that are read. Others, such as of timed words, can be large."""
 
 
 class Sample(NamedTuple):

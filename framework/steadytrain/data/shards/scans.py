@@ -26,7 +26,7 @@ from steadytrain.errors import InputError, MachineError, SteadytrainError
 from steadytrain.paths import cache_folder
 from steadytrain.signals import leave_stopping_to_parent
 
-_VERSION = 2  # raise it when a scan gives other results
+_VERSION = 3  # raise it when a scan gives other results
 _SAMPLES_IN_A_LINE, _MOST_PROCESSES = 1000, 32
 _BYTES_WORTH_A_PROCESS = 2**23
 

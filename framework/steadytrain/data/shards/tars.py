@@ -19,7 +19,7 @@ from steadytrain.data.shards.members import (
     sample_name,
     shard_version,
 )
-from steadytrain.data.shards.samples import Sample, described
+from steadytrain.data.shards.samples import LIST_OF_TEXTS, Sample, described
 from steadytrain.errors import InputError, MissingExtraError
 
 _TEXT_SUFFIXES = (".txt", ".text", ".caption", ".cls", ".wrd", ".transcript", ".lab")
@@ -178,7 +178,11 @@ class _SampleReader(NamedTuple):
             raise InputError(f"{entry.name} is not JSON ({reason}). Fix it.") from None
         if not isinstance(values, dict):
             raise InputError(f'{entry.name} should hold one object, such as {{"text": "a"}}.')
-        return {name: value for name, value in values.items() if not isinstance(value, dict | list)}
+        return {
+            name: value
+            for name, value in values.items()
+            if not isinstance(value, dict if LIST_OF_TEXTS.search(name) else dict | list)
+        }
 
 
 def _column(entry: _Entry, alike: list[_Entry]) -> str:

@@ -15,6 +15,7 @@ class Role:
     """The config key that names the column, for a role that has one."""
     chosen: Sequence[str] = ()
     required: bool = False
+    takes_lists: bool = False
 
     def among(self, columns: Iterable[str]) -> list[str]:
         groups = [list(map(plain_name, self.chosen))] if self.chosen else map(str.split, self.usual)
