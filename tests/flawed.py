@@ -115,3 +115,12 @@ class IntegerInputs(Classifier):
 
     def losses(self, model, batch):
         return super().losses(model, with_x(batch, torch.stack([batch["y"]] * 2, 1).float()))
+
+
+class NextCommandNeedsData(Classifier):
+    def dataset(self, split):
+        self.example = "a point"
+        return super().dataset(split)
+
+    def next_command(self, run):
+        return ["eval", run, self.example]

@@ -2,6 +2,8 @@
 
 import errno
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from torch import nn
 
@@ -36,6 +38,16 @@ def name_lone_sample(error: Exception, batch: Batch, split: str) -> None:
         vars(error)["lone_sample"] = split, f"{batch.ids[0]}{file}"
 
 
+@contextmanager
+def previewing() -> Iterator[None]:
+    """For `memory_advice`: no setting of the training step helps here."""
+    try:
+        yield
+    except Exception as error:
+        vars(error)["is_of_preview"] = True
+        raise
+
+
 def free_memory_of(error: BaseException, model: nn.Module) -> None:
     """If memory ran out, so that the run can still be saved."""
     if is_out_of_memory(error):
@@ -44,13 +56,20 @@ def free_memory_of(error: BaseException, model: nn.Module) -> None:
 
 
 def memory_advice(error: BaseException, config: Config, trains: bool) -> MachineError:
-    savings = "Half precision also helps."
+    remedies, savings = config.memory_remedies, "Half precision also helps."
     if trains:
         savings = (
             "Half precision, trainer.activation_checkpointing=true and "
             "trainer.strategy=fsdp also help."
         )
-    if "lone_sample" in vars(error):
+    if vars(error).get("is_of_preview"):
+        advice = f"A preview does not fit. {remedies.get('preview', 'Make it smaller.')}"
+    elif "lone_sample" not in vars(error):
+        advice = f"Set trainer.accumulate={2 * config.trainer.accumulate}, which keeps the result."
+        advice += f" {remedies.get('step', savings)}"
+    elif "step" in remedies:
+        advice = f"One sample does not fit even alone. {remedies['step']}"
+    else:
         split, sample = vars(error)["lone_sample"]
         has_limit = "max_seconds" in type(config.data).model_fields
         is_of_training = split == "train" or (split == "valid" and not config.data.valid)
@@ -58,7 +77,6 @@ def memory_advice(error: BaseException, config: Config, trains: bool) -> Machine
         advice = (
             f"The {split} sample {sample} does not fit even alone. Shorten or remove it{limit}."
         )
-    else:
-        advice = f"Set trainer.accumulate={2 * config.trainer.accumulate}, which keeps the result."
+        advice += f" {savings}"
     reason = (str(error).splitlines() or [type(error).__name__])[0]
-    return MachineError(f"Out of memory. {advice} {savings} The error was: {reason}")
+    return MachineError(f"Out of memory. {advice} The error was: {reason}")

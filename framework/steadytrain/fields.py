@@ -31,6 +31,8 @@ class Option:
     """The name of another option. This one is refused while that one's key is null."""
     limits_memory: bool = False
     """If the command runs out of memory, advise a smaller value."""
+    is_text: bool = False
+    """Take the value as it is typed, even if it has commas, quotes or brackets."""
 
 
 class MayBePath:

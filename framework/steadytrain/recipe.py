@@ -193,6 +193,10 @@ class Recipe(ABC, Generic[ConfigT]):
         """At each validation, write `stem` with the suffix .png or .wav, and return that path."""
         return None
 
+    def try_preview(self, model: nn.Module, stem: Path) -> None:
+        """Before training, so that memory runs out now. Override it if less work needs as much."""
+        self.preview(model, stem)
+
     def next_command(self, run: str) -> list[str]:
         """The arguments of the command to suggest when the run ends."""
         return ["eval", run]

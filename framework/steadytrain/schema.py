@@ -100,6 +100,8 @@ class CheckpointConfig(Section):
     """Steps between checkpoints."""
     keep: PositiveInt = 2
     """How many of the newest to keep, beside the best and the one that a rollback would need."""
+    keep_previewed: bool | None = None
+    """Also keep one for each preview, to choose from by eye. Null: if they hold only adapters."""
     average_best: PositiveInt | None = None
     """The final weights are the mean of this many best checkpoints. Null: the last step's."""
 
@@ -113,6 +115,10 @@ class Config(Section):
     """By fixed key or section: what to tell a user who changes it there."""
     changes_scores: ClassVar[tuple[str, ...]] = ()
     """Keys after whose change the earlier validation scores no longer compete for best."""
+    chosen_by_recipe: ClassVar[tuple[str, ...]] = ()
+    """Keys that a new run fills in if they are `auto` or absent. A resumed run keeps its values."""
+    memory_remedies: ClassVar[Mapping[str, str]] = {}
+    """What to set when memory runs out in a "step" or a "preview", for the error's message."""
 
     not_exported: ClassVar[tuple[str, ...]] = ("hooks", "wandb", "data.weights", "data.old_prefix")
     """Keys that only training needs, and that may be private. Nor does an export have the paths

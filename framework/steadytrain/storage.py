@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -24,6 +25,7 @@ WITHOUT_BASE_VERSION = 2
 WEIGHTS_FILE = "model.safetensors"
 ONNX_FILE = "model.onnx"
 _TENSOR_MARK = "$tensor"
+_LORA_DOWN = ".lora_A.default.weight"
 METADATA_KEY = "steadytrain"
 
 
@@ -64,7 +66,8 @@ class Weights:
         return json.dumps(values | base_fields(self.base))
 
     def save(self, folder: Path) -> None:
-        _save_tensors(self.tensors, folder / WEIGHTS_FILE, {METADATA_KEY: self.header()})
+        tensors = {**self.tensors, **(_lora_alphas(self.tensors, self.config) if self.base else {})}
+        _save_tensors(tensors, folder / WEIGHTS_FILE, {METADATA_KEY: self.header()})
 
     @classmethod
     def load(cls, path: Path) -> "Weights":
@@ -89,7 +92,19 @@ class Weights:
         with _reading(path):
             header = _versioned(json.loads(metadata[METADATA_KEY]), path)
             config = _without_run(header["config"])
+            alphas = _lora_alphas(tensors, config)
+            tensors = {name: tensor for name, tensor in tensors.items() if name not in alphas}
             return cls(tensors, config, header["assets"], stored_base(header))
+
+
+def _lora_alphas(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
+    """ComfyUI and diffusers read adapters from any file, and take a missing alpha for the rank."""
+    alpha = model.get("lora_alpha") if isinstance(model := config.get("model"), dict) else None
+    return {
+        name.replace(_LORA_DOWN, ".alpha"): tensor.new_tensor(alpha, dtype=torch.float32)
+        for name, tensor in tensors.items()
+        if name.endswith(_LORA_DOWN) and alpha not in (None, len(tensor))
+    }
 
 
 def _without_run(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -86,11 +86,12 @@ def test_export(cli, asr, name):
         put(f"out/{name}")
         assert_refused(cli, *exporting, naming=name)
         assert cli(*exporting, "--force").status == 0
-    config = json.loads(Path("out/config.json").read_text())
-    del config["sha256"]  # as 0.1.0 wrote it
-    put("out/config.json", json.dumps(config))
     assert cli(*exporting, "stability=none").status == 0
     assert cli(*exporting).status == 0
+    config = json.loads(Path("out/config.json").read_text())
+    del config["origin"], config["weights"]  # as 0.2.0 wrote it
+    put("out/config.json", json.dumps(config))
+    assert_refused(cli, *exporting, naming="holds another model")
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import soundfile
 
 from helpers import tone_words, write_manifest
 from steadytrain import Word
+from steadytrain.data import read_speech
 from steadytrain.inference.subtitles import subtitles
 
 
@@ -69,8 +70,12 @@ def test_a_manifest_needs_no_text_and_may_have_segments(cli, tone_runs, tmp_path
         for n in (0, 1)
     ]
     manifest = write_manifest(tmp_path / "m.jsonl", rows)
-    found = map(json.loads, cli("transcribe", tone_runs(), manifest, "--json").out.splitlines())
+    printed = cli("transcribe", tone_runs(), manifest, "--json").out
+    found = map(json.loads, printed.splitlines())
     assert [(row["id"], row["text"]) for row in found] == [("../0", "do re"), ("../1", "fa mi")]
+    Path("heard.jsonl").write_text(printed)
+    clips = [u.clip for u in read_speech("heard.jsonl", "train")]
+    assert [(clip.offset, clip.duration) for clip in clips] == [(0, seconds), (seconds, seconds)]
     cli("transcribe", tone_runs(), manifest, "--format", "vtt", "--out", "out")
     assert sorted(file.name for file in Path("out").iterdir()) == ["0.vtt", "1.vtt"]
     Path("m.csv").write_text("path\na.wav\n")

@@ -38,15 +38,23 @@ def test_the_distance_is_that_of_the_features_gaussians(dino):
 
 
 def test_eval_gives_it_and_validation_does_if_asked(cli, dino):
-    plain = cli.train("dit", f"frechet.features={dino}", "frechet.samples=20")
+    plain = cli.train(
+        "dit", f"frechet.features={dino}", "frechet.samples=100", "data.valid_share=0.1"
+    )
     assert "valid/frechet_distance" not in plain.summary["metrics"]
     found = json.loads(cli("eval", plain.dir, "--json").out)
-    assert found["valid/frechet_distance"] > 0 and found["valid/frechet_samples"] == 20
+    assert found["valid/frechet_distance"] > 0 and found["valid/frechet_samples"] == 100
     asked = cli.train(
-        "dit", f"frechet.features={dino}", "frechet.samples=20", "frechet.at_validation=true"
+        "dit",
+        f"frechet.features={dino}",
+        "frechet.samples=100",
+        "data.valid_share=0.1",
+        "frechet.at_validation=true",
     )
     assert asked.summary["metrics"] == pytest.approx(found)
 
+    few = cli("eval", plain.dir, "frechet.samples=20", "--json")
+    assert "frechet" not in few.out and "it needs 100 images" in few.err
     offline = cli("eval", plain.dir, "frechet.features=./gone")
     assert offline.status == 0 and "There is no Frechet distance" in offline.err
     assert cli.train("dit", "frechet.features=./gone", "frechet.at_validation=true").status == 2
@@ -60,5 +68,7 @@ def test_a_signal_does_not_wait_for_it(cli, dino, monkeypatch):
         went_on.append(True)
 
     monkeypatch.setattr(FrechetDistance, "between", signalled)
-    run = cli.train("dit", f"frechet.features={dino}", "frechet.at_validation=true")
+    run = cli.train(
+        "dit", f"frechet.features={dino}", "frechet.at_validation=true", "data.valid_share=0.1"
+    )
     assert run.summary["status"] == "interrupted" and not went_on

@@ -38,6 +38,7 @@ def test_a_loss_without_floating_inputs_is_poisoned_through_its_gradient():
         (flawed.ReadsFlagsOnce, "obeys the flags", "Read them in `forward`"),
         (flawed.CountsSteps, "resumes", "differs from that of an unbroken run"),
         (flawed.SizesOutsideAssets, "resumes", "into `self.assets`"),
+        (flawed.NextCommandNeedsData, "repeats a finished run's command", "only `config`"),
     ],
 )
 def test_each_mistake_is_named_with_its_fix(recipe, check, fix):

@@ -102,6 +102,11 @@ class Dataset(ABC):
     """For `data.weights`: the place in `data.train` of the path that each sample comes from."""
     blocks: Blocks | None = None
     """Where samples that are read from shards are stored. It comes from the corpus."""
+    is_trained_on = False
+    """Set it on a validation set that is made of training samples. No step is then the best."""
+    training_indices: np.ndarray | None = None
+    """The samples that are trained on, in rising order. The trainer sets it. A row that mixes in
+    other samples may take only these."""
 
     @abstractmethod
     def __len__(self) -> int: ...

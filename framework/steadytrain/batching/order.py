@@ -70,7 +70,8 @@ class Split:
     def whole(cls, dataset: Dataset, window_bytes: float = math.inf) -> "Split":
         if dataset.sizes is not None:
             dataset.sizes = np.asarray(dataset.sizes)
-        return cls(dataset, np.arange(len(dataset)), window_bytes=window_bytes)
+        indices, is_trained_on = np.arange(len(dataset)), dataset.is_trained_on
+        return cls(dataset, indices, window_bytes=window_bytes, is_trained_on=is_trained_on)
 
     def by_bucket(self, indices: np.ndarray | None = None) -> list[np.ndarray]:
         """The indices, with the buckets in the order of their first samples."""

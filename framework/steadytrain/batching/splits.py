@@ -64,6 +64,7 @@ def load_splits(recipe: DataSource, names: Iterable[str]) -> dict[str, Split]:
     if train is not None and "train" in datasets:
         splits = without_overlap(splits, identities, recipe.config.data, has_begun)
         splits["train"] = _weighted(splits["train"], recipe.config.data)
+        train.training_indices = np.sort(splits["train"].indices)
     return {name: splits[name] for name in datasets if name in splits}
 
 

@@ -66,6 +66,7 @@ def parse(parser: ArgumentParser, command: str, arguments: list[str]) -> Namespa
 def load_with_options(args: Namespace, command: str, overrides: Sequence[str]) -> "TrainedModel":
     """Also sets `args.lists`, the values by flag of `--prompt` and the like, and
     `args.memory_advice`, if one of the recipe's options limits memory."""
+    from steadytrain.config.overrides import literal
     from steadytrain.inference.recipe_options import RecipeOptions, flag
     from steadytrain.inference.stored_model import StoredModel
     from steadytrain.inference.trained_model import TrainedModel
@@ -81,7 +82,9 @@ def load_with_options(args: Namespace, command: str, overrides: Sequence[str]) -
         if typed in args.lists and not options.has_flag(typed):
             args.lists[typed].append(value)
         else:
-            given[options.name_of_flag(typed)] = value
+            name = options.name_of_flag(typed)
+            is_text = name in options.declared and options.declared[name].option.is_text
+            given[name] = literal(value) if is_text else value
     settings = [f"{key}={value}" for name, value in given.items() for key in options.keys_of(name)]
     trained = TrainedModel(stored, [*overrides, *settings])
     for name in given:

@@ -110,8 +110,12 @@ def _subtitle_files(
 def _shown(audio: "AudioInput", words: "list[Word]", args: Namespace) -> str:
     text = " ".join(word.text for word in words)
     if args.json:
-        row = {"id": audio.id} if audio.id else {}
         times = {"words": [word._asdict() for word in words]} if args.timestamps else {}
-        return json.dumps(row | {"path": audio.path, "text": text} | times)
+        return json.dumps(audio.as_manifest_row() | {"text": text} | times)
     lines = [f"  {word.start:8.2f} {word.end:8.2f}  {word.text}" for word in words]
-    return "\n".join([f"{audio.id or audio.path}\t{text}", *(lines if args.timestamps else [])])
+    return "\n".join(
+        [
+            f"{audio.row.id if audio.row else audio.path}\t{text}",
+            *(lines if args.timestamps else []),
+        ]
+    )

@@ -1,12 +1,15 @@
 """How a config differs from the one that a run has stored."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import reduce
 from typing import Any
 
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from steadytrain.errors import InputError, abridge
+
+_OPEN = (None, "auto")
 
 
 def changes(
@@ -16,10 +19,12 @@ def changes(
     watched, excepted = (tuple(f"{key}." for key in each) for each in (keys, free))
     shown = getattr(config, "to_values", None)  # it has no secrets
     values = shown() if shown else config.model_dump(mode="json")
+    chosen = getattr(config, "chosen_by_recipe", ())
     return abridge(
         f"{key} was {_shown(before)} and is now {_shown(after)}"
         for key, before, after in _in_section(stored, config, values, "")
         if f"{key}.".startswith(watched) and not f"{key}.".startswith(excepted)
+        if not (key in chosen and after in _OPEN)
     )
 
 
@@ -32,6 +37,17 @@ def refuse_changes(
 ) -> None:
     if found := changes(stored, config, keys, free):
         raise InputError(f"The config does not fit the run: {found}. {advice}")
+
+
+def keep_choices(stored: Mapping[str, Any], config: Any) -> None:
+    """For a run that goes on: what its recipe chose at the start fills the keys that are open."""
+    earlier = dict(flatten(stored))
+    for key in filter(earlier.__contains__, config.chosen_by_recipe):
+        *path, name = key.split(".")
+        holder = reduce(getattr, path, config)
+        values = holder if isinstance(holder, dict) else vars(holder)
+        if values.get(name) in _OPEN:
+            values |= {name: earlier[key]}
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -153,3 +153,8 @@ def _quoted_path(path: str) -> str:
 
 def _quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def literal(text: str) -> str:
+    """As the value of an override that means just this text."""
+    return _quoted(escaped(text))

@@ -1,6 +1,7 @@
 """Any image autoencoder of diffusers, between pixels and latents."""
 
 import hashlib
+import inspect
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,10 +14,12 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from steadytrain.errors import InputError, shortened
 from steadytrain.pretrained import import_quietly, loading
+from steadytrain.pretrained.leftovers import check_unused
 from steadytrain.seeding import random_state_kept, seed_torch
 
 _PIXELS_AT_ONCE = 4 * 256 * 256
 _PROBED_SIDE = 64
+TILE, TILE_STRIDE = 512, 448  # in pixels. A decoder for video needs about twice the memory
 _IMAGENET = [[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]
 # Most take pixels from -1 to 1. These take them from 0 to 1, less a mean and over a deviation.
 _PIXEL_LEVELS = {
@@ -44,7 +47,7 @@ class Autoencoder:
         # Flux2's normalises each 2 x 2 patch of its latents, so here a patch is one position.
         self._patch = config["patch_size"][0] if hasattr(self.module, "bn") else 1
         self._device: torch.device | None = None
-        self._is_staying = False
+        self._is_staying, self.reduction = False, 1
         latent_channels, self.reduction = self._latent_shape(key)
         self.scale, self.shift = _statistics(self.module, latent_channels)
         self.fingerprint = _fingerprint(self.module)
@@ -74,7 +77,9 @@ class Autoencoder:
         """The module on the device. Its `decode` runs in fp32, also under autocast."""
         with self.staying():
             self._move(device)
-            vars(self.module)["decode"] = partial(_in_fp32, self.module.decode)
+            vars(self.module)["decode"] = partial(
+                _in_fp32, partial(self._decode, self.module.decode)
+            )
             try:
                 yield self.module
             finally:
@@ -97,12 +102,29 @@ class Autoencoder:
         latents = pixel_shuffle(latents, self._patch)
         with random_state_kept(latents.device):
             seed_torch(0, latents.device)  # some decoders are diffusion models themselves
-            output = self.module.decode(latents.unsqueeze(2) if self._has_frames else latents)[0]
+            latents = latents.unsqueeze(2) if self._has_frames else latents
+            output = self._decode(self.module.decode, latents)[0]
         pixels = (output[:, :, 0] if self._has_frames else output)[:, : self.channels]
         if self._levels:
             mean, deviation = pixels.new_tensor(self._levels)[..., None, None]
             pixels = (pixels * deviation + mean) * 2 - 1
         return pixels
+
+    def _decode(self, decode: Callable[..., Any], latents: Tensor, **options: Any) -> Any:
+        """A large image is decoded in tiles, whose memory does not grow with it."""
+        module, side = self.module, max(latents.shape[-2:]) * self.reduction // self._patch
+        if side <= TILE * (1 if self._has_frames else 2) or not hasattr(module, "use_tiling"):
+            return decode(latents, **options)
+        sizes = {"min_height": TILE, "min_width": TILE}
+        sizes |= {"stride_height": TILE_STRIDE, "stride_width": TILE_STRIDE}
+        takes = inspect.signature(module.enable_tiling).parameters
+        module.enable_tiling(
+            **{n: v for k, v in sizes.items() if (n := f"tile_sample_{k}") in takes}
+        )
+        try:
+            return decode(latents, **options)
+        finally:
+            module.disable_tiling()  # encoding stays exact
 
     def _latent_shape(self, key: str) -> tuple[int, int]:
         """The channels, and how many pixels lie along the side of one position.
@@ -168,6 +190,7 @@ def _load(name: str, key: str) -> Any:
         )
     if missing := found["missing_keys"]:
         raise InputError(f"{name} lacks weights such as {min(missing)}. Fix {key}.")
+    check_unused(found["unexpected_keys"], module, name, key)
     return module.eval().requires_grad_(False)
 
 

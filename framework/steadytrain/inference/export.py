@@ -3,7 +3,6 @@
 import copy
 import json
 import logging
-import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -21,6 +20,7 @@ from steadytrain.inference.onnx_export import write_onnx
 from steadytrain.inference.stored_model import StoredModel, input_paths
 from steadytrain.inference.trained_model import TrainedModel
 from steadytrain.outputs import Outputs
+from steadytrain.pretrained.export_checks import TOLERANCE, relative_error
 from steadytrain.recipe import Recipe, Signature
 from steadytrain.stability.nested import tensors_in
 from steadytrain.stability.precision import Precision, inference, widen
@@ -28,8 +28,6 @@ from steadytrain.stability.precision import Precision, inference, widen
 log = logging.getLogger(__name__)
 
 Format = Literal["safetensors", "onnx"]
-TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2}
-"""Relative L2 error from the fp32 model, for each output and example."""
 
 _MATMULS = (nn.Linear, nn.Conv1d, nn.Conv2d)
 
@@ -46,7 +44,7 @@ def export(trained: TrainedModel, out: Path, file_format: Format, force: bool = 
     if trained.path.suffix == ".onnx":
         raise InputError(f"{trained.path} is an export already. Export from the run.")
     outputs = Outputs(trained.input_paths(), force)
-    with Destination(out, trained.path, recipe, outputs).draft() as draft:
+    with Destination(out, trained.path, trained.origin, outputs).draft() as draft:
         file = write_model(trained, signature, draft, file_format)
         recipe.export_files(draft)
         error = _check(trained, TrainedModel(file, ["trainer.device=cpu"]), signature)
@@ -68,7 +66,7 @@ def export_as(
     if recipe.export_reads_base:
         refuse_other_base(stored.weights.base, recipe.frozen_base())
     outputs = Outputs(input_paths(stored.path, stored.folder, recipe.config), force)
-    destination = Destination(out, stored.path, recipe, outputs, BESIDE_OTHER_FORMATS)
+    destination = Destination(out, stored.path, stored.origin, outputs, BESIDE_OTHER_FORMATS)
     with destination.draft() as draft:
         recipe.export_as(file_format, stored.weights.tensors, draft)
         files = [out / part.relative_to(draft) for part in draft.glob("**/*") if part.is_file()]
@@ -129,7 +127,7 @@ def _check(trained: TrainedModel, exported: TrainedModel, signature: Signature |
         expected = _outputs(trained.model, example, "fp32")
         for name, model in (candidates | {"the export": exported.model}).items():
             try:
-                error = max(map(_error, _outputs(model, example, precision), expected))
+                error = max(map(relative_error, _outputs(model, example, precision), expected))
             except Exception as failure:  # ONNX Runtime's errors share no other base
                 raise _mismatch(f"{name} fails ({failure})", example, precision) from None
             if error > TOLERANCE[precision]:
@@ -142,12 +140,6 @@ def _check(trained: TrainedModel, exported: TrainedModel, signature: Signature |
 def _outputs(model: nn.Module, example: dict[str, Tensor], precision: Precision) -> list[Tensor]:
     with inference(torch.device("cpu"), precision):
         return list(tensors_in(model(*example.values())))
-
-
-def _error(found: Tensor, expected: Tensor) -> float:
-    if found.shape != expected.shape or not (found.isfinite().all() and expected.isfinite().all()):
-        return math.inf
-    return float((found.double() - expected).norm() / expected.double().norm().clamp(min=1e-9))
 
 
 def _mismatch(how: str, example: dict[str, Tensor], precision: Precision) -> InputError:

@@ -1,7 +1,6 @@
 """The folder that gets an export. Its config.json lists what earlier exports wrote there."""
 
 import hashlib
-import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,12 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from steadytrain import storage
-from steadytrain.batching.splits import DATA_ASSETS
 from steadytrain.errors import InputError
-from steadytrain.inference.export_header import exported_config_and_assets
 from steadytrain.outputs import Outputs
-from steadytrain.recipe import Recipe
-from steadytrain.store.onnx_model import OnnxModel
 from steadytrain.store.run_folder import RunFolder
 
 CONFIG_FILE = "config.json"
@@ -28,11 +23,14 @@ class Destination:
         self,
         out: Path,
         source: Path,
-        recipe: Recipe[Any],
+        origin: str,
         outputs: Outputs,
         listing: str = CONFIG_FILE,
     ) -> None:
-        """`source` is the file of the model, and `listing` names the file that lists the export."""
+        """`source` is the file of the model, and `origin` is `StoredModel.origin`.
+
+        `listing` names the file that lists the export.
+        """
         if out.suffix in (".onnx", ".safetensors") and not out.is_dir():
             option = f" --format {out.suffix[1:]}" * (listing == CONFIG_FILE)
             raise InputError(f"--out takes a folder. Write --out DIR{option}.")
@@ -44,11 +42,11 @@ class Destination:
         self._out, self._outputs, self._listing = out, outputs, listing
         self._earlier = _earlier_export(out / listing)
         outputs.check(out / listing, lambda _: bool(self._earlier))
-        self._kind, earlier = _kind(exported_config_and_assets(recipe)[1]), self._earlier
-        is_alike = earlier.get("kind", self._kind) == self._kind
-        if "assets" in earlier and "kind" not in earlier:
-            is_alike = _kind(earlier["assets"]) in (self._kind, _kind(recipe.assets))
-        if not (outputs.force or is_alike):
+        # A model that is read from the hub by its name has no file of its own.
+        weights = _digest(source) if source.is_file() else hashlib.sha256(bytes(source)).hexdigest()
+        self._marks = {"origin": origin, "weights": weights}
+        is_same = any(self._earlier.get(key) == mark for key, mark in self._marks.items())
+        if self._earlier and not (outputs.force or is_same):
             raise InputError(f"{out} holds another model. Give --out another folder, or --force.")
 
     @contextmanager
@@ -67,28 +65,13 @@ class Destination:
         for name, digest in digests.items():
             self._outputs.check(self._out / name, partial(self._is_own, name, digest))
         listed = self._earlier.get("sha256", {}) | digests
-        storage.write_json(
-            storage.read_json(listing) | {"kind": self._kind, "sha256": listed}, listing
-        )
+        storage.write_json(storage.read_json(listing) | self._marks | {"sha256": listed}, listing)
         for name in [*digests, self._listing]:
             (self._out / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).replace(self._out / name)
 
     def _is_own(self, name: str, new_digest: str, file: Path) -> bool:
-        listed = self._earlier.get("sha256", {}).get(name)
-        if _digest(file) in (new_digest, listed):
-            return True
-        # Release 0.1.0 listed nothing, but a model describes itself.
-        if listed or not self._earlier or name not in (storage.WEIGHTS_FILE, storage.ONNX_FILE):
-            return False
-        try:
-            if name == storage.WEIGHTS_FILE:
-                header = storage.Weights.load_header(file)
-            else:
-                header = storage.Weights.described_by(OnnxModel(file).metadata, file, {})
-        except InputError:  # another program wrote it
-            return False
-        return _kind(header.assets) == _kind(self._earlier.get("assets", {}))
+        return _digest(file) in (new_digest, self._earlier.get("sha256", {}).get(name))
 
 
 def _earlier_export(config: Path) -> dict[str, Any]:
@@ -96,13 +79,7 @@ def _earlier_export(config: Path) -> dict[str, Any]:
         values = storage.read_json(config)
     except InputError:  # there is none, or another program wrote it
         return {}
-    return values if {"config", "assets"} <= values.keys() or "kind" in values else {}
-
-
-def _kind(assets: dict[str, Any]) -> str:
-    """The same for models with the same tokens or classes."""
-    own = {key: value for key, value in assets.items() if key not in DATA_ASSETS}
-    return hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()[:16]
+    return values if {"config", "assets"} <= values.keys() or "sha256" in values else {}
 
 
 def _digest(file: Path) -> str:

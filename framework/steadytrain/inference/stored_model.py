@@ -1,5 +1,6 @@
 """The files of a trained model, before any of its recipe's code is imported."""
 
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from steadytrain.store.run_folder import RunFolder, opened_folder, weights_file
 class StoredModel:
     def __init__(self, run: Path) -> None:
         """`run` is a run, a checkpoint or an export, or a Hugging Face name or folder."""
-        self.is_pretrained = is_pretrained(run)
+        self._given, self.is_pretrained = run, is_pretrained(run)
         self.graph: OnnxModel | None = None
         if self.is_pretrained:
             self.folder = run.absolute()
@@ -33,6 +34,13 @@ class StoredModel:
             Weights.described_by(graph.metadata, path, {}) if graph else Weights.load(path)
         )
         self.weights.config["data"].pop("allow_commands", None)  # the weights may be a stranger's
+
+    @property
+    def origin(self) -> str:
+        """An id that stays while a run is trained further. A checkpoint or an export has none."""
+        is_run = self.folder in (self.path.parent.resolve(), self._given.resolve())
+        launches = RunFolder(self.folder).stored_launches() if is_run else []
+        return (launches and launches[-1].get("run_id")) or uuid.uuid4().hex
 
     def config_values(self, overrides: Sequence[str]) -> dict[str, Any]:
         """The stored config with the overrides set. Refuses one that names untrusted code."""

@@ -56,7 +56,7 @@ class TrainedModel:
     def __init__(self, run: Path | StoredModel, overrides: Sequence[str] = ()) -> None:
         stored = run if isinstance(run, StoredModel) else StoredModel(run)
         self.path, self.folder = stored.path, stored.folder
-        self.is_pretrained = stored.is_pretrained
+        self.is_pretrained, self.origin = stored.is_pretrained, stored.origin
         self.recipe = stored.recipe(overrides)
         self.config = config = self.recipe.config
         self.device = pick_device(config.trainer)
@@ -85,12 +85,15 @@ class TrainedModel:
         """A file of any length, or the samples of one channel with their sample rate."""
         return " ".join(word.text for word in self.words(audio, sample_rate))
 
-    def words(self, audio: Audio, sample_rate: int | None = None) -> list[Word]:
-        """The transcript's words, with their times."""
+    def words(
+        self, audio: Audio, sample_rate: int | None = None, language: str | None = None
+    ) -> list[Word]:
+        """The transcript's words, with their times. Only Whisper makes use of a `language`."""
         if not isinstance(self.recipe, Transcriber):
             raise self._cannot("transcribe")
+        recording = Recording(audio, sample_rate, language)
         with self.running():
-            return list(self.recipe.transcribe(self.model, Recording(audio, sample_rate)))
+            return list(self.recipe.transcribe(self.model, recording))
 
     def sample(
         self, per_class: int = 1, classes: Sequence[str] = (), **options: Any

@@ -4,7 +4,7 @@ from steadytrain.nn.attention import FeedForward, SelfAttention, length_mask, ro
 from steadytrain.nn.ctc import CtcLosses, ctc_loss
 from steadytrain.nn.dit import DiTBlock, DiTOutput
 from steadytrain.nn.dropout import Dropout
-from steadytrain.nn.linear import Linear
+from steadytrain.nn.linear import Linear, fast_inference
 from steadytrain.nn.modulation import Modulation, TimestepEmbedding, modulate
 from steadytrain.nn.norms import GroupNorm, LayerNorm, RMSNorm
 from steadytrain.nn.residual import ResidualAdd
@@ -28,6 +28,7 @@ __all__ = [
     "cast_together",
     "ctc_frames_needed",
     "ctc_loss",
+    "fast_inference",
     "length_mask",
     "modulate",
     "rotary_angles",

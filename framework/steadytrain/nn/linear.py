@@ -1,18 +1,20 @@
-"""A linear layer that trains faster on some CPUs: as a convolution, or on padded rows."""
+"""Linear layers that run faster on some CPUs: through oneDNN, or on padded rows."""
 
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from steadytrain.nn.fused import may_fuse
 from steadytrain.stability.precision import autocast_dtype, compute_dtype
 
 _FEWEST_ROWS = 2000  # fewer do not repay oneDNN's reordering of the weights
-_ROW_MULTIPLE = 64
+_ROW_MULTIPLE, _FEWEST_WEIGHTS = 64, 100_000
 
 
 class Linear(nn.Linear):
@@ -50,6 +52,21 @@ def pad_rows(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, Linear):
             module.pads_rows = True
+
+
+def fast_inference() -> AbstractContextManager[Any]:
+    """Runs any model's large fp32 linear layers on oneDNN, where that is twice as fast as MKL."""
+    return _OneDnnLinear() if _convolves_faster() and not torch.is_grad_enabled() else nullcontext()
+
+
+class _OneDnnLinear(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.linear and len(args) == 3:
+            x, weight, _ = args
+            is_fp32 = compute_dtype(x) == weight.dtype == torch.float32
+            if is_fp32 and x.is_cpu and weight.numel() >= _FEWEST_WEIGHTS:
+                return torch.ops.mkldnn._linear_pointwise(*args, "none", [], "")
+        return func(*args, **kwargs or {})
 
 
 def _on_padded_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

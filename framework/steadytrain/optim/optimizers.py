@@ -1,7 +1,7 @@
 """AdamW and Muon, and their state by parameter name."""
 
 from abc import abstractmethod
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
@@ -21,8 +21,8 @@ from steadytrain.stability.selection import blocks_and_output
 
 
 class OptimizerConfig(Component):
-    lr: float = Field(1e-3, ge=0)
-    """The peak learning rate."""
+    lr: NonNegativeFloat | Literal["auto"] = 1e-3
+    """The peak learning rate. `auto` leaves it to a recipe that chooses it from the data."""
     weight_decay: NonNegativeFloat = 0.01
     """Decoupled, and not applied to biases and norms."""
     lr_factors: dict[str, NonNegativeFloat] = {}  # noqa: RUF012 (pydantic copies defaults)
@@ -43,6 +43,12 @@ class OptimizerConfig(Component):
         if self.freeze_steps and not self.freeze:
             raise ValueError("optim.freeze_steps needs the modules to freeze in optim.freeze")
         return self
+
+    @property
+    def chosen_lr(self) -> float:
+        if self.lr == "auto":
+            raise InputError("This recipe and model choose no learning rate. Set optim.lr to one.")
+        return self.lr
 
     @abstractmethod
     def build(self, model: nn.Module) -> list[Optimizer]:
@@ -65,7 +71,7 @@ class AdamWConfig(OptimizerConfig):
             {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
         ]
         first, second = self.betas
-        return torch.optim.AdamW(groups, self.lr, (first, second), self.eps, fused=True)
+        return torch.optim.AdamW(groups, self.chosen_lr, (first, second), self.eps, fused=True)
 
 
 class MuonConfig(AdamWConfig):
@@ -85,7 +91,7 @@ class MuonConfig(AdamWConfig):
                 "optim=muon found no linear layer in a list of blocks. Use optim=adamw."
             )
         return [
-            Muon(matrices, self.lr, self.momentum, self.weight_decay),
+            Muon(matrices, self.chosen_lr, self.momentum, self.weight_decay),
             self._adamw([p for p in trained if p not in hidden]),
         ]
 
@@ -94,6 +100,7 @@ class Optimizers:
     """The optimizers of one model, driven as one."""
 
     def __init__(self, config: OptimizerConfig, model: nn.Module, ranks: Ranks = ALONE) -> None:
+        _ = config.chosen_lr  # a subclass may read `lr` itself
         self._all = config.build(model)
         for optimizer in self._all:
             if isinstance(optimizer, Muon):

@@ -1,6 +1,8 @@
 """For recipes that read Hugging Face's models."""
 
+from steadytrain.pretrained.export_checks import compare_texts, compare_values, reloading
 from steadytrain.pretrained.fingerprints import fingerprint
+from steadytrain.pretrained.leftovers import check_unused
 from steadytrain.pretrained.libraries import import_quietly, loading, quiet
 from steadytrain.pretrained.lora import add_lora, linear_layers, merge_lora
 from steadytrain.pretrained.model_files import ModelFiles, build_config, pack_files, unpack_files
@@ -9,6 +11,9 @@ __all__ = [
     "ModelFiles",
     "add_lora",
     "build_config",
+    "check_unused",
+    "compare_texts",
+    "compare_values",
     "fingerprint",
     "import_quietly",
     "linear_layers",
@@ -16,5 +21,6 @@ __all__ = [
     "merge_lora",
     "pack_files",
     "quiet",
+    "reloading",
     "unpack_files",
 ]

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from steadytrain.errors import InputError
+from steadytrain.pretrained.leftovers import check_unused
 from steadytrain.pretrained.libraries import import_quietly, loading
 
 _WEIGHTS, _PICKLED = "model.safetensors", "pytorch_model.bin"
@@ -74,6 +75,7 @@ class ModelFiles:
             model, found = getattr(self._library(), class_name).from_pretrained(
                 self.name, output_loading_info=True, **options
             )
+        check_unused(found["unexpected_keys"], model, self.name, self.key)
         return model, set(found["missing_keys"])
 
     def _library(self) -> Any:

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import re
+import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ log = logging.getLogger(__name__)
 _FIXED_ON_RESUME = ("seed", "recipe._target_", "optim._target_")
 _FREE_DATA_KEYS = {"test", "test_sets", "workers", "cache_mb", "max_unreadable", "allow_commands"}
 _FREE_DATA_KEYS |= {"min_seconds", "max_seconds", "max_held_out", "ignore_columns", "disk_cache_gb"}
-_FREE_DATA_KEYS |= {"blank_transcripts", "skip_bad_samples"}
+_FREE_DATA_KEYS |= {"blank_transcripts", "skip_bad_samples", "caption_lines", "literal_captions"}
 _PART_OF_A_RUN = re.compile(r"/(checkpoints|incidents)/((damaged-)?step-[\d-]+|best|last)$")
 _OF_A_STEP = "step-" + "[0-9]" * 8 + "*"
 
@@ -153,11 +154,14 @@ class RunFolder:
 
     def open(self, config: Config, overrides: Sequence[str], warm_starts: list[Any]) -> None:
         self.write_config(config)
+        earlier = self.stored_launches()
+        resumed = earlier[-1].get("run_id") if earlier and self.checkpoints.steps() else None
         launch = {
+            "run_id": resumed or uuid.uuid4().hex,
             "overrides": list(map(config.without_secrets, overrides)),
             "warm_starts": warm_starts,
         }
-        write_json({"launches": [*self.stored_launches(), launch]}, self.launches)
+        write_json({"launches": [*earlier, launch]}, self.launches)
         self.summary.unlink(missing_ok=True)
         if not self.checkpoints.steps():  # a new start, over whatever `check_fits` allowed
             self.weights.unlink(missing_ok=True)

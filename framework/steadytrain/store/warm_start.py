@@ -3,11 +3,11 @@
 import logging
 import unicodedata
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from anyascii import anyascii
 from omegaconf import OmegaConf
 from torch import Tensor, nn
 
@@ -168,9 +168,9 @@ def _added_row(label: str, source: Tensor, row_of: Mapping[str, int]) -> Tensor:
     That holds for the mean of the rows, and for a related letter's row with a lower bias.
     """
     relatives = [label.swapcase()]
-    if len(label) == 1 and " WITH " in (name := unicodedata.name(label, "")):
-        with suppress(KeyError):  # unlike NFD, names also lead from a stroked L to L
-            relatives.append(unicodedata.lookup(name.partition(" WITH ")[0]))
+    if len(label) == 1 and unicodedata.category(label)[0] in "LM":
+        sound = anyascii(label).strip("'`")[:1]  # in any script, the Latin letter that is nearest
+        relatives += [sound, sound.swapcase()] if sound.isalpha() else []
     for relative in relatives:
         if relative in row_of:
             return source[row_of[relative]] - _BIAS_BELOW_RELATIVE * (source.ndim == 1)

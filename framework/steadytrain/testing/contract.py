@@ -41,6 +41,7 @@ def check_recipe(
                     learning.check_overfitting, steps=overfit_steps, share=overfit_to
                 ),
                 "resumes": resuming.check_resuming,
+                "repeats a finished run's command": resuming.check_repeating,
             },
         )
     if breaches:

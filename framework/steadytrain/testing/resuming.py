@@ -10,6 +10,7 @@ from steadytrain.inference.trained_model import load
 from steadytrain.signals import StopSignals
 from steadytrain.store.run_folder import RunFolder
 from steadytrain.testing.subject import Breach, Subject, first_difference
+from steadytrain.training.launch import launch
 from steadytrain.training.trainer import TrainingLoop
 
 _SAMPLES_SCORED = 4
@@ -37,6 +38,21 @@ def check_resuming(subject: Subject) -> None:
         ) from error
 
 
+def check_repeating(subject: Subject) -> None:
+    """After `check_resuming`, on the run that it has finished."""
+    recipe, folder = subject.fresh_recipe(), RunFolder(subject.scratch / "whole")
+    if not folder.is_finished():
+        return
+    launch(recipe, folder)
+    try:
+        recipe.next_command(str(folder.path))
+    except (AttributeError, LookupError) as error:
+        raise Breach(
+            f"`next_command` fails ({error!r}). No data is read then, so it may use only `config` "
+            "and `assets`."
+        ) from error
+
+
 def _launch(subject: Subject, name: str, stops: bool = False) -> dict[str, Tensor]:
     """If it `stops`, that is after one step."""
     folder, signals = RunFolder(subject.scratch / name), StopSignals()
@@ -45,6 +61,7 @@ def _launch(subject: Subject, name: str, stops: bool = False) -> dict[str, Tenso
     for kind, split in run.splits.items():
         if kind != "train":
             run.splits[kind] = replace(split, indices=split.indices[:_SAMPLES_SCORED])
+    folder.write_config(run.config)
     signals.received = "request" if stops else None
     run.run(signals)
     return run.model.state_dict()

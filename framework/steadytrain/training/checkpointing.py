@@ -56,28 +56,42 @@ class Checkpointer:
         split_state(state.state_dict())  # what cannot be stored should fail now
         self.averaged_steps: list[int] = []
 
+    @property
+    def best_step(self) -> int | None:
+        """A score on training data cannot show overfitting, so it makes no step the best."""
+        return None if self._evaluator.splits["valid"].is_trained_on else self._progress.best_step
+
+    def note_validation(self, metrics: dict[str, float]) -> None:
+        config, progress, recipe = self._config, self._progress, self._recipe
+        is_asked_for = config.checkpoint.average_best or config.trainer.early_stopping.patience
+        if is_asked_for or not self._evaluator.splits["valid"].is_trained_on:
+            progress.note_validation(metrics, recipe)
+        if (keeps := config.checkpoint.keep_previewed) is None:
+            keeps = bool(self._base)
+        if keeps and self._ranks.share(self._evaluator.preview is not None):
+            progress.previewed = sorted({*progress.previewed, progress.step})
+
     def plan_checkpoint(self) -> bool:
         """Whether this step is due for one. Only those can become the target of a rollback."""
-        step = self._progress.step
-        is_due = (
-            step % self._config.checkpoint.every_steps == 0 or step in self._progress.best_steps
-        )
+        step, kept = self._progress.step, [*self._progress.best_steps, *self._progress.previewed]
+        is_due = step % self._config.checkpoint.every_steps == 0 or step in kept
         if is_due:
             self._policy.note_checkpoint(step)
         return is_due
 
     def save(self, prune: bool) -> None:
         """In the background, so all that follows the write is decided now."""
-        step, best_steps = self._progress.step, self._progress.best_steps
+        progress, best_step = self._progress, self.best_step
+        step, kept = progress.step, [*progress.best_steps, *progress.previewed]
         targets = self._policy.steps_to_keep
         # No sooner than the checkpoint, or a resumed run would have a cure too early.
         healed = self._config.model_copy(deep=True) if self._guard.cures else None
 
         def tidy() -> None:
-            self._checkpoints.link(next(iter(best_steps), None))
+            self._checkpoints.link(best_step)
             if prune:
                 best_then = (best for t in targets for best in self._checkpoints.best_steps_at(t))
-                protected = [*best_steps, *targets, *best_then]
+                protected = [*kept, *targets, *best_then]
                 self._checkpoints.prune(self._config.checkpoint.keep, protected)
             if healed:
                 self._folder.write_config(healed)
@@ -132,7 +146,7 @@ class Checkpointer:
             weights = self._weights(copy)
         if self._ranks.is_main:
             weights.save(self._folder.path)
-            self._checkpoints.link(self._progress.best_step)
+            self._checkpoints.link(self.best_step)
             self._checkpoints.remove_start()
 
     def roll_back(self, verdict: Verdict, reason: str) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -21,8 +22,8 @@ from steadytrain.batching.unreadable import too_many_unreadable
 from steadytrain.distributed.parallel_model import ParallelModel
 from steadytrain.distributed.ranks import ALONE, Ranks
 from steadytrain.doctor.headroom import AttentionLogits, HeadroomWatch
-from steadytrain.errors import abridge, suggest, warnings_hidden
-from steadytrain.failures import name_lone_sample
+from steadytrain.errors import abridge, is_out_of_memory, suggest, warnings_hidden
+from steadytrain.failures import name_lone_sample, previewing
 from steadytrain.frozen_base import left_out, stored_state
 from steadytrain.guard.tally import LossTally
 from steadytrain.recipe import Losses, Recipe, Scores
@@ -174,6 +175,25 @@ class Evaluator:
             return self._evaluate(model, split, "valid", decodes=True).metrics
         return {}
 
+    def try_preview(self) -> None:
+        """Only a lack of memory is raised. Other faults are met again, with a checkpoint saved."""
+        if type(self._recipe).preview is Recipe.preview:
+            return
+        with (
+            self._leaving_no_trace(),
+            warnings_hidden(),
+            self._for_inference() as model,
+            self._ranks.together(),
+            tempfile.TemporaryDirectory() as scratch,
+            previewing(),
+        ):
+            try:
+                if self._ranks.is_main:
+                    self._recipe.try_preview(model, Path(scratch, "step-00000000"))
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+
     def first_logit(self) -> float | None:
         """The largest attention logit on the first training batch."""
         logits, loader = AttentionLogits([]), replace(self._loader, workers=0)
@@ -260,7 +280,7 @@ class Evaluator:
             write_records(scores.records, self._folder.results / results_file(name))
         if name == "valid":
             self._folder.previews.mkdir(exist_ok=True)
-            with interruptible():
+            with interruptible(), previewing():
                 self.preview = self._recipe.preview(
                     model, self._folder.previews / f"step-{step:08d}"
                 )

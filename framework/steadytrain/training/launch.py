@@ -9,7 +9,7 @@ from typing import Any
 
 from hydra.types import RunMode
 
-from steadytrain.config.changes import changes
+from steadytrain.config.changes import changes, keep_choices
 from steadytrain.current_job import (
     current_overrides,
     default_folder,
@@ -33,6 +33,7 @@ from steadytrain.recipe import Recipe
 from steadytrain.schema import Config
 from steadytrain.signals import StopSignals
 from steadytrain.stability.backends import without_cudnn_attention
+from steadytrain.storage import Weights
 from steadytrain.store.lock import locked
 from steadytrain.store.run_folder import RunFolder, is_report, monitored, unused_folder
 from steadytrain.training.progress import Progress
@@ -130,7 +131,12 @@ def launch(
     """Returns what summary.json holds. `overrides` are only recorded."""
     config = recipe.config
     config.resolve_auto(ranks)
+    if config.chosen_by_recipe:
+        goes_on = ranks.is_main and folder.checkpoints.steps()
+        keep_choices(ranks.share(folder.stored_config() if goes_on else None) or {}, config)
     if finished := ranks.share(_finished(config, folder) if ranks.is_main else None):
+        if folder.weights.is_file():  # what is said about the run may need them
+            recipe.assets = Weights.load_header(folder.weights).assets
         return monitor_of(recipe) | finished
     with (
         RunLog(config.without_secrets) as run_log,

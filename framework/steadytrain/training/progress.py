@@ -22,6 +22,8 @@ class Progress:
     """The score and step of the best validations, best first."""
     best_data: str = ""
     """The fingerprint of the samples that those were scored on."""
+    previewed: list[int] = field(default_factory=list)
+    """The steps whose checkpoints are kept for the sake of their previews."""
     warmup_end: list[float] = field(default_factory=lambda: [0.0, 0.0])
     """The epochs and minutes at which `schedule.warmup_steps` were done."""
     epochs_undone: float = 0.0

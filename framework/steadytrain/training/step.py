@@ -79,7 +79,7 @@ class WeightUpdate:
         self.optimizers, self.ema = Optimizers(config.optim, model, ranks), Ema(config.ema, model)
         self.is_half_done = False
         """True after an exception during the update."""
-        self.rescues = Rescues(config.optim.lr)
+        self.rescues = Rescues(config.optim.chosen_lr)
         steps = config.optim.freeze_steps or 0
         frozen = to_freeze(model, config.optim.freeze, steps) if steps else []
         self.freeze = InitialFreeze(frozen, steps, is_distributed=ranks.size > 1)

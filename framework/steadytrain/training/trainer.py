@@ -235,7 +235,10 @@ class TrainingLoop:
         if not (stops or validates or self.step % limits.log_every == 0):
             return None
         training = self.recorder.take_means() | self.counts
-        training |= {"lr": lr_factor * self.config.optim.lr, "epoch": progress.position.epoch}
+        training |= {
+            "lr": lr_factor * self.config.optim.chosen_lr,
+            "epoch": progress.position.epoch,
+        }
         if limits.precision == "fp16":
             training["loss_scale"] = self._stepper.guard.loss_scale
         metrics = {f"train/{name}": value for name, value in training.items()}
@@ -255,7 +258,7 @@ class TrainingLoop:
             if row["validates"]:
                 exchange.settle()
                 metrics |= self._evaluator.score("valid", self.step, row.get("decodes", True))
-                progress.note_validation(metrics, self.recipe)
+                self._checkpointer.note_validation(metrics)
                 if row.get("decodes", True):  # or there are no new scores
                     self._baseline.note_validation(self._evaluator.scores["valid"])
                 stop_if_stalled(progress, metrics, self.recipe)
@@ -357,7 +360,7 @@ class TrainingLoop:
             "healed": self._stepper.guard.cures,
             "rescues": self._rescues.listed,
             "blow_up": watch.standing and watch.standing.describe(),
-            "best_step": progress.best_step,
+            "best_step": self._checkpointer.best_step,
             "averaged_steps": self._checkpointer.averaged_steps,
             "examples": scores[-1].examples if scores else [],
             "preview": preview and preview.relative_to(self.run_dir).as_posix(),
@@ -379,13 +382,14 @@ class TrainingLoop:
         return model
 
     def _dry_run(self) -> None:
-        """On the largest batches, so that memory runs out now, if ever."""
+        """On the largest batches and a preview, so that memory runs out now, if ever."""
         with self._ranks.together():
             largest = list(
                 self._loader.largest(self.splits["train"], self._progress.position.epoch)
             )
         while largest:
             self._stepper.dry_run(largest.pop(0).micro_batches)
+        self._evaluator.try_preview()
 
     def _measure_start(self) -> None:
         is_pretrained = bool(self.warm_starts or self.recipe.frozen_base())

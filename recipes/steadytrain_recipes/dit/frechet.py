@@ -13,17 +13,20 @@ from torch.nn.functional import interpolate
 from steadytrain import InputError, Section
 from steadytrain.errors import import_extra
 from steadytrain.fields import FolderOrHubName
-from steadytrain.pretrained import loading
+from steadytrain.pretrained import check_unused, loading
 
 log = logging.getLogger(__name__)
 
 _KEY, _IMAGES_AT_ONCE, _SIDE = "frechet.features", 16, 224
+FEWEST_IMAGES = 100
+"""With fewer, the distance says more about their number than about the model."""
 _MEAN_AND_DEVIATION = [[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]  # of ImageNet
 
 
 class FrechetConfig(Section):
     samples: NonNegativeInt = 1000
-    """The most real images of a split to compare with as many generated ones. 0: no distance."""
+    """The most real images of a split to compare with as many generated ones. Under 100: no
+    distance."""
     at_validation: bool = False
     """Compute it whenever training scores a split, and not only in `steadytrain eval`."""
     features: FolderOrHubName = "facebook/dinov2-small"
@@ -35,9 +38,10 @@ class FrechetDistance:
         library = import_extra("torchmetrics.image.fid", "frechet", _KEY)
         transformers = import_extra("transformers", "frechet", _KEY)
         with loading(_KEY, name), torch.random.fork_rng(devices=[]):
-            model = transformers.AutoModel.from_pretrained(
-                name, use_safetensors=True, dtype=torch.float32
+            model, found = transformers.AutoModel.from_pretrained(
+                name, use_safetensors=True, dtype=torch.float32, output_loading_info=True
             )
+        check_unused(found["unexpected_keys"], model, name, _KEY)
         if "dino" not in model.config.model_type:
             raise InputError(f"{name} is not a DINOv2 model. Fix {_KEY}.")
         # One process scores all the images, so the metric must not wait for the others.

@@ -34,7 +34,7 @@ from steadytrain.diffusion import Autoencoder, Objective, sample
 from steadytrain.errors import suggest
 from steadytrain_recipes.dit.config import DitConfig
 from steadytrain_recipes.dit.dataset import ImageDataset, ImageFormat
-from steadytrain_recipes.dit.frechet import FrechetDistance
+from steadytrain_recipes.dit.frechet import FEWEST_IMAGES, FrechetDistance
 from steadytrain_recipes.dit.latents import Latents
 from steadytrain_recipes.dit.model import DiTModelConfig, coarse_patch
 from steadytrain_recipes.dit.vae import LatentFormat
@@ -148,6 +148,13 @@ class Dit(Recipe[DitConfig]):
         """Compares the split's images with as many samples, which have the same classes."""
         config = self.config.frechet
         is_wanted = config.samples and (self.home or config.at_validation)
+        if is_wanted and (count := min(config.samples, len(indices))) < FEWEST_IMAGES:
+            log.warning(
+                "There is no Frechet distance: it needs %d images, and this split and "
+                "frechet.samples allow %d.",
+                *(FEWEST_IMAGES, count),
+            )
+            return {}
         if not (is_wanted and isinstance(dataset, ImageDataset) and self._frechet):
             return {}
         counts = Counter[int]()
