@@ -8,11 +8,14 @@ model:
   pretrained: facebook/wav2vec2-base-960h # a hub name or a folder
   head: auto # auto, own or new
   freeze_feature_extractor: true
-  lora_rank: null # with LoRA, raise optim.lr about tenfold
+  lora_rank: null # null trains all weights
 
 optim:
-  lr: 5.0e-5
+  lr: auto # higher for a new alphabet, and with LoRA
   weight_decay: 0.01
+
+text:
+  punctuation: auto # removed if the head has none
 
 schedule:
   warmup: 0.1

@@ -29,7 +29,8 @@ class Page(HTMLParser):
 def test_a_speech_report_marks_errors_and_keeps_markup_as_text(cli, tones, tmp_path):
     rows = [row | {"id": f"<b>{row['id']}", "text": MARKUP} for row in read_rows(tones)[:3]]
     test = write_manifest(tmp_path / "test.jsonl", rows)
-    run = cli.train("asr_ctc", f"data.test={test}", "trainer.log_every=1", into="<i>$run$")
+    settings = [f"data.test={test}", "trainer.log_every=1", "scoring.normalizer=none"]
+    run = cli.train("asr_ctc", *settings, into="<i>$run$")
     page = Page(run.dir / "report.html")
     assert MARKUP in page.text and "<b>u1" in page.text and "trainer.log_every=1" in page.text
     assert "del" in page.tags and not {"script", "img", "link"} & set(page.tags)

@@ -3,16 +3,17 @@
 import json
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.nn.utils.rnn import pad_sequence
 
 import steadytrain
 from helpers import Result, assert_same, read_rows, renamed, tone_words
-from speech_models import write_ctc, write_mms
+from speech_models import VOCABULARY, write_ctc, write_mms
 from steadytrain.testing import check_recipe
 
 CLIPS = [torch.tensor(tone_words(text)).float() for text in ("do re mi fa", "mi do")]
@@ -143,7 +144,7 @@ def test_a_warm_start_takes_the_model_and_its_learning_rate(train, cli, tones, t
     (tmp_path / "hf").rename(tmp_path / "gone")
     command = ["train", "recipe=asr_ctc", "run.init_from=run", f"data.train={tones}"]
     shown = cli(*command, "--cfg", "job").out
-    assert "lr: 5.0e-05" in shown == cli(*command, "model=wav2vec2", "--cfg", "job").out
+    assert "lr: auto" in shown == cli(*command, "model=wav2vec2", "--cfg", "job").out
     assert cli(*command, "optim.lr=0", "trainer.max_steps=1", "run.dir=next").status == 0
     assert_same(load_file("next/model.safetensors"), first.weights)
 
@@ -180,3 +181,133 @@ def test_eval_and_transcribe_take_a_checkpoint_and_write_nothing_into_it(cli, to
 def test_a_conformer_has_no_transformers_form(cli, tone_runs):
     refused = cli("export", tone_runs(), "--out", "out", "--format", "transformers")
     assert refused.status == 2 and "--format onnx" in refused.err
+
+
+def references(run):
+    return {
+        word
+        for row in read_rows(run.dir / "results/valid.jsonl")
+        for word in row["reference"].split()
+    }
+
+
+def test_the_rates_follow_the_alphabet_and_a_resumed_run_keeps_them(train, tones, tmp_path):
+    def rates(*overrides, into):
+        run = train(*overrides, into=into)
+        assert run.status == 0, run.err
+        optim = steadytrain.load(run.dir).config.optim
+        return optim.lr, optim.lr_factors
+
+    write_ctc(tmp_path / "hf", "wav2vec2")
+    russian = f"data.train={renamed(tones, tmp_path, mi='ми')}"
+    assert rates(into="same") == (3e-5, {})
+    assert rates("model.lora_rank=2", into="lora") == (3e-4, {})
+    assert (
+        rates(russian, into="new") == rates("model.head=new", into="head") == (2e-4, {"output": 10})
+    )
+    assert rates(russian, "optim.lr=1e-3", into="given") == (1e-3, {"output": 2})
+    assert "not those of this config" not in train(russian, into="new").err
+    resumed = train(russian, steps=2, into="new")
+    assert "optim.lr was" not in resumed.err and "Learning rate x 10 for output" in resumed.err
+
+
+def test_a_new_letter_starts_as_the_latin_one_that_sounds_like_it(train, tones, tmp_path):
+    write_ctc(tmp_path / "hf", "wav2vec2")
+    run = train(f"data.train={renamed(tones, tmp_path, mi='дरφ')}", "optim.lr=0")
+    rows = dict(
+        zip(
+            steadytrain.load("run").recipe.tokenizer.labels,
+            run.weights["output.weight"],
+            strict=True,
+        )
+    )
+    assert rows["Д"].equal(rows["D"]) and rows["र"].equal(rows["R"])
+
+
+@pytest.mark.parametrize(
+    ("spoken", "written"),
+    [
+        ({"mi": "iyi", "fa": "\u0131s\u0131", "re": "Is\u0131"}, {"DO", "İYİ", "ISI"}),
+        ({"mi": "Maße", "fa": "Masse"}, {"DO", "RE", "MAßE", "MASSE"}),
+        ({"mi": "«d'or»,", "fa": "घर|"}, {"DO", "RE", "D'OR", "घर"}),
+    ],
+)
+def test_no_letters_merge_and_no_punctuation_is_learnt(train, tones, tmp_path, spoken, written):
+    write_ctc(tmp_path / "hf", "wav2vec2")
+    run = train(f"data.train={renamed(tones, tmp_path, **spoken)}", "data.valid_share=0.3")
+    assert references(run) == written and run.summary["notes"]["valid/normalizer"] == "simple"
+    assert set("".join(written)) | set(" FAMI") >= {
+        label for label in steadytrain.load("run").recipe.tokenizer.labels if len(label) == 1
+    } - set("RE")
+
+
+def test_a_bar_in_the_text_survives_the_export(train, cli, tones, tmp_path, monkeypatch):
+    write_ctc(tmp_path / "hf", "wav2vec2")
+    train(f"data.train={renamed(tones, tmp_path, mi='घर|')}", "text.punctuation=keep")
+    assert cli("export", "run", "--out", "out", "--format", "transformers").status == 0
+    tokenizer = transformers.AutoProcessor.from_pretrained("out").tokenizer
+    assert tokenizer.decode(tokenizer("घर| DO").input_ids) == "घर| DO"
+    labels = [steadytrain.load(name).recipe.tokenizer.labels for name in ("run", "out")]
+    assert labels[0] == labels[1]
+    monkeypatch.setattr(
+        type(tokenizer), "word_delimiter_token", property(lambda _: "|", lambda *_: None)
+    )
+    refused = cli("export", "run", "--out", "bad", "--format", "transformers")
+    assert "its tokenizer decodes" in refused.err and not Path("bad").exists()
+
+
+def publish(folder, tokens, **settings):
+    write_ctc(folder, "wav2vec2")
+    ids = tokens if isinstance(tokens, dict) else {token: n for n, token in enumerate(tokens)}
+    (folder / "vocab.json").write_text(json.dumps(ids))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "added_tokens.json").unlink(missing_ok=True)
+
+
+LETTERS = VOCABULARY[1:-2]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "settings", "spelt"),
+    [
+        (["|", *LETTERS, "[UNK]", "[PAD]"], {}, "DO RE"),
+        ([" ", *LETTERS, "<unk>", "<pad>"], {"word_delimiter_token": "|"}, "DO RE"),
+        (["_", *LETTERS, "<unk>", "<pad>"], {"word_delimiter_token": {"content": "_"}}, "DO RE"),
+        ({"pol": {token: n for n, token in enumerate(VOCABULARY)}}, {}, "DO RE"),
+        (["|", *LETTERS, "RE", "<pad>"], {}, ["D", "O", " ", "RE"]),
+        (["▁", *LETTERS, "▁DO", "<pad>"], {}, [" DO", " ", "R", "E"]),
+    ],
+)
+def test_vocabularies_load_as_they_are_published(cli, tmp_path, tokens, settings, spelt):
+    publish(tmp_path / "hf", tokens, **settings)
+    tokenizer = steadytrain.load("hf").recipe.tokenizer
+    assert [tokenizer.labels[n] for n in tokenizer.encode("DO RE")[0]] == list(spelt)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "settings", "cause"),
+    [
+        (VOCABULARY, {"tokenizer_class": "Wav2Vec2PhonemeCTCTokenizer"}, "writes phonemes"),
+        ([*VOCABULARY, "Z"], {}, "has a head of 11 rows, and none for 'Z'"),
+        (["##DO", *VOCABULARY[1:]], {}, "has WordPiece tokens"),
+        ({"D": 0, "O": 0}, {}, "gives two tokens the same id"),
+        ({"pol": {"D": 0}, "eng": {"D": 0}}, {}, "needs model.language"),
+    ],
+)
+def test_a_head_that_cannot_be_read_is_not_replaced_in_silence(
+    train, tmp_path, tokens, settings, cause
+):
+    publish(tmp_path / "hf", tokens, **settings)
+    refused = train()
+    assert refused.status == 2 and cause in refused.err and "model.head=new" in refused.err
+
+
+def test_unused_tensors_are_named_and_scales_are_refused(train, tmp_path):
+    write_ctc(tmp_path / "hf", "wav2vec2")
+    tensors = {name: t.clone() for name, t in load_file("hf/model.safetensors").items()}
+    save_file(tensors | {"project_q.weight": torch.ones(1)}, "hf/model.safetensors")
+    assert "1 tensors that are not used: project_q.weight" in train().err
+    scale = "wav2vec2.encoder.layers.0.attention.q_proj.weight_scale"
+    save_file(tensors | {scale: torch.ones(1)}, "hf/model.safetensors")
+    refused = train(into="scaled")
+    assert refused.status == 2 and "scales of quantised weights" in refused.err

@@ -14,6 +14,7 @@ import steadytrain
 from helpers import REPO, read_rows, renamed, small, write_files, write_manifest
 from steadytrain import Losses
 from steadytrain.config.section import import_class
+from steadytrain.data import TextConfig
 from steadytrain.testing import check_recipe
 from steadytrain_recipes.asr import AsrRecipe
 from steadytrain_recipes.asr.normalizers import load_normalizer
@@ -63,14 +64,14 @@ def test_without_spaces_each_character_is_a_word(reference):
 def test_eval_normalises_both_sides_and_names_how(cli, tone_runs, tones, tmp_path):
     rows = [row | {"text": f"{row['text'].title()}!", "speaker": "ann"} for row in read_rows(tones)]
     command = ["eval", tone_runs(), write_manifest(tmp_path / "m.jsonl", rows), "--out", "out"]
-    plain = json.loads(cli(*command, "--json").out)
+    plain = json.loads(cli(*command, "--json", "--normalizer", "none").out)
     assert (plain["test/wer"], plain["test/normalizer"]) == (1, "none")
-    assert json.loads(cli(*command, "--json", "--normalizer", "simple").out)["test/wer"] == 0
+    assert json.loads(cli(*command, "--json").out)["test/wer"] == 0
     assert re.search(
         r"test/normalizer +whisper_basic", cli(*command, "scoring.normalizer=whisper_basic").out
     )
     assert read_rows(tmp_path / "out/test.jsonl")[0]["speaker"] == "ann"
-    assert "add scoring.normalizer=simple" in cli(*command, "text.punctuation=remove").err
+    assert "set scoring.normalizer" in cli(*command, "text.punctuation=remove").err
 
 
 def test_eval_replaces_the_results_of_the_first_release(cli, tone_runs, tones):
@@ -156,3 +157,16 @@ def test_the_docs_example_of_a_new_recipe_keeps_the_contract(cli, tones, tmp_pat
     settings = ["optim.lr=0.1", data]
     recipe = import_class("my_asr.FirstWord", AsrRecipe)
     assert check_recipe(*settings, recipe=recipe, overfit_to=0.5) is None
+
+
+def test_case_is_removed_by_the_rules_of_the_references_language():
+    turkish = ["Irmak ak\u0131yor", "İyi"]
+    simple = load_normalizer("simple", dict, turkish)
+    assert list(map(simple, turkish)) == ["\u0131rmak ak\u0131yor", "iyi"]
+    assert load_normalizer("simple", dict, ["It is"])("It is İzmir, Maße |") == "it is izmir maße"
+
+
+def test_upper_case_writes_no_two_letters_alike():
+    small = [chr(n) for n in range(0x2000) if chr(n).islower() and chr(n) != "ς"]
+    small = [letter for letter in small if TextConfig().normalize(letter) == letter]
+    assert len(set(map(TextConfig(case="upper").normalize, small))) == len(small)

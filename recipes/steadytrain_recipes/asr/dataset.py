@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from steadytrain.data import (
@@ -13,8 +14,10 @@ from steadytrain.data import (
     SpeechDataConfig,
     SpeechDataset,
     Utterances,
+    read_audio,
     resample,
 )
+from steadytrain_recipes import SPOKEN_DIGITS
 from steadytrain_recipes.asr.augment import AugmentConfig
 from steadytrain_recipes.asr.noise import NoiseAndReverb
 
@@ -53,6 +56,12 @@ class AsrDataset(SpeechDataset):
         utterances = [self.utterances[index] for index in indices]
         details = [json.dumps({"speaker": u.speaker, "audio": _place(u.clip)}) for u in utterances]
         return replace(batch, texts=batch.texts | {"details": details})
+
+
+def example_speech(sample_rate: int) -> Tensor:
+    """Over ten seconds of the bundled digits, to try an export on."""
+    files = sorted(SPOKEN_DIGITS.glob("test/*.opus"))[:12]
+    return torch.cat([read_audio(Clip(file), sample_rate) for file in files])
 
 
 def _place(clip: Clip) -> dict[str, object] | None:

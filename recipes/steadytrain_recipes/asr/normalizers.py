@@ -1,10 +1,10 @@
 """What scoring does to both a reference and its hypothesis."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from steadytrain import InputError
-from steadytrain.data import TextConfig
+from steadytrain.data import TextConfig, is_turkic
 from steadytrain.errors import import_extra
 from steadytrain.pretrained import ModelFiles
 
@@ -13,11 +13,17 @@ NormalizerName = Literal["none", "simple", "whisper_basic", "whisper_english"]
 _SPELLINGS_FILE = "normalizer.json"
 
 
-def load_normalizer(name: NormalizerName, spellings: Callable[[], dict[str, str]]) -> Normalizer:
+def load_normalizer(
+    name: NormalizerName, spellings: Callable[[], dict[str, str]], references: Sequence[str] = ()
+) -> Normalizer:
+    """The `references` that it is for show which rules of letter case hold."""
     if name == "none":
         return str
     if name == "simple":
-        return TextConfig(case="lower", punctuation="remove", unicode="NFKC").normalize
+        turkic = is_turkic(references)
+        return TextConfig(
+            case="lower", turkic=turkic, punctuation="remove", unicode="NFKC"
+        ).normalize
     module = "transformers.models.whisper.english_normalizer"
     whispers = import_extra(module, "transformers", f"scoring.normalizer={name}")
     if name == "whisper_basic":

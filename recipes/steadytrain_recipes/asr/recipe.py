@@ -23,7 +23,7 @@ from steadytrain.data import (
 from steadytrain_recipes import SPOKEN_DIGITS
 from steadytrain_recipes.asr.augment import AugmentConfig
 from steadytrain_recipes.asr.dataset import AsrDataset
-from steadytrain_recipes.asr.normalizers import Normalizer, load_normalizer, read_spellings
+from steadytrain_recipes.asr.normalizers import load_normalizer, read_spellings
 from steadytrain_recipes.asr.scoring import COUNTS, ScoringConfig, rate_to_beat, score_transcripts
 
 
@@ -31,7 +31,7 @@ class AsrRecipeConfig(Config):
     fixed_by_weights: ClassVar[tuple[str, ...]] = (*Config.fixed_by_weights, "text")
     not_exported: ClassVar[tuple[str, ...]] = (*Config.not_exported, "augment")
     advice_at_inference: ClassVar[Mapping[str, str]] = {
-        "text": "To score without case and punctuation, add scoring.normalizer=simple."
+        "text": "To score with or without case and punctuation, set scoring.normalizer."
     }
     changes_scores: ClassVar[tuple[str, ...]] = ("scoring",)
 
@@ -72,7 +72,7 @@ class AsrRecipe(Recipe[ConfigT]):
     ) -> Utterances | None:
         """As `read_speech` does. Without any data in the config, from the bundled digits."""
         config = self.config
-        _ = self._normalizer  # if it cannot be loaded, that should show now
+        load_normalizer(config.scoring.normalizer, lambda: self._spellings)  # so that it fails now
         paths, required = corpus_paths(config.data, split, SPOKEN_DIGITS)
         utterances = read_speech(paths, split, required, config.data, text or config.text, problems)
         if utterances and utterances[0].clip.kind == "file":
@@ -95,8 +95,9 @@ class AsrRecipe(Recipe[ConfigT]):
         ]
 
     def score(self, records: list[dict[str, Any]]) -> Scores:
-        name = self.config.scoring.normalizer
-        return score_transcripts(records, name, self._normalizer, self.monitor == "cer")
+        name, references = self.config.scoring.normalizer, [r["reference"] for r in records]
+        normalizer = load_normalizer(name, lambda: self._spellings, references)
+        return score_transcripts(records, name, normalizer, self.monitor == "cer")
 
     def score_by_chance(self, scores: Scores) -> float | None:
         if self.monitor not in ("wer", "cer") or not scores.records:
@@ -106,9 +107,6 @@ class AsrRecipe(Recipe[ConfigT]):
     def next_command(self, run: str) -> list[str]:
         return ["transcribe", run, str(self._example_clip.path) if self._example_clip else "AUDIO"]
 
+    @cached_property
     def _spellings(self) -> dict[str, str]:
         return read_spellings(self.config.scoring.spellings)
-
-    @cached_property
-    def _normalizer(self) -> Normalizer:
-        return load_normalizer(self.config.scoring.normalizer, self._spellings)

@@ -23,7 +23,7 @@ _UNSPACED = (
 
 
 class ScoringConfig(Section):
-    normalizer: Annotated[NormalizerName, Option("transcribe", metavar="NAME")] = "none"
+    normalizer: Annotated[NormalizerName, Option("transcribe", metavar="NAME")] = "simple"
     """Applied to references and hypotheses for scoring, and to nothing else. `simple` removes
     letter case and punctuation."""
     metric: Literal["wer", "cer", "loss"] = "wer"

@@ -19,6 +19,7 @@ class CtcAugmentConfig(AugmentConfig):
 
 class AsrConfig(AsrRecipeConfig):
     fixed_by_weights = (*AsrRecipeConfig.fixed_by_weights, "features", "tokenizer")
+    chosen_by_recipe = ("optim.lr", "optim.lr_factors.output", "text.punctuation")
     changes_scores = (
         *AsrRecipeConfig.changes_scores,
         *("decoding.beam", "decoding.lm", "decoding.lm_weight", "decoding.word_bonus"),

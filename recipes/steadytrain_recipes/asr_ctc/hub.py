@@ -10,9 +10,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from steadytrain import InputError
-from steadytrain.errors import suggest
 from steadytrain.pretrained import ModelFiles, build_config, import_quietly, loading
-from steadytrain_recipes.asr_ctc.tokenizers import subword_labels
+from steadytrain_recipes.asr_ctc.hub_vocabulary import read_vocabulary
 
 FAMILIES = ("wav2vec2", "hubert", "wavlm", "data2vec-audio", "unispeech", "unispeech-sat")
 """Those whose parts we call ourselves. Any other runs whole, behind its own feature extractor."""
@@ -47,7 +46,7 @@ def describe(name: str, language: str | None) -> dict[str, Any]:
             "normalizes": front_end.get("do_normalize", True),
             "front_end": front_end,
         }
-        described |= _vocabulary(files, config, language)
+        described |= read_vocabulary(files, config, language)
         return described if is_in_families(config) else described | _framing(described, name)
 
 
@@ -110,38 +109,6 @@ def _refuse_others(config: dict[str, Any]) -> None:
     if (kind := config.get("model_type")) not in ctc_types():
         advice = "recipe=whisper" if kind == "whisper" else f"one of: {', '.join(ctc_types())}"
         raise InputError(f"{KEY} is a model of type {kind}, which has no CTC form. Use {advice}.")
-
-
-def _vocabulary(files: ModelFiles, config: dict[str, Any], language: str | None) -> dict[str, Any]:
-    """`labels`: what each row of the head writes, with "" for the blank. Empty if not known."""
-    settings, ids = files.json("tokenizer_config.json"), files.json("vocab.json")
-    if language:
-        languages = [key for key, value in ids.items() if isinstance(value, dict)]
-        if not (languages and config.get("adapter_attn_dim")):
-            raise InputError(f"{files.name} has no language adapters. Remove model.language.")
-        if language not in languages:
-            raise InputError(
-                f"{files.name} has no adapter for model.language={language}. For a new language, "
-                f"start from a related one. {suggest(language, languages)}"
-            )
-    elif not ids and (subwords := files.json("tokenizer.json")):
-        labels = subword_labels(text := json.dumps(subwords), config["vocab_size"])
-        labels[config["pad_token_id"]] = ""
-        return {"labels": labels, "subwords": text}
-    ids = ids.get(language or settings.get("target_lang") or "", ids)
-    if not ids or not all(isinstance(row, int) for row in ids.values()):
-        return {"labels": []}
-    added = {} if language else files.json("added_tokens.json")
-    tokens = {row: token for token, row in (ids | added).items()}
-    size = max(tokens) + 1 if language else config.get("vocab_size") or 0
-    labels = [tokens.get(row, f"<{row}>") for row in range(size)]
-    labels = [label.lower() for label in labels] if settings.get("do_lower_case") else labels
-    delimiter = settings.get("word_delimiter_token", "|")
-    labels = [" " if label == delimiter else label for label in labels]
-    pad = settings.get("pad_token")
-    if labels:  # the tokenizer's pad token is the blank in decoding; some configs disagree with it
-        labels[ids[pad] if isinstance(pad, str) and pad in ids else config["pad_token_id"]] = ""
-    return {"labels": labels}
 
 
 def _framing(described: dict[str, Any], name: str) -> dict[str, int]:

@@ -1,20 +1,17 @@
-"""What all pretrained encoders have in common: their vocabulary, LoRA, loading and export."""
+"""What all pretrained encoders have in common: their vocabulary, LoRA and loading."""
 
 from abc import abstractmethod
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import torch
 from pydantic import PositiveFloat, PositiveInt
-from torch import Tensor, nn
+from torch import nn
 
 from steadytrain import InputError, Pretrained, Stability
 from steadytrain.fields import FolderOrHubName, Names, Option, Share
-from steadytrain.pretrained import add_lora, linear_layers, merge_lora, quiet
+from steadytrain.pretrained import add_lora, linear_layers
 from steadytrain_recipes.asr_ctc import hub
 from steadytrain_recipes.asr_ctc.encoders import Encoder, EncoderConfig
-from steadytrain_recipes.asr_ctc.tokenizer_export import write_tokenizer
-from steadytrain_recipes.asr_ctc.tokenizers import BLANK, Tokenizer
+from steadytrain_recipes.asr_ctc.text_style import case_of
 
 _QUERY_AND_VALUE = (["q_proj", "v_proj"], ["linear_q", "linear_v"], ["query_proj", "value_proj"])
 
@@ -74,14 +71,17 @@ class HubEncoder(Encoder):
 
     def own_tokens(self, kind: str) -> dict[str, Any] | None:
         head, labels = self.config.head, self.described["labels"]
+        if head != "new" and kind == "auto" and (fault := self.described.get("fault")):
+            raise InputError(
+                f"{self.config.pretrained} {fault}. To train another head, set model.head=new."
+            )
         if head == "own" and not labels:
             raise InputError(f"{self.config.pretrained} has no vocab.json. Set model.head=new.")
         if head == "own" and kind != "auto":
             raise InputError("The tokenizer.* keys ask for another head. Set model.head=new.")
         if head == "new" or kind != "auto" or not labels:
             return None
-        letters = "".join(label for label in labels if len(label) == 1)
-        case = "upper" if letters.isupper() else "lower" if letters.islower() else "keep"
+        case = case_of(labels)
         if subwords := self.described.get("subwords"):
             sizes = {"size": len(labels), "blank": labels.index("")}
             return {"kind": "subwords", "json": subwords, **sizes, "case": case}
@@ -99,39 +99,6 @@ class HubEncoder(Encoder):
                 tensors[name] = tensor
         labels = dict.fromkeys(["output.weight", "output.bias"], self.described["labels"])
         return Pretrained(self.config.pretrained, tensors, labels)
-
-    def save_pretrained(
-        self, model: nn.Module, tokenizer: Tokenizer, dtype: torch.dtype, out: Path
-    ) -> None:
-        """The checkpoint's own tokens get their rows back, and the blank its place among them."""
-        merge_lora(model)
-        rows, own = list(range(tokenizer.classes)), self.described["labels"]
-        is_own = own and tokenizer.labels[1 : len(own)] == list(filter(None, own))
-        blank = own.index("") if is_own else tokenizer.blank_in_file
-        rows.insert(blank, rows.pop(BLANK))
-        values = self.described["config"] | {"vocab_size": len(rows), "pad_token_id": blank}
-        with quiet():
-            with torch.device("meta"):
-                original = hub.build_whole(values)
-            tensors = self._as_named_by(original, model.state_dict(), rows)
-            original.load_state_dict(tensors, assign=True)
-            original.config = hub.library().AutoConfig.for_model(**values)  # with its LayerDrop
-            original.to(dtype).save_pretrained(out)
-            hub.feature_extractor(self.described).save_pretrained(out)
-            write_tokenizer(tokenizer, rows, blank, out)
-
-    def _as_named_by(
-        self, original: Any, own: dict[str, Tensor], rows: list[int]
-    ) -> dict[str, Tensor]:
-        head, tensors = hub.head_name(original), {}
-        for name, like in original.state_dict().items():
-            if name.startswith(f"{head}."):
-                tensors[name] = own[name.replace(head, "output")][rows].view(like.shape)
-            elif (own_name := self.own_name(name, original)) in own:
-                tensors[name] = own[own_name]
-            else:  # a model that draws no masks has no embedding for them
-                tensors[name] = torch.zeros(like.shape)
-        return tensors
 
     def _layers_to_adapt(self, model: nn.Module) -> list[str]:
         names = self.config.lora_modules

@@ -18,7 +18,6 @@ from torch.nn.utils.rnn import pad_sequence
 from steadytrain import InputError, Losses, Pretrained, Scores, Signature, Word
 from steadytrain.data import (
     Batch,
-    Clip,
     Dataset,
     Inspection,
     Problems,
@@ -26,13 +25,11 @@ from steadytrain.data import (
     SplitName,
     Utterances,
     inspect_speech,
-    read_audio,
 )
 from steadytrain.nn import ctc_loss, length_mask
 from steadytrain.pretrained import ModelFiles
-from steadytrain_recipes import SPOKEN_DIGITS
-from steadytrain_recipes.asr import AsrRecipe
-from steadytrain_recipes.asr_ctc import hub
+from steadytrain_recipes.asr import AsrRecipe, example_speech
+from steadytrain_recipes.asr_ctc import hub, hub_vocabulary
 from steadytrain_recipes.asr_ctc.beam_search import BeamSearch
 from steadytrain_recipes.asr_ctc.checks import Transcripts
 from steadytrain_recipes.asr_ctc.config import AsrConfig
@@ -41,7 +38,10 @@ from steadytrain_recipes.asr_ctc.decoding import Search, greedy, words_of
 from steadytrain_recipes.asr_ctc.encoders import Encoder
 from steadytrain_recipes.asr_ctc.feature_models import FeatureEncoder
 from steadytrain_recipes.asr_ctc.hub_encoder import HubEncoder
+from steadytrain_recipes.asr_ctc.hub_export import save_for_transformers
+from steadytrain_recipes.asr_ctc.learning_rates import choose_rates
 from steadytrain_recipes.asr_ctc.long_audio import passages, stitched
+from steadytrain_recipes.asr_ctc.text_style import needs_turkic_case, style_of, styled
 from steadytrain_recipes.asr_ctc.tokenizers import BLANK, Tokenizer, load_tokenizer
 from steadytrain_recipes.asr_ctc.vocabulary import Vocabulary, inherited_tokens
 
@@ -57,12 +57,13 @@ class AsrCtc(AsrRecipe[AsrConfig]):
     charts: ClassVar[Mapping[str, str | None]] = {**AsrRecipe.charts, "valid/blank_share": None}
     _inherited_tokens: dict[str, Any] | None = None
     _inherits_weights = False
+    _style: dict[str, Any] | None = None
 
     @classmethod
     def overrides_for_pretrained(cls, files: ModelFiles) -> list[str]:
         if files.config().get("model_type") not in hub.ctc_types():
             return []
-        if not (files.find("vocab.json") or files.find("tokenizer.json")):
+        if not any(map(files.find, hub_vocabulary.FILES)):
             raise InputError(
                 f"{files.name} has no vocabulary, so it cannot transcribe yet. Fine-tune it with "
                 "recipe=asr_ctc model=wav2vec2."
@@ -177,9 +178,8 @@ class AsrCtc(AsrRecipe[AsrConfig]):
     def signature(self) -> Signature | None:
         if isinstance(self.encoder, FeatureEncoder):  # its feature extractor cannot be traced
             return None
-        rate, files = self.config.features.sample_rate, sorted(SPOKEN_DIGITS.glob("test/*.opus"))
-        speech = torch.cat([read_audio(Clip(file), rate) for file in files[:12]])
-        examples = []
+        rate, examples = self.config.features.sample_rate, []
+        speech = example_speech(rate)
         for lengths in _EXAMPLE_SECONDS:
             clips = [speech[row * rate :][: int(s * rate)] for row, s in enumerate(lengths)]
             samples = torch.tensor([len(clip) for clip in clips])
@@ -215,7 +215,7 @@ class AsrCtc(AsrRecipe[AsrConfig]):
             log.warning("transformers decodes greedily, and not as decoding.* says.")
         (model := self.build_model()).load_state_dict(tensors)
         dtype = torch.float16 if self.config.trainer.precision == "fp16" else torch.float32
-        self.encoder.save_pretrained(model, self.tokenizer, dtype, out)
+        save_for_transformers(self.encoder, model, self.tokenizer, dtype, out)
 
     def _language_model(self) -> Path | None:
         if (named := self.config.decoding.lm) is None:
@@ -237,14 +237,24 @@ class AsrCtc(AsrRecipe[AsrConfig]):
         return self.assets.get("tokenizer") or self._vocabulary.given or {}
 
     def _read(self, split: SplitName, problems: Problems | None = None) -> Utterances | None:
-        if (text := self.config.text).case == "keep":
-            text = text.model_copy(update={"case": self._stored_tokens().get("case", "keep")})
-        return self.read_utterances(split, problems, text)
+        """With the case and punctuation that the model's tokens can write."""
+        text, is_new = self.config.text, "tokenizer" not in self.assets and self._style is None
+        if is_new:
+            self._style = style_of(self._stored_tokens(), text)
+        style = self._style or self._stored_tokens()
+        found = self.read_utterances(split, problems, styled(text, style))
+        if is_new and found and needs_turkic_case(found, text, style):
+            style["turkic"] = True
+            found = self.read_utterances(split, problems and Problems(True), styled(text, style))
+        return found
 
     def _transcripts(self, utterances: Utterances, split: SplitName) -> Transcripts:
         if "tokenizer" not in self.assets:
             is_training = split == "train" and self.home is None
-            self.assets["tokenizer"] = self._vocabulary.for_text(utterances, is_training)
+            tokens, is_new = self._vocabulary.for_text(utterances, is_training)
+            self.assets["tokenizer"] = tokens | (self._style or {})
+            if is_training:
+                choose_rates(self.config, is_new)
         stored = self.assets["tokenizer"]
         return Transcripts(utterances, split, self.tokenizer, self.encoder, self.config, stored)
 

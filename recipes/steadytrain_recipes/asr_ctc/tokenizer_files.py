@@ -10,10 +10,10 @@ import sentencepiece
 
 from steadytrain import InputError
 from steadytrain.data import numbered_lines
-from steadytrain.errors import import_extra
+from steadytrain.errors import abridge, import_extra
+from steadytrain_recipes.asr_ctc.tokenizers import SPACES
 
 _BLANKS_AND_MARKS = re.compile(r"[<\[](blank|blk|eps|pad|unk|s|/s|bos|eos|sos/eos)[>\]]|#\d+", re.I)
-_SPACES = ("|", "<space>", "\u2581")
 _MOST_BYTES = 2**25
 
 
@@ -25,13 +25,21 @@ def read_tokenizer(file: Path) -> dict[str, Any]:
         return _sentencepiece(file)
     lines = [line for _, line in numbered_lines(file)]
     if file.suffix != ".json":  # a token a line, perhaps with its id or count
-        return _table(file, [line.split()[0] for line in lines])
+        has_ids = sum(len(line.split()) > 1 for line in lines) > len(lines) / 2
+        is_space = [has_ids and line.strip().isdecimal() for line in lines]  # only its id is left
+        return _table(
+            file, [" " if s else t.split()[0] for t, s in zip(lines, is_space, strict=True)]
+        )
     try:
         values = json.loads("\n".join(lines))
     except ValueError as error:
         raise _refusal(file, f"is not JSON ({error})") from None
     if isinstance(values, dict) and isinstance(values.get("model"), dict):
         return _subwords(file, json.dumps(values, ensure_ascii=False))
+    if isinstance(values, dict) and values and all(type(row) is dict for row in values.values()):
+        if len(values) > 1:
+            raise _refusal(file, f"has a vocabulary for each of {abridge(values, 3)}")
+        (values,) = values.values()
     if isinstance(values, dict) and all(type(row) is int for row in values.values()):
         values = sorted(values, key=values.__getitem__)
     if not (isinstance(values, list) and all(isinstance(token, str) for token in values)):
@@ -65,12 +73,16 @@ def _subwords(file: Path, text: str) -> dict[str, Any]:
 
 
 def _table(file: Path, tokens: list[str]) -> dict[str, Any]:
-    tokens = [" " if token in _SPACES else token for token in tokens]
+    space = next((token for token in (*SPACES[1:], "|") if token in tokens), None)
+    tokens = [" " if token == space else token for token in tokens]
     tokens = [t for t in dict.fromkeys(tokens) if t and not _BLANKS_AND_MARKS.fullmatch(t)]
     if tokens and all(len(token) == 1 for token in tokens):
         return {"kind": "char", "tokens": list(dict.fromkeys([*tokens, " "]))}
     if not tokens or " " in tokens or any(token.startswith("\u2581") for token in tokens):
-        raise _refusal(file, "lists neither single characters nor whole words")
+        longer = abridge((repr(token) for token in tokens if len(token) > 1), 3)
+        raise _refusal(file, f"lists neither single characters nor whole words ({longer})")
+    if any(token.startswith("##") for token in tokens):
+        raise _refusal(file, "lists WordPiece tokens, but not the rules that split a word")
     return {"kind": "word", "tokens": [token.strip() for token in tokens]}
 
 

@@ -1,6 +1,7 @@
 """Character, word and subword tokens. Class 0 is always the CTC blank."""
 
 import base64
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,6 +11,8 @@ import sentencepiece
 from steadytrain.errors import import_extra
 
 BLANK = 0
+SPACES = ("|", " ", "\u2581", "<space>")
+"""What vocabularies call the space between words, from the most usual."""
 
 
 class Tokenizer(ABC):
@@ -43,9 +46,16 @@ class _Table(Tokenizer):
         self._ids = {token: number for number, token in enumerate(tokens, 1)}
         self.labels = ["", *(separator + token for token in tokens)]
         self.by_words, self.spells_spaces = bool(separator), " " in tokens
+        # A published vocabulary may have pairs such as "ch", or pieces. Its marks are never text.
+        longer = [t for t in tokens if len(t) > 1 and not re.fullmatch(r"[<\[].*[>\]]", t)]
+        longer = [] if self.by_words else sorted(longer, key=len, reverse=True)
+        self._longest = longer and re.compile("|".join([*map(re.escape, longer), "."]))
+        self._opening = " " * any(token.startswith(" ") for token in longer)
 
     def encode(self, text: str) -> tuple[list[int], list[str]]:
-        parts = text.split() if self.by_words else text
+        parts: Sequence[str] = text.split() if self.by_words else text
+        if self._longest and text:
+            parts = self._longest.findall(self._opening + text)
         known = [self._ids[part] for part in parts if part in self._ids]
         return known, [part for part in parts if part not in self._ids]
 

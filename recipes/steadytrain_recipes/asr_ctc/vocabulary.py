@@ -10,6 +10,7 @@ from steadytrain.data import Utterances
 from steadytrain.errors import abridge
 from steadytrain_recipes.asr_ctc.config import AsrConfig
 from steadytrain_recipes.asr_ctc.encoders import Encoder
+from steadytrain_recipes.asr_ctc.learning_rates import needs_new_letters
 from steadytrain_recipes.asr_ctc.tokenizer_config import extended
 from steadytrain_recipes.asr_ctc.tokenizer_files import read_tokenizer
 from steadytrain_recipes.asr_ctc.tokenizers import load_tokenizer
@@ -48,18 +49,16 @@ class Vocabulary:
         file = self._config.file
         return self._inherited or self.of_head or (read_tokenizer(file) if file else None)
 
-    def for_text(self, utterances: Utterances, may_grow: bool) -> Stored:
+    def for_text(self, utterances: Utterances, may_grow: bool) -> tuple[Stored, bool]:
+        """The tokens, and whether the head has much to learn: all of them, or an alphabet."""
         if not self.given:
             stored = self._config.fit(utterances)
             log.info("Tokens: %d, by %s", load_tokenizer(stored).classes - 1, stored["kind"])
-            return stored
-        if not may_grow or (self._config.file and not self._inherited):
-            return self.given
+            return stored, True
+        is_from_file = bool(self._config.file and not self._inherited)
+        if not may_grow or is_from_file:
+            return self.given, is_from_file
         stored, added = extended(self.given, utterances)
         if added:
-            log.info(
-                "Added %d tokens to the head: %s. In a short run, they may need a higher "
-                "optim.lr_factors.output.",
-                *(len(added), abridge(map(repr, added), 40)),
-            )
-        return stored
+            log.info("Added %d tokens to the head: %s", len(added), abridge(map(repr, added), 40))
+        return stored, needs_new_letters(utterances.texts(), added)
