@@ -9,16 +9,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import jiwer
-import numpy as np
 import transformers
 
-import steadytrain
 from steadytrain.cli import main as command
-from steadytrain.data import TextConfig, read_audio, read_speech
+from steadytrain.data import read_audio, read_speech
 
 RATE = 16_000
-simplified = TextConfig(case="lower", punctuation="remove").normalize
 
 
 def main() -> None:
@@ -26,7 +22,6 @@ def main() -> None:
     parser.add_argument("model", help="a hub name, or a run")
     parser.add_argument("corpus", help="a folder with a test split, or a manifest")
     parser.add_argument("--language", help="for a multilingual Whisper checkpoint")
-    parser.add_argument("--long", action="store_true", help="also join the corpus into one file")
     args = parser.parse_args()
     overrides = [f"model.language={args.language}"] if args.language else []
     options: dict[str, Any] = {"language": args.language} if args.language else {}
@@ -49,20 +44,6 @@ def main() -> None:
     texts = [" ".join(pipeline(clip, **generation)["text"].split()) for clip in clips]
     differing = [(ours[u.id], t) for u, t in zip(utterances, texts, strict=True) if ours[u.id] != t]
     print(f"equal transcripts: {len(texts) - len(differing)} of {len(texts)}", *differing, sep="\n")
-    if not args.long:
-        return
-    pause = np.random.default_rng(0).normal(0, 1e-3, RATE // 2).astype(np.float32)
-    joined = np.concatenate([part for clip in clips for part in (clip, pause)])
-    reference = simplified(" ".join(utterance.text for utterance in utterances))
-    long_form = {"return_timestamps": True} if is_whisper else {"chunk_length_s": 30}
-    for name, text in {
-        "each utterance": " ".join(texts),
-        "ours": steadytrain.load(args.model, *overrides).transcribe(joined, RATE),
-        "the pipeline": pipeline(joined, **generation, **long_form)["text"],
-    }.items():
-        print(
-            f"{len(joined) / RATE:.0f} s, {name}: WER {jiwer.wer(reference, simplified(text)):.1%}"
-        )
 
 
 if __name__ == "__main__":

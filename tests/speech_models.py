@@ -7,7 +7,8 @@ import transformers
 from safetensors.torch import save_file
 
 VOCABULARY = [*"|DOREMIFA", "<unk>", "<pad>"]  # the blank last, as fine-tuning guides have it
-MARKS = ["startoftranscript", "en", "zh", "de", "translate", "transcribe", "notimestamps"]
+MARKS = ["startoftranscript", "en", "zh", "de", "translate", "transcribe"]
+MARKS += ["startofprev", "nospeech", "notimestamps"]
 _SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 _SIZES |= {"num_attention_heads": 2, "initializer_range": 0.1}
 _WAVEFORM = {"conv_dim": [16] * 3, "conv_kernel": [20, 8, 8], "conv_stride": [10, 8, 4]}
@@ -22,6 +23,7 @@ def write_whisper(folder):
         {token: n for n, token in enumerate(vocabulary)}, [("Ġ", letter) for letter in "drmf"]
     )
     tokenizer.add_tokens([f"<|{mark}|>" for mark in MARKS], special_tokens=True)
+    tokenizer.add_tokens([f"<|{0.02 * frame:.2f}|>" for frame in range(101)])
     ids = {mark: tokenizer.convert_tokens_to_ids(f"<|{mark}|>") for mark in [*MARKS, "endoftext"]}
     special = {f"{role}_token_id": ids["endoftext"] for role in ("pad", "bos", "eos")}
     special["decoder_start_token_id"] = ids["startoftranscript"]
@@ -37,12 +39,13 @@ def write_whisper(folder):
         **sizes | special,
     )
     model = transformers.WhisperForConditionalGeneration(config).eval()
+    model.proj_out.weight.data[ids["notimestamps"] + 1 :] *= 0.1  # no times, unless asked for
     model.save_pretrained(folder)
     generation = special | {"max_length": 24, "is_multilingual": True}
     generation["lang_to_id"] = {f"<|{code}|>": ids[code] for code in ("en", "zh", "de")}
     generation["task_to_id"] = {task: ids[task] for task in ("translate", "transcribe")}
     generation["no_timestamps_token_id"] = ids["notimestamps"]
-    generation["suppress_tokens"] = [vocabulary.index("("), *(ids[mark] for mark in MARKS)]
+    generation["suppress_tokens"] = [vocabulary.index("("), *(ids[m] for m in MARKS)]
     generation["begin_suppress_tokens"] = [vocabulary.index("Ġ"), ids["endoftext"]]
     (folder / "generation_config.json").write_text(json.dumps(generation))
     tokenizer.save_pretrained(folder)

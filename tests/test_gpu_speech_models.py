@@ -28,3 +28,5 @@ def test_it_learns_and_transcribes(tiny_whisper, tones, tmp_path, kind, precisio
     )
     audio = tone_words("do re mi")
     assert on_gpu.transcribe(audio, 16_000) == on_cpu.transcribe(audio, 16_000)
+    words = on_gpu.words(tone_words("do re mi " * 5), 16_000)  # longer than Whisper's window
+    assert all(word.start <= word.end <= 4 for word in words)

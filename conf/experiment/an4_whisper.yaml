@@ -16,4 +16,4 @@ data:
 
 trainer:
   max_steps: null
-  max_minutes: 12 # under 15 with start-up and the final scores
+  max_minutes: 12

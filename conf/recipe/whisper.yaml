@@ -10,7 +10,7 @@ recipe:
 
 model:
   pretrained: openai/whisper-tiny # a hub name or a folder
-  language: null # a code, or auto. Null detects it once, in the training data
+  language: null # for rows that state none: a code, or auto. Null detects it in the training data
   task: null # transcribe or translate
   lora_rank: null # null trains all weights
 
@@ -30,6 +30,8 @@ checkpoint:
 
 optim:
   lr: null # 3e-5, or 1e-3 with LoRA
+  lr_factors:
+    encoder: 0.2 # at the full rate, it forgets the languages that the data lacks
   weight_decay: 0.01
 
 schedule:
@@ -40,6 +42,7 @@ augment:
   speeds: [1.0]
   frequency_masks: 0
   time_masks_per_second: 0
+  join_probability: 0.5 # into long windows with times, which the model would otherwise forget
 
 scoring:
   normalizer: simple # none, simple, whisper_basic or whisper_english

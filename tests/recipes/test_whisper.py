@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from itertools import pairwise
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +14,12 @@ from safetensors.torch import load_file, save_file
 
 import steadytrain
 from helpers import Result, assert_same, hook, read_rows, relative_error, tone_words, write_manifest
-from steadytrain.data import Recording
+from steadytrain.batching.splits import load_splits
+from steadytrain.config.compose import compose
+from steadytrain.recipe import load_recipe
 from steadytrain.testing import check_recipe
-from steadytrain_recipes.whisper import Whisper
-from steadytrain_recipes.whisper.timing import _first_frames, windows
+from steadytrain_recipes.whisper import Whisper, languages
+from steadytrain_recipes.whisper.generation import Opening
 
 CLIPS = [tone_words(text).astype(np.float32) for text in ("do re mi fa", "mi", "fa do")]
 
@@ -105,7 +107,8 @@ def test_the_loss_is_that_of_transformers_on_the_text(base, tones):
 
 def test_it_learns_and_its_export_agrees(train, cli, base, tmp_path):
     shutil.copytree(base, "hf")
-    run = train("model.pretrained=hf", "data.batch_size=8", "data.valid_share=0.2", steps=150)
+    from_scratch = ["optim.lr_factors.encoder=1", "data.batch_size=8"]
+    run = train("model.pretrained=hf", *from_scratch, "data.valid_share=0.2", steps=150)
     assert run.summary["outcome"] == "learned" and run.summary["metrics"]["valid/loss"] < 0.6
     shutil.rmtree("hf")
     assert cli("export", "run", "--out", "out", "--format", "transformers").status == 0
@@ -199,12 +202,13 @@ def test_what_is_too_long_is_refused_by_name_or_skipped(train, cli, settings, to
 
 
 def test_transcripts_are_only_text_and_may_hold_what_whisper_suppresses(train, tones, tmp_path):
-    rows = [row | {"text": "(do) <|en|>"} for row in read_rows(tones)]
+    rows = [row | {"text": "(do) <|en|><|0.00|>"} for row in read_rows(tones)]
     recipe = steadytrain.load(
         train(f"data.train={write_manifest(tmp_path / 'm.jsonl', rows)}").dir
     ).recipe
     checkpoint = recipe.checkpoint
-    assert checkpoint.mark("en") not in checkpoint.encode(rows[0]["text"])
+    tokens = checkpoint.encode(rows[0]["text"])
+    assert checkpoint.decode(checkpoint.text_tokens(tokens)).strip() == rows[0]["text"]
     bracket = checkpoint.encode("(")[0]
     assert set(checkpoint.suppressed("suppress_tokens")) - set(
         recipe.assets["suppress_tokens"]
@@ -226,27 +230,6 @@ def test_the_doctor_heals_an_overflow(train, base):
     assert cured.summary["skipped_steps"] == 0 and "valid/wer" in cured.summary["metrics"]
 
 
-def test_long_audio_is_cut_at_pauses_and_silence_is_skipped():
-    said = np.concatenate([tone_words("do re mi " * 4), np.zeros(8000)])  # 3.46 s
-    audio = np.concatenate([*[said] * 5, np.zeros(160_000), said]).astype(np.float32)
-    cuts = [
-        (round(start * 16_000), part)
-        for start, part in windows(Recording(audio, 16_000), 16_000, 5, 5)
-    ]
-    for start, part in cuts:
-        assert len(part) <= 80_000 and part[-100:].abs().max() < 0.02
-        assert_same(part, torch.from_numpy(audio[start : start + len(part)]))
-    assert sum(int(part.count_nonzero()) for _, part in cuts) == np.count_nonzero(audio)
-    assert all(part.any() for _, part in cuts)
-
-
-def test_words_of_a_long_file_have_times_in_order(base):
-    words = steadytrain.load(base, "model.language=en").words(tone_words("do re " * 15), 16_000)
-    assert words[-1].start > 5 and all(a.start <= b.start <= b.end for a, b in pairwise(words))
-    scores = np.repeat(np.eye(3), [2, 5, 3], axis=1)
-    assert _first_frames(scores).tolist() == [0, 2, 7]
-
-
 def test_it_trains_without_cudnn_attention_because_its_lengths_vary(train, monkeypatch):
     allowed, losses = [], Whisper.losses
 
@@ -256,3 +239,100 @@ def test_it_trains_without_cudnn_attention_because_its_lengths_vary(train, monke
 
     monkeypatch.setattr(Whisper, "losses", noting)
     assert train().status == 0 and set(allowed) == {False}
+
+
+def with_languages(tones, tmp_path, *languages):
+    rows = read_rows(tones)
+    rows = [row | {"language": languages[n % len(languages)]} for n, row in enumerate(rows)]
+    return write_manifest(tmp_path / "m.jsonl", rows)
+
+
+def training_rows(base, data, *overrides):
+    """The recipe, its splits, and a batch of every training sample."""
+    settings = ["recipe=whisper", f"model.pretrained={base}", f"data.train={data}", *overrides]
+    recipe = load_recipe(compose(settings))
+    splits = load_splits(recipe, ["train", "valid"])
+    indices = splits["train"].indices.tolist()
+    rngs = list(map(np.random.default_rng, indices))
+    return recipe, splits, splits["train"].dataset.batch(indices, rngs, True)
+
+
+def test_each_row_is_trained_and_decoded_in_its_own_language(base, cli, tones, tmp_path):
+    manifest = with_languages(tones, tmp_path, "English", "deu", "zh-CN", "en_US")
+    recipe, splits, batch = training_rows(base, manifest)
+    codes = [["en", "de", "zh", "en"][index % 4] for index in splits["train"].indices]
+    prefixes = recipe.losses(recipe.build_model(), batch).outputs["prefixes"]
+    assert prefixes[:, 1].tolist() == list(map(recipe.checkpoint.mark, codes))
+    assert recipe.language is None
+
+    assert cli("eval", base, manifest, "--out", "scored").status == 0
+    scored = {row["id"]: row["hypothesis"] for row in read_rows(tmp_path / "scored/test.jsonl")}
+    done = cli("transcribe", base, manifest, "--json", "--language", "zh")
+    rows = list(map(json.loads, done.out.splitlines()))
+    german = steadytrain.load(base, "model.language=de")
+    assert rows[1]["text"] == scored[rows[1]["id"]] == german.transcribe(rows[1]["path"])
+
+
+def test_a_language_that_whisper_lacks_needs_a_related_one(train, tones, tmp_path):
+    data = f"data.train={with_languages(tones, tmp_path, 'en', 'rm-sursilv')}"
+    refused = train(data, "model.language=null")
+    assert refused.status == 2 and "m.jsonl:2: Whisper has no token for" in refused.err
+    assert "state their language (en) keep it" in train(data).err
+
+
+def test_an_unlabelled_mix_of_languages_is_noticed(train, monkeypatch):
+    scores = cycle(torch.eye(3)[[0, 0, 0, 2], None])
+    monkeypatch.setattr(languages, "open_windows", lambda *_: Opening(None, next(scores), None))
+    run = train("model.language=null")
+    assert "several languages (en, de)" in run.err
+    assert steadytrain.load(run.dir).recipe.language is None
+
+
+@pytest.mark.parametrize("probability", [0, 1])
+def test_training_windows_have_true_times_and_no_held_out_speech(base, tmp_path, probability):
+    rows = []
+    for n, letter in enumerate("abcdefghijklmnopqrst"):
+        soundfile.write(f"{tmp_path}/{n}.wav", np.sin(np.arange(6400 + 32 * n)) / 2, 16_000)
+        rows.append({"audio": f"{n}.wav", "text": letter, "language": ["en", "de"][n % 2]})
+    overrides = ["data.valid_share=0.4", f"augment.join_probability={probability}"]
+    recipe, splits, batch = training_rows(base, write_manifest(tmp_path / "m", rows), *overrides)
+    checkpoint, joined = recipe.checkpoint, 0
+    allowed = {rows[index]["text"]: rows[index]["language"] for index in splits["train"].indices}
+    for row in range(len(batch)):
+        tokens = [int(batch["opening"][row]), *batch["tokens"][row].tolist()]
+        tokens = tokens[: tokens.index(checkpoint.end)]
+        letters = checkpoint.decode(checkpoint.text_tokens(tokens)).replace(" ", "")
+        assert len({allowed[letter] for letter in letters}) == 1
+        times = [checkpoint.times.index(token) for token in tokens if token in checkpoint.times]
+        assert times == sorted(times) and len(times) // 2 in (0, len(letters))
+        loud = batch["features"][row].amax(0)[::2] > 0
+        for start, end in zip(times[::2], times[1::2], strict=False):
+            assert loud[start + 1 : end].all() and 20 <= end - start <= 22
+        joined += len(times) > 2
+    assert (joined > 2) == bool(probability) != ("long_seconds" in recipe.assets)
+
+
+def test_a_prompt_is_text_and_works_as_in_transformers(base, cli):
+    prompt = '"[a],${b}'
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    ids = torch.tensor([tokenizer.convert_tokens_to_ids("<|startofprev|>")])
+    ids = torch.cat([ids, torch.tensor(steadytrain.load(base).recipe.checkpoint.encode(prompt))])
+    soundfile.write("a.wav", CLIPS[0], 16_000, "FLOAT")
+    command = ["transcribe", base, "a.wav", "--json", "--language=de", "--max-tokens=8"]
+    plain, prompted = (json.loads(cli(*command, *more).out) for more in ([], ["--prompt", prompt]))
+    features = transformers.AutoFeatureExtractor.from_pretrained(base)(
+        CLIPS[0], return_tensors="pt"
+    )
+    tokens = transformers.WhisperForConditionalGeneration.from_pretrained(base).generate(
+        **features, prompt_ids=ids, language="de", max_new_tokens=8, force_unique_generate_call=True
+    )[0, len(ids) :]
+    assert prompted["text"].split() == tokenizer.decode(tokens, skip_special_tokens=True).split()
+    assert prompted != plain
+    assert "Whisper takes 11. Shorten it" in cli(*command, "--prompt", "x" * 12).err
+
+
+def test_an_export_that_transformers_reads_differently_is_not_written(train, cli, monkeypatch):
+    train("model.lora_rank=2", "optim.lr=3e-2")
+    monkeypatch.setattr("peft.tuners.lora.Linear.merge", lambda layer: None)
+    refused = cli("export", "run", "--out", "out", "--format", "transformers")
+    assert refused.status == 2 and "the logits are off" in refused.err and not Path("out").exists()

@@ -24,6 +24,7 @@ from steadytrain.pretrained import (
 
 KEY = "model.pretrained"
 _ENGLISH_ONLY_VOCABULARY = 51_864
+_OWN_CODES = {"jv": "jw", "fil": "tl", "nb": "no"}  # where Whisper departs from BCP 47
 
 
 def library() -> Any:
@@ -54,14 +55,22 @@ class Checkpoint:
         self._tokenizer = tokenizers.Tokenizer.from_str(self.files["tokenizer.json"].decode())
         self._tokenizer.no_padding(), self._tokenizer.no_truncation()
         self._tokenizer.post_processor = None
-        self._tokenizer.encode_special_tokens = True  # in a transcript, "<|en|>" is only text
         added = self._tokenizer.get_added_tokens_decoder()
         self._marks = {
             t.content: i for i, t in added.items() if re.fullmatch(r"<\|.*\|>", t.content)
         }
-        self._not_text = set(self._marks.values())
+        # In a transcript, "<|en|>" and "<|0.00|>" are only text. Times are not special until now.
+        self._tokenizer.add_special_tokens(list(self._marks))
+        self._tokenizer.encode_special_tokens = True
         self.start, self.end = self.mark("startoftranscript"), self.mark("endoftext")
-        self.positions = build_config(self.config).max_target_positions
+        sizes = build_config(self.config)
+        self.positions, self.frames = sizes.max_target_positions, sizes.max_source_positions
+        self.no_timestamps = self.mark("notimestamps")
+        self.times = range(self.no_timestamps + 1, self.no_timestamps + 2 + self.frames)
+        """The token of each encoder frame's time. Empty if the model has none."""
+        self.times = self.times if self.times.stop <= sizes.vocab_size else range(0)
+        self.no_speech = self._marks.get("<|nospeech|>", self._marks.get("<|nocaptions|>"))
+        self._not_text = {*self._marks.values(), *self.times}
         names = library().models.whisper.tokenization_whisper.TO_LANGUAGE_CODE
         self._codes = {code: code for code in names.values()} | names
         self.languages = {c: self.mark(c) for c in names.values() if f"<|{c}|>" in self._marks}
@@ -89,12 +98,17 @@ class Checkpoint:
         return self.extractor.n_samples / self.sample_rate
 
     @property
+    def frame_samples(self) -> int:
+        """The samples of one encoder frame, which is also the step of Whisper's times."""
+        return self.extractor.n_samples // self.frames
+
+    @property
     def most_tokens(self) -> int:
-        """Of a transcript. The prompt and the end take the other positions."""
-        return self.positions - len(self.prompt(0, "transcribe")) - 1
+        """Of a transcript. The marks around it take the other positions."""
+        return self.positions - len(self.prefix(0, "transcribe")) - 2
 
     def features(self, audio: Tensor) -> np.ndarray:
-        """As (mel bins, frames)."""
+        """As (mel bins, frames), padded to Whisper's window."""
         with torch.autocast("cpu", enabled=False):
             found = self.extractor(
                 audio.numpy(), sampling_rate=self.sample_rate, return_tensors="np"
@@ -106,22 +120,23 @@ class Checkpoint:
             raise InputError(f"The tokenizer of {KEY} lacks <|{name}|>. Use Whisper's own.")
         return self._marks[f"<|{name}|>"]
 
-    def language_code(self, name: str) -> str:
-        code = self._codes.get(name.lower().strip("<|>"))
-        if not self.languages and code != "en":
-            raise InputError(f"{KEY} knows only English. Remove model.language, or use another.")
-        if self.languages and code not in self.languages:
-            known = (name for name, code in self._codes.items() if code in self.languages)
-            raise InputError(
-                f"{KEY} has no token for model.language={name}. For a new language, use a related "
-                f"one's. {suggest(name.lower(), known)}"
-            )
-        return str(code)
+    def language_code(self, name: str) -> str | None:
+        """Of a name such as `pl`, `Polish`, `pol` or `pl-PL`. None if the model lacks it."""
+        plain, known = name.lower().strip("<|>"), self.languages or ["en"]
+        if (code := self._codes.get(plain)) is None:
+            langcodes = import_extra("langcodes", "transformers", f"The language {name}")
+            if langcodes.tag_is_valid(plain):
+                tag = langcodes.Language.get(plain).prefer_macrolanguage().language
+                code = _OWN_CODES.get(tag, tag)
+        return code if code in known else None
 
-    def prompt(self, language: int, task: str) -> list[int]:
-        """The tokens before the text. `language` is a token."""
-        middle = [language, self.mark(task)] if self.languages else []
-        return [self.start, *middle, self.mark("notimestamps")]
+    def similar_languages(self, name: str) -> str:
+        """Advice for a name that `language_code` does not know."""
+        return suggest(name.lower(), (n for n, c in self._codes.items() if c in self.languages))
+
+    def prefix(self, language: int, task: str) -> list[int]:
+        """The tokens before the first time, or before <|notimestamps|>. `language` is a token."""
+        return [self.start, *([language, self.mark(task)] if self.languages else [])]
 
     def stored(self, key: Literal["language", "task"]) -> str | None:
         """Older checkpoints have it as a forced token."""
@@ -141,7 +156,7 @@ class Checkpoint:
         settings |= {"decoder_start_token_id": self.start, "eos_token_id": self.end}
         settings |= {"pad_token_id": self.end, "max_length": self.positions}
         settings |= {
-            "no_timestamps_token_id": self.mark("notimestamps"),
+            "no_timestamps_token_id": self.no_timestamps,
             "return_timestamps": False,
         }
         settings["is_multilingual"] = bool(self.languages)
@@ -161,9 +176,8 @@ class Checkpoint:
         )
 
     def text_tokens(self, generated: Iterable[int]) -> list[int]:
-        """Up to the end, and without times or other marks."""
-        tokens = [*generated, self.end]
-        return [token for token in tokens[: tokens.index(self.end)] if token not in self._not_text]
+        """Without times or other marks."""
+        return [token for token in generated if token not in self._not_text]
 
     def decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens)

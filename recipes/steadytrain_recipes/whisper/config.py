@@ -1,13 +1,14 @@
 """The recipe's config."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from steadytrain import Section
 from steadytrain.data import SpeechDataConfig
 from steadytrain.fields import FolderOrHubName, Names, Option, Share
-from steadytrain_recipes.asr import AsrRecipeConfig, ScoringConfig
+from steadytrain_recipes.asr import AsrRecipeConfig, AugmentConfig
 
 _FULL_LR, _LORA_LR = 3e-5, 1e-3
 
@@ -16,8 +17,8 @@ class WhisperModelConfig(Section):
     pretrained: FolderOrHubName = "openai/whisper-tiny"
     """A hub name or a folder."""
     language: Annotated[str | None, Option("transcribe", metavar="CODE")] = None
-    """The spoken language, such as `pl` or `polish`. `auto` detects each utterance's. Null: the
-    checkpoint's stored one, or else the one detected in the training data."""
+    """The language of audio that states none, such as `pl` or `polish`. `auto` detects each
+    utterance's. Null: that of the training data, or the checkpoint's stored one."""
     task: Annotated[
         Literal["transcribe", "translate"] | None, Option("transcribe", metavar="NAME")
     ] = None
@@ -39,27 +40,41 @@ class WhisperDataConfig(SpeechDataConfig):
     """A second limit on a batch: its seconds of audio, before that padding."""
 
 
+class WhisperAugmentConfig(AugmentConfig):
+    join_probability: float = Field(0.5, ge=0, le=1)
+    """That an utterance is joined with its neighbours into a long window, mostly with their times.
+    Without such windows, a model forgets how to transcribe long audio."""
+
+
 class WhisperDecodingConfig(Section):
+    prompt: Annotated[str | None, Option("transcribe", metavar="TEXT", is_text=True)] = None
+    """Text that the model takes for what was said before each window, such as a list of names."""
     beam: Annotated[int | None, Option("transcribe", metavar="N", limits_memory=True)] = Field(
         None, ge=1, le=100
     )
-    """Hypotheses to keep. Null: greedy."""
+    """Hypotheses to keep. Null: greedy for an utterance, and 3 for long audio."""
     max_tokens: Annotated[PositiveInt | None, Option("transcribe", metavar="N")] = None
     """The most tokens to generate for one window. Null: as many as the model can."""
     window_seconds: Annotated[float | None, Option("transcribe", name="window", metavar="S")] = (
         Field(None, ge=2, le=30)
     )
-    """The most seconds of a long file to transcribe at once. Null: about the longest training
-    utterance, and at least 10."""
+    """The most seconds of a long file to transcribe at once. Null: 30 or, for a run that trained
+    without times, about its longest utterance."""
+    timestamps: bool | None = None
+    """Whether long audio is decoded with times. Null: unless the run trained without them."""
 
 
 class WhisperConfig(AsrRecipeConfig):
     free_at_inference = ("model.language", "model.task", "model.pretrained")
-    changes_scores = ("scoring", "decoding.beam", "decoding.max_tokens")
+    changes_scores = ("scoring", "decoding.beam", "decoding.max_tokens", "decoding.prompt")
+    memory_remedies: ClassVar[Mapping[str, str]] = {
+        "step": "Every utterance is padded to 30 seconds, so a shorter one would not help. Set "
+        "model.lora_rank=16 or trainer.activation_checkpointing=true, or use half precision."
+    }
 
     data: WhisperDataConfig = WhisperDataConfig()
     model: WhisperModelConfig = WhisperModelConfig()
-    scoring: ScoringConfig = ScoringConfig(normalizer="simple")
+    augment: WhisperAugmentConfig = WhisperAugmentConfig()
     decoding: WhisperDecodingConfig = WhisperDecodingConfig()
 
     def fixed_on_resume(self) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,23 +22,24 @@ from steadytrain.data import (
     SplitName,
     inspect_speech,
 )
-from steadytrain.nn import length_mask
+from steadytrain.errors import abridge
+from steadytrain.nn import fast_inference, length_mask
 from steadytrain.pretrained import (
     ModelFiles,
     add_lora,
     build_config,
     fingerprint,
     linear_layers,
-    merge_lora,
     quiet,
 )
 from steadytrain_recipes.asr import AsrRecipe
 from steadytrain_recipes.whisper.checkpoint import KEY, Checkpoint, describe, library
 from steadytrain_recipes.whisper.config import WhisperConfig
-from steadytrain_recipes.whisper.dataset import WhisperDataset, within_limits
-from steadytrain_recipes.whisper.generation import generate, language_scores
-from steadytrain_recipes.whisper.languages import detect_language
-from steadytrain_recipes.whisper.timing import timed_words, windows
+from steadytrain_recipes.whisper.dataset import DETECT, WhisperDataset, within_limits
+from steadytrain_recipes.whisper.exporting import save_for_transformers
+from steadytrain_recipes.whisper.generation import Generator, Opening, open_windows
+from steadytrain_recipes.whisper.languages import AUTO, detect_language, stated_code, stated_codes
+from steadytrain_recipes.whisper.transcription import Transcription
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ class Whisper(AsrRecipe[WhisperConfig]):
     config_type = WhisperConfig
     export_formats = ("transformers",)
     export_reads_base = True
-    _inherits_weights = False
+    _inherits_weights = _has_warned = False
 
     @classmethod
     def overrides_for_pretrained(cls, files: ModelFiles) -> list[str]:
@@ -68,12 +69,19 @@ class Whisper(AsrRecipe[WhisperConfig]):
 
     @property
     def language(self) -> str | None:
-        """Its code, or None to detect each utterance's."""
-        stored = self.assets.get("language") or self.checkpoint.stored("language")
-        name = self.config.model.language or stored or "auto"
-        if name == "auto":
-            return None if self.checkpoint.languages else "en"
-        return self.checkpoint.language_code(name)
+        """The code for audio that states no language, or None to detect each utterance's."""
+        checkpoint = self.checkpoint
+        stored = self.assets.get("language") or checkpoint.stored("language")
+        if (name := self.config.model.language or stored or AUTO) == AUTO:
+            return None if checkpoint.languages else "en"
+        if code := checkpoint.language_code(name):
+            return code
+        if not checkpoint.languages:
+            raise InputError(f"{KEY} knows only English. Remove model.language, or use another.")
+        raise InputError(
+            f"{KEY} has no token for model.language={name}. For a new language, use a related "
+            f"one's. {checkpoint.similar_languages(name)}"
+        )
 
     @property
     def task(self) -> str:
@@ -88,22 +96,23 @@ class Whisper(AsrRecipe[WhisperConfig]):
     def dataset(self, split: SplitName) -> Dataset | None:
         if not (utterances := self.read_utterances(split)):
             return None
-        problems, language = Problems(self.config.data.skip_bad_samples), self.language
+        problems, given = Problems(self.config.data.skip_bad_samples), self.config.model.language
         utterances, *seen = within_limits(utterances, split, self.checkpoint, problems)
         problems.refuse_or_warn()
         if not utterances:
             raise InputError(f"Every {split} utterance is too long for Whisper. Segment them.")
-        dataset = WhisperDataset(utterances, self.checkpoint, self.config, split == "train")
+        codes = stated_codes(utterances, self.checkpoint, given)
+        self._warn_if_overruled(codes.values())
+        dataset = WhisperDataset(utterances, self.checkpoint, self.config, codes, split == "train")
         if split == "train" and self.home is None:
             self.check_augmentation(dataset)
-            self.assets["long_seconds"] = float(np.quantile(utterances.seconds, 0.98))
+            self.assets.pop("long_seconds", None)
+            if not dataset.join_probability:  # the model will be at home only in such lengths
+                self.assets["long_seconds"] = float(np.quantile(utterances.seconds, 0.98))
             # Whisper is kept from writing brackets and the like, unless these transcripts do.
             for (key, tokens), used in zip(self._suppressed().items(), seen, strict=True):
                 self.assets[key] = [token for token in tokens if token not in used]
-            if not (language or self.config.model.language):
-                dataset.on_prepare = self._detect_language
-            else:
-                log.info("Language: %s. Task: %s.", language or "each utterance's own", self.task)
+            self._choose_language(dataset, set(codes.values()))
         return dataset
 
     def inspect(self, split: SplitName) -> Inspection | None:
@@ -111,10 +120,12 @@ class Whisper(AsrRecipe[WhisperConfig]):
         if (utterances := self.read_utterances(split, problems)) is None:
             return None
         kept = within_limits(utterances, split, self.checkpoint, problems)[0]
+        stated_codes(kept, self.checkpoint, self.config.model.language)
         return inspect_speech(kept, problems, split)
 
     def build_model(self) -> nn.Module:
-        config, _ = self.config.model, self.language  # a bad one should be refused now
+        config = self.config.model
+        _ = self.language, self._generator  # a bad language or prompt should be refused now
         sizes = build_config(self.checkpoint.config, config.dropout)
         if config.lora_rank:
             model, missing = self._files.load(_CLASS, config=sizes)
@@ -142,43 +153,54 @@ class Whisper(AsrRecipe[WhisperConfig]):
         return FrozenBase(self.config.model.pretrained, fingerprint(self._files.weight_files()))
 
     def losses(self, model: nn.Module, batch: Batch) -> Losses:
-        prompts, inputs = self._prompts(model, batch["features"])
-        tokens = batch["tokens"]
-        found = model(
-            **inputs, decoder_input_ids=torch.cat([prompts, tokens[:, :-1]], 1), use_cache=False
-        )
-        logits = found.logits[:, prompts.shape[1] - 1 :].flatten(0, 1).float()
+        tokens, features, checkpoint = batch["tokens"], batch["features"], self.checkpoint
+        stated = batch.tensors.get("language", torch.full((len(batch),), DETECT))
+        untimed = torch.full_like(tokens[:, 0], checkpoint.no_timestamps)
+        tokens = torch.cat([batch.tensors.get("opening", untimed)[:, None], tokens], 1)
+        opening, inputs = None, dict[str, Any](input_features=features)
+        if self.language is None and (stated == DETECT).any():
+            opening = open_windows(model, features, checkpoint)
+            inputs = {"encoder_outputs": (opening.encoded,)}
+        prefixes = self._prefixes(stated, opening, features.device)
+        ids = torch.cat([prefixes, tokens[:, :-1]], 1)
+        found = model(**inputs, decoder_input_ids=ids, use_cache=False)
+        logits = found.logits[:, prefixes.shape[1] - 1 :].flatten(0, 1).float()
         values = functional.cross_entropy(logits, tokens.flatten(), reduction="none")
-        real = length_mask(batch["token_counts"], tokens.shape[1])
-        outputs = {"encoded": found.encoder_last_hidden_state, "prompts": prompts}
-        return Losses(values.view_as(tokens).where(real, 0).sum(1), outputs=outputs)
+        real = length_mask(batch["token_counts"] + 1, tokens.shape[1])
+        real = real & (tokens != checkpoint.no_timestamps)
+        values = values.view_as(tokens).where(real, 0).sum(1)
+        outputs = {"encoded": found.encoder_last_hidden_state, "prefixes": prefixes}
+        return Losses(values, outputs=outputs)
 
     def hypotheses(
         self, model: nn.Module, batch: Batch, outputs: Mapping[str, Tensor]
     ) -> list[str]:
-        if "encoded" in outputs:
-            rows = self._generate(model, outputs["encoded"], outputs["prompts"])
-        else:  # a subclass's `losses` has not passed them on
-            rows = self._generate(model, *self._encode(model, batch["features"]))
-        return [" ".join(self.checkpoint.decode(tokens).split()) for tokens in rows]
+        if "encoded" not in outputs:  # a subclass's `losses` has not passed them on
+            outputs = Whisper.losses(self, model, batch).outputs
+        with fast_inference():
+            beams = self.config.decoding.beam or 1
+            rows = self._generator(model, outputs["encoded"], outputs["prefixes"], beams=beams)
+        texts = (self.checkpoint.decode(self.checkpoint.text_tokens(row)) for row in rows)
+        return [" ".join(text.split()) for text in texts]
 
     def transcribe(self, model: nn.Module, audio: Recording) -> Iterator[Word]:
-        checkpoint, given = self.checkpoint, self.config.decoding.window_seconds
-        usual = max(self.assets.get("long_seconds", checkpoint.seconds), _SHORTEST_WINDOW)
-        seconds, whole = (min(s, checkpoint.seconds) for s in (given or usual, given or np.inf))
-        device, hop = next(model.parameters()).device, checkpoint.extractor.hop_length
-        for start, samples in windows(audio, checkpoint.sample_rate, seconds, whole):
-            features = torch.from_numpy(checkpoint.features(samples)).to(device)
-            encoded, prompts = self._encode(model, features[None])
-            if not encoded.isfinite().all():
-                raise InputError(
-                    f"The model's output for {audio.name} is not finite. Check its samples."
-                )
-            (tokens,) = self._generate(model, encoded, prompts)
-            speech = features[:, : len(samples) // hop + 1]
-            words = timed_words(model, checkpoint, speech, encoded, prompts[0].tolist(), tokens)
-            for text, *times in words:
-                yield Word(text, *(round(min(start + time, audio.seconds), 3) for time in times))
+        checkpoint, decoding = self.checkpoint, self.config.decoding
+        code = stated_code(audio.language, audio.name, checkpoint, self.config.model.language)
+        self._warn_if_overruled([code])
+        stated = torch.tensor([checkpoint.languages.get(code or "", DETECT)])
+
+        def prefixes(opening: Opening) -> Tensor:
+            return self._prefixes(
+                stated.repeat(len(opening.encoded)), opening, opening.encoded.device
+            )
+
+        usual, seconds = self.assets.get("long_seconds"), decoding.window_seconds
+        if usual and audio.seconds > checkpoint.seconds:
+            seconds = seconds or max(usual, _SHORTEST_WINDOW)
+        is_timed = usual is None if decoding.timestamps is None else decoding.timestamps
+        is_timed = is_timed and bool(checkpoint.times)
+        transcription = Transcription(model, checkpoint, self._generator, prefixes, audio, is_timed)
+        yield from transcription.words(seconds, decoding.beam)
 
     def prepare_export(self, config: dict[str, Any], assets: dict[str, Any]) -> None:
         if not self.frozen_base() and (base := Path(config["model"]["pretrained"])).is_absolute():
@@ -187,50 +209,59 @@ class Whisper(AsrRecipe[WhisperConfig]):
     def export_as(self, file_format: str, tensors: Mapping[str, Tensor], out: Path) -> None:
         model: Any = self.build_model()
         model.load_state_dict(tensors, strict=not self.config.model.lora_rank)
-        merge_lora(model)
-        with quiet():
-            model.to(torch.float16 if self.config.trainer.precision == "fp16" else torch.float32)
-            model.save_pretrained(out)
         generation = self.checkpoint.generation_settings(self.language, self.task)
         generation |= self._suppressed() | {"num_beams": self.config.decoding.beam or 1}
-        (out / "generation_config.json").write_text(json.dumps(generation, indent=1) + "\n")
-        for name, content in self.checkpoint.files.items():
-            (out / name).write_bytes(content)
+        dtype = torch.float16 if self.config.trainer.precision == "fp16" else torch.float32
+        save_for_transformers(model, self.checkpoint, generation, dtype, out)
 
     @property
     def _files(self) -> ModelFiles:
         return ModelFiles(KEY, self.config.model.pretrained)
 
+    @cached_property
     def _spellings(self) -> dict[str, str]:
-        return (
-            json.loads(self.checkpoint.files.get("normalizer.json", "{}")) or super()._spellings()
-        )
+        return json.loads(self.checkpoint.files.get("normalizer.json", "{}")) or super()._spellings
 
     def _suppressed(self) -> dict[str, list[int]]:
         return {key: self.assets.get(key, self.checkpoint.suppressed(key)) for key in _SUPPRESSED}
 
+    @property
+    def _generator(self) -> Generator:
+        return Generator(self.checkpoint, self.config.decoding, self._suppressed())
+
+    def _warn_if_overruled(self, codes: Iterable[str | None]) -> None:
+        given, others = self.config.model.language, set(codes) - {None, self.language}
+        if given and self.language and others and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "Rows that state their language (%s) keep it, and model.language=%s is for the "
+                "others. To use it for all, set data.ignore_columns to the language's column.",
+                *(", ".join(sorted(map(str, others))), given),
+            )
+
+    def _choose_language(self, dataset: WhisperDataset, codes: set[str | None]) -> None:
+        """For audio that states none, from the training data. `codes` are those that it states."""
+        if stated := sorted(filter(None, codes)):
+            self.assets["language"] = stated[0] if len(codes) == 1 else AUTO
+            log.info("Languages that the rows state: %s.", abridge(stated, 20))
+        elif not (self.language or self.config.model.language or "language" in self.assets):
+            dataset.on_prepare = self._detect_language
+            return
+        dataset.has_one_language = self.language is not None
+        log.info("Language: %s. Task: %s.", self.language or "each utterance's own", self.task)
+
     def _detect_language(self, dataset: WhisperDataset, device: torch.device) -> None:
         model = self._files.load(_CLASS)[0].to(device)
         self.assets["language"] = detect_language(model, dataset, self.checkpoint)
+        dataset.has_one_language = self.language is not None
 
-    def _prompts(self, model: nn.Module, features: Tensor) -> tuple[Tensor, dict[str, Any]]:
-        """Each row's, and what to give the model: detecting a language also runs the encoder."""
-        checkpoint, language = self.checkpoint, self.language
-        prompt = checkpoint.prompt(checkpoint.languages.get(language or "", 0), self.task)
-        prompts = (
-            torch.tensor(prompt).to(features.device, non_blocking=True).repeat(len(features), 1)
-        )
-        if language:
-            return prompts, {"input_features": features}
-        scores, encoded = language_scores(model, features, checkpoint)
-        prompts[:, 1] = prompts.new_tensor(list(checkpoint.languages.values()))[scores.argmax(1)]
-        return prompts, {"encoder_outputs": (encoded,)}
-
-    def _encode(self, model: nn.Module, features: Tensor) -> tuple[Tensor, Tensor]:
-        prompts, inputs = self._prompts(model, features)
-        found = model(**inputs, decoder_input_ids=prompts[:, :1], use_cache=False)
-        return found.encoder_last_hidden_state, prompts
-
-    def _generate(self, model: nn.Module, encoded: Tensor, prompts: Tensor) -> list[list[int]]:
-        decoding = self.config.decoding
-        return generate(model, encoded, prompts, self.checkpoint, decoding, self._suppressed())
+    def _prefixes(self, stated: Tensor, opening: Opening | None, device: torch.device) -> Tensor:
+        """Each row's first tokens, with the language that it states, or else the run's."""
+        checkpoint = self.checkpoint
+        usual = checkpoint.languages.get(self.language or "", DETECT)
+        rows = [checkpoint.prefix(usual if t == DETECT else t, self.task) for t in stated.tolist()]
+        prefixes = torch.tensor(rows).to(device, non_blocking=True)
+        if opening and checkpoint.languages:
+            found = prefixes.new_tensor(list(checkpoint.languages.values()))
+            prefixes = prefixes.where(prefixes != DETECT, found[opening.languages.argmax(1), None])
+        return prefixes

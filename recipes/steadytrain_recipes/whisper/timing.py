@@ -1,72 +1,56 @@
-"""Cut long audio into windows at its pauses, and find when each word is said."""
+"""Find when each word is said, from the decoder's attention to the audio."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from steadytrain import Word
-from steadytrain.data import Recording
 from steadytrain_recipes.whisper.checkpoint import Checkpoint
 
-_HOP_SECONDS, _HOPS_OF_PAUSES = 0.02, (3, 21)
-_SILENT_PEAK, _PAUSE_SECONDS = 1e-3, 0.3
+_PAUSE_SECONDS = 0.3
 _MEDIAN_WIDTH, _TOKENS_OF_A_WORD = 7, 8
 _QUIET_BELOW_PEAK = 0.875  # 35 dB, in the unit of Whisper's features
 
 
-def windows(
-    audio: Recording, rate: int, seconds: float, whole: float
-) -> Iterator[tuple[float, Tensor]]:
-    """Each one's start and samples. Audio of up to `whole` seconds is not cut.
+class Aligned(NamedTuple):
+    """A word, its first frame, the frame after its last, and the place of its first token."""
 
-    Whisper's own way follows the times that it predicts, which fine-tuning on text alone unlearns.
-    """
-    if audio.seconds <= whole:
-        yield 0.0, audio.read(0, None, rate)
-        return
-    start, hop = 0.0, round(_HOP_SECONDS * rate)
-    while (left := audio.seconds - start) > _HOP_SECONDS:
-        samples = audio.read(start, min(left, seconds), rate)
-        length = min(left, seconds)
-        if left > seconds and len(samples) > seconds * rate - hop:
-            samples = samples[: _quietest(samples, hop)]
-            length = len(samples) / rate
-        if not samples.abs().max() < _SILENT_PEAK:  # in silence, Whisper makes words up
-            yield start, samples
-        start += length
+    text: str
+    start: int
+    end: int
+    token: int
 
 
-def _quietest(samples: Tensor, hop: int) -> int:
-    """In the second half: within a long pause if there is one, and else within a short one."""
-    power = functional.avg_pool1d(samples[None].square(), hop)
-    around = (functional.avg_pool1d(power, n, 1, n // 2, False, False) for n in _HOPS_OF_PAUSES)
-    first = power.shape[1] // 2
-    return (first + int(torch.cat(list(around)).sum(0)[first:].argmin())) * hop + hop // 2
-
-
-def timed_words(
+def align(
     model: Any,
     checkpoint: Checkpoint,
-    features: Tensor,
+    features: np.ndarray,
     encoded: Tensor,
-    prompt: list[int],
+    prefix: list[int],
     tokens: list[int],
-) -> Iterator[Word]:
-    """For one window. `features` are (mel bins, frames), without the padding."""
-    frames = max(features.shape[1] // 2, 1)
-    period = checkpoint.seconds / encoded.shape[1]
+    split_at: int,
+) -> Iterator[Aligned]:
+    """`features` are one window's (mel bins, steps), without the padding.
+
+    A word starts at token `split_at`, even if no space is there.
+    """
+    if not tokens:
+        return
+    frames, prompt = max(features.shape[1] // 2, 1), [*prefix, checkpoint.no_timestamps]
+    period = checkpoint.seconds / checkpoint.frames
     attention = _cross_attention(model, checkpoint, encoded, [*prompt, *tokens], frames)
     starts = _first_frames(_sharpened(attention[:, len(prompt) - 1 :]).cpu().numpy())
-    loudness = functional.max_pool1d(features.amax(0)[None], 2, ceil_mode=True)[0]
-    loud = (loudness > loudness.max() - _QUIET_BELOW_PEAK).nonzero()[:, 0].cpu().numpy()
+    loudness = features.max(0).reshape(frames, -1).max(1)
+    loud = np.flatnonzero(loudness > loudness.max() - _QUIET_BELOW_PEAK)
     breaks = [
-        n for n, token in enumerate(tokens) if not n or checkpoint.decode([token])[:1].isspace()
+        n
+        for n, token in enumerate(tokens)
+        if n in (0, split_at) or checkpoint.decode([token])[:1].isspace()
     ]
     for first, following in pairwise([*breaks, len(tokens)]):
         start, end = starts[first], starts[following]
@@ -76,7 +60,7 @@ def timed_words(
                 inside = max(np.split(inside, pauses), key=len)
             start, end = inside[0], inside[-1] + 1
         for text in checkpoint.decode(tokens[first:following]).split():
-            yield Word(text, float(start * period), float(end * period))
+            yield Aligned(text, int(start), int(end), first)
 
 
 def _cross_attention(
@@ -98,7 +82,7 @@ def _cross_attention(
                     module.register_forward_hook(lambda m, _, y: seen.update({m: y}))
                 )
         ids = torch.tensor([tokens], device=encoded.device)
-        model(encoder_outputs=(encoded,), decoder_input_ids=ids, use_cache=False)
+        model.model.decoder(input_ids=ids, encoder_hidden_states=encoded, use_cache=False)
     weights = []
     for layer, head in heads:
         attention = layers[layer].encoder_attn
