@@ -4,13 +4,17 @@ Weights are counted on the meta device. A block's activations are those that a n
 saves for backward in bf16 with the default flags, scaled by tokens times width.
 """
 
+from functools import cache
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import diffusers
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from steadytrain import Guards, Stability
+from steadytrain.diffusion.autoencoder import TILE, TILE_STRIDE
 from steadytrain.pretrained import add_lora, quiet
 from steadytrain.stability.precision import autocast, fast_matmuls
 from steadytrain_recipes.text_to_image import Conditioning, Family
@@ -22,7 +26,7 @@ from steadytrain_recipes.text_to_image.transformer import (
 
 RANK, IMAGE_TOKENS, TEXT_TOKENS, GPUS = 16, 4096, 512, (16, 24, 80)
 BYTES_OF_A_TRAINED_WEIGHT = 16  # with its gradient and AdamW's two moments, all in fp32
-CONTEXT_GB, DECODING_GB = 1.0, 5.0  # assumed: CUDA's own, and the fp32 VAE's for a preview
+CONTEXT_GB = 1.0  # assumed: CUDA's own
 _CPU = torch.device("cpu")
 
 
@@ -103,6 +107,34 @@ def saved_per_value(model: Model, family: Family) -> float:
     return max(sum(saved.values()) for saved in storages) / ((32 * 32 + text) * width_of(config))
 
 
+class Peak(TorchDispatchMode):
+    """The most bytes that the results of operations hold at one time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.held: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        self.bytes = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(result := func(*args, **kwargs or {}), Tensor):
+            self.held[result.untyped_storage()] = result.untyped_storage().nbytes()
+            self.bytes = max(self.bytes, sum(self.held.values()))
+        return result
+
+
+@cache
+def decoding_gb(is_qwens: bool, is_tiled: bool = True) -> float:
+    """Of the fp32 VAE and a preview. Anima has Qwen's VAE, and the others one like Flux2's."""
+    kind = getattr(diffusers, "AutoencoderKLQwenImage" if is_qwens else "AutoencoderKLFlux2")
+    with torch.device("meta"), torch.no_grad():
+        vae = kind()
+        if is_qwens and is_tiled:
+            vae.enable_tiling(TILE, TILE, TILE_STRIDE, TILE_STRIDE)
+        with Peak() as peak:
+            vae.decode(torch.zeros((1, 16, 1, 128, 128) if is_qwens else (1, 32, 128, 128)))
+    return (peak.bytes + 4 * sum(p.numel() for p in vae.parameters())) / 1e9
+
+
 def row(name: str, model: Model) -> str:
     family = FAMILIES[model.pipeline]()
     with torch.device("meta"):
@@ -114,9 +146,8 @@ def row(name: str, model: Model) -> str:
     values = (IMAGE_TOKENS + TEXT_TOKENS) * width_of(transformer.config)
     # Each block's input in fp32, and one block's activations with as much again for gradients.
     activations = values * (4 * len(blocks_of(transformer)) + 2 * saved_per_value(model, family))
-    rest = (
-        CONTEXT_GB + trained * BYTES_OF_A_TRAINED_WEIGHT / 1e9 + max(activations / 1e9, DECODING_GB)
-    )
+    decoding = decoding_gb(model.pipeline.startswith(("Anima", "Qwen")))
+    rest = CONTEXT_GB + trained * BYTES_OF_A_TRAINED_WEIGHT / 1e9 + max(activations / 1e9, decoding)
     needs = {"bf16": rest + 2 * frozen / 1e9, "fp8": rest + (2 * frozen - in_fp8) / 1e9}
     cells = [f"{frozen / 1e9:.1f}B", *(f"{gb:.0f}" for gb in needs.values())]
     cells.append(f"{model.text_encoders_gb:.0f}")
@@ -134,3 +165,8 @@ if __name__ == "__main__":
     print("|---" * (len(titles) + len(GPUS)) + "|")
     for name, model in MODELS.items():
         print(row(name, model), flush=True)
+    print(
+        f"A preview: {decoding_gb(False):.1f} GB. With Qwen's VAE: {decoding_gb(True):.1f} GB,",
+        end="",
+    )
+    print(f" or {decoding_gb(True, is_tiled=False):.1f} GB without tiles.")

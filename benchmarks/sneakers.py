@@ -1,6 +1,6 @@
 """Does a LoRA teach a pipeline something new? Fashion-MNIST's sneakers, in under 30 minutes.
 
-    python benchmarks/sneakers.py OUT [--data FOLDER]
+    python benchmarks/sneakers.py OUT [--data FOLDER] [--shifts 1 2 6]
 
 It trains a small VAE and then a small Flux on the other nine classes, with t5-small for the text.
 A LoRA on 50 sneakers follows. The stock pipeline draws OUT/with_lora/7/*.png and
@@ -29,6 +29,7 @@ NAMES = ["t-shirt", "pair of trousers", "pullover", "dress", "coat", "sandal", "
 CAPTIONS = [f"a {name}" for name in (*NAMES, "bag", "boot")]
 SNEAKER, SIDE, TOKENS, DRAWN, LORA_IMAGES, BASE_IMAGES = 7, 32, 8, 200, 50, 18_000
 VAE_STEPS, BASE_STEPS, LORA_STEPS = 1000, 2500, 600
+LOW_SHIFT = 0.25
 SHARED = [
     *("recipe=text_to_image", f"data.resolution={SIDE}", f"text_encoder.max_tokens={TOKENS}"),
     *("trainer.device=cpu", "trainer.precision=fp32", "trainer.activation_checkpointing=false"),
@@ -104,15 +105,21 @@ def train_base(corpus: ImageCorpus, out: Path) -> None:
     shutil.copytree(out / "base_export/transformer", out / "base/transformer", dirs_exist_ok=True)
 
 
-def train_lora(corpus: ImageCorpus, out: Path) -> None:
+def train_lora(corpus: ImageCorpus, out: Path, shift: float | None) -> Path:
+    """Returns the export."""
     sneakers = [n for n, label in enumerate(corpus.labels) if int(label) == SNEAKER]
     write_images(corpus, sneakers[:LORA_IMAGES], out / "sneakers")
+    write_images(corpus, sneakers[-DRAWN:], out / "other_sneakers")
     settings = [f"model.pretrained={out / 'base'}", f"data.train={out / 'sneakers'}"]
     settings += ["data.batch_size=16", f"trainer.max_steps={LORA_STEPS}", "optim.lr=1e-3"]
     settings += ["trainer.validate_every=150", "sampling.per_prompt=4"]
-    settings += ["sampling.prompts=[a sneaker,a dress]"]
-    run("train", *SHARED, *settings, f"run.dir={out / 'lora_run'}")
-    run("export", out / "lora_run", "--out", out / "lora", "--format", "diffusers")
+    settings += ["sampling.prompts=[a sneaker,a dress]", f"diffusion.shift={shift or 'null'}"]
+    export = out / (f"lora_shift_{shift:g}" if shift else "lora")
+    run("train", *SHARED, *settings, f"run.dir={export}_run")
+    run("export", f"{export}_run", "--out", export, "--format", "diffusers")
+    print("The loss on other sneakers, at low noise levels:")
+    run("eval", f"{export}_run", out / "other_sneakers", f"diffusion.shift={LOW_SHIFT}", "--json")
+    return export
 
 
 def draw(pipeline: Any, folder: Path) -> list[Image.Image]:
@@ -144,17 +151,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path)
     parser.add_argument("--data", default="/usr/share/datasets/fashion-mnist", help="IDX files")
+    parser.add_argument("--shifts", type=float, nargs="+", default=[None], help="a LoRA for each")
     args, started = parser.parse_args(), time.monotonic()
     corpus, judges = read_images(args.data, "train"), read_images(args.data, "test")
     assert corpus and judges
     torch.manual_seed(0)
     train_base(corpus, args.out)
-    train_lora(corpus, args.out)
     pipeline = pipelines.load(args.out / "base")
     without = share_of_sneakers(draw(pipeline, args.out / "without_lora"), judges)
-    pipeline.load_lora_weights(args.out / "lora")
-    with_lora = share_of_sneakers(draw(pipeline, args.out / "with_lora"), judges)
-    print(f"Sneakers among {DRAWN} images: {with_lora:.1%} with the LoRA, {without:.1%} without")
+    print(f"Sneakers among {DRAWN} images without a LoRA: {without:.1%}")
+    for shift in args.shifts:
+        pipeline.load_lora_weights(export := train_lora(corpus, args.out, shift))
+        share = share_of_sneakers(draw(pipeline, args.out / f"with_{export.name}"), judges)
+        pipeline.unload_lora_weights()
+        print(f"Sneakers among {DRAWN} images with {export.name}: {share:.1%}")
     print(f"{(time.monotonic() - started) / 60:.1f} minutes")
 
 

@@ -1,6 +1,7 @@
 """The recipe's config."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import (
     Field,
@@ -66,7 +67,7 @@ class FlowConfig(Section):
     timesteps: Literal["uniform", "logit_normal"] = "logit_normal"
     """How noise levels are drawn, before the shift."""
     shift: PositiveFloat | None = None
-    """Over 1 moves the levels towards noise. Null: the scheduler's, at each bucket's size."""
+    """Over 1 moves the levels towards noise. Null: what the family is usually trained with."""
     embedded_guidance: NonNegativeFloat = 1.0
     """What a guidance-distilled model, such as FLUX.1-dev, is told in training."""
 
@@ -95,6 +96,12 @@ class TextToImageConfig(Config):
         *("model.family", "model.lora_rank", "model.lora_alpha", "model.lora_modules"),
     )
     changes_scores = ("diffusion", "text_encoder.max_tokens", "model.base_dtype", "data.resolution")
+    memory_remedies: ClassVar[Mapping[str, str]] = {
+        "step": "Lower data.resolution, or set model.base_dtype=fp8 with "
+        "trainer.activation_checkpointing=true. If the text encoders do not fit, set "
+        "text_encoder.on_cpu=true.",
+        "preview": "Lower sampling.width and sampling.height, or set sampling.previews=false.",
+    }
 
     model: PipelineConfig = PipelineConfig()
     text_encoder: TextEncoderConfig = TextEncoderConfig()

@@ -18,9 +18,6 @@ EMBEDDING = "embeddings/"
 
 
 class CaptionedDataset(Dataset):
-    is_of_training_images = False
-    """True for the validation set that stands in when nothing is held out."""
-
     def __init__(
         self,
         images: CaptionedImages,
@@ -57,14 +54,18 @@ class CaptionedDataset(Dataset):
         return self._images.paths[self._rows[index]]
 
     def contents(self) -> Contents | None:
-        return None if self.is_of_training_images else image_contents(self._images, self._rows)
+        return None if self.is_trained_on else image_contents(self._images, self._rows)
 
     def prepare(self, device: torch.device) -> None:
         images, rows = self._images, list(dict.fromkeys(self._rows))
         views = [View(images, row, self._bucket_of[row], f) for row in rows for f in self._flips]
         keys = self._encoders.prepare_latents(views, device)
         self._keys = {(v.number, v.is_flipped): key for v, key in zip(views, keys, strict=True)}
-        captions = {images.captions[row]: f"the caption of {images.file(row)}" for row in rows}
+        captions = {
+            caption: f"the caption of {images.file(row)}"
+            for row in rows
+            for caption in images.alternatives[row]
+        }
         self._encoders.prepare_text({**self._other_prompts, **captions}, device)
 
     def batch(
@@ -75,7 +76,9 @@ class CaptionedDataset(Dataset):
         for row, rng in zip(rows, rngs, strict=True):
             is_dropped = training and rng.random() < self._config.caption_dropout
             is_flipped = training and True in self._flips and rng.random() < 0.5
-            texts.append(self._encoders.text("" if is_dropped else images.captions[row]))
+            caption, *others = choices = images.alternatives[row]
+            caption = choices[rng.integers(len(choices))] if others else caption
+            texts.append(self._encoders.text("" if is_dropped else caption))
             latent = self._encoders.latent(self._keys[row, is_flipped], rng)
             drawn.append(
                 {

@@ -1,7 +1,7 @@
 """What one family of pipelines does differently from the others."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -47,6 +47,9 @@ class Family(Component):
     """The default of `model.lora_modules`."""
     patch_size: ClassVar[int] = 2
     """The height and width of the latents must be multiples of it."""
+    shift: ClassVar[Mapping[str, Any] | None] = None
+    """Of the noise levels in training, in the keys of a scheduler's config. None: the pipeline's
+    own, which is made for sampling and may leave the low levels, and so detail, untrained."""
     timestep_dtype_from: ClassVar[str | None] = None
     """A layer whose output's dtype the model gives to the timestep. bf16 would round that by up to
     2 in 1,000, so `stability.fp32_modulation` runs this layer in fp32 too."""

@@ -16,14 +16,22 @@ TIMESTEPS = 1000
 
 class NoiseLevels:
     def __init__(self, config: FlowConfig, scheduler: Mapping[str, Any], token_side: int) -> None:
-        """`token_side` is in pixels."""
+        """`scheduler` has the keys of a scheduler's config, and `token_side` is in pixels."""
         self._flow = DiffusionConfig(objective="flow", timesteps=config.timesteps).build()
         self._shift, self._scheduler, self._token_side = config.shift, scheduler, token_side
 
-    def draw(self, rng: np.random.Generator, size: Size) -> float:
+    def shift(self, size: Size) -> float:
         tokens = size[0] * size[1] // self._token_side**2
-        shift = self._shift or scheduler_shift(self._scheduler, tokens)
-        sigma = self._flow.draw_timestep(rng) / TIMESTEPS
+        return self._shift or scheduler_shift(self._scheduler, tokens)
+
+    def describe(self, size: Size) -> str:
+        rng, draws = np.random.default_rng(0), 4000
+        low = sum(self.draw(rng, size) < 0.5 for _ in range(draws)) / draws
+        shift = f"a shift of {self.shift(size):.3g} at {size[0]} x {size[1]}"
+        return f"{shift}, so {low:.0%} are below 0.5"
+
+    def draw(self, rng: np.random.Generator, size: Size) -> float:
+        shift, sigma = self.shift(size), self._flow.draw_timestep(rng) / TIMESTEPS
         return shift * sigma / (1 + (shift - 1) * sigma)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from steadytrain import InputError
 from steadytrain.errors import import_extra
-from steadytrain.pretrained import fingerprint, import_quietly, loading
+from steadytrain.pretrained import check_unused, fingerprint, import_quietly, loading
 from steadytrain_recipes.text_to_image.families import FAMILIES
 from steadytrain_recipes.text_to_image.family import Family
 
@@ -91,6 +91,7 @@ class PipelineFiles:
             raise InputError(
                 f"The {component} of {self.name} lacks weights such as {min(missing)}. Fix {KEY}."
             )
+        check_unused(found["unexpected_keys"], model, f"The {component} of {self.name}", KEY)
         return model
 
     def assemble(self, components: Mapping[str, Any], for_sampling: bool = False) -> Any:

@@ -2,8 +2,9 @@
 
 import logging
 import math
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -82,14 +83,18 @@ class TextToImage(Recipe[TextToImageConfig]):
             counts = buckets.count_buckets(sizes).items()
             log.info("Buckets: %s", ", ".join(f"{size} ({count:,})" for size, count in counts))
         self._note_new_run(images)
-        side, scheduler = self.encoders.token_side, self.files.load("scheduler").config
+        side = self.encoders.token_side
+        shift = self.assets.get("shift") or self.files.load("scheduler").config
         sampling.image_size(self.config, side)  # so that it fails before training, if ever
-        levels = NoiseLevels(self.config.diffusion, scheduler, side)
+        levels = NoiseLevels(self.config.diffusion, shift, side)
+        if split == "train":
+            drawn = levels.describe(statistics.mode(sizes))
+            log.info("Noise levels: %s with %s.", self.config.diffusion.timesteps, drawn)
         prompts = self._sources(self._prompts if self.config.sampling.previews else [])
         dataset = CaptionedDataset(
             images, rows, sizes, self.encoders, levels, data, prompts, split == "train"
         )
-        dataset.is_of_training_images = is_stand_in
+        dataset.is_trained_on = is_stand_in
         return dataset
 
     def inspect(self, split: SplitName) -> Inspection | None:
@@ -145,6 +150,12 @@ class TextToImage(Recipe[TextToImageConfig]):
         sampling.save_grid(drawn, self.config.sampling.per_prompt, stem.with_suffix(".png"))
         return stem.with_suffix(".png")
 
+    def try_preview(self, model: nn.Module, stem: Path) -> None:
+        if (config := self.config).sampling.previews:
+            brief = config.sampling.model_copy(update={"steps": 2, "per_prompt": 1})
+            config = config.model_copy(update={"sampling": brief})
+            list(sampling.draw(self.files, self.encoders, model, self._prompts[:1], config))
+
     def generate(
         self, model: nn.Module, prompts: Sequence[str]
     ) -> Iterator[tuple[str, Image.Image]]:
@@ -169,16 +180,19 @@ class TextToImage(Recipe[TextToImageConfig]):
         config, dtype = self.config.model, DTYPES[self.config.trainer.precision]
         if config.lora_rank:  # it needs none of the pipeline's files
             family = config.family or FAMILIES[self.assets["pipeline"]]()
-            return exporting.write_lora(tensors, file_format, config, family, dtype, out)
+            file = exporting.write_lora(tensors, file_format, config, family, dtype, out)
+            return exporting.compare_lora(file, self.assets["pipeline"], tensors, config, dtype)
         if file_format == "comfyui":
             raise InputError("--format comfyui is for LoRA runs. Use --format diffusers.")
         transformer = self.files.load_model("transformer", dtype)
         transformer.load_state_dict(tensors)
         exporting.refuse_overflow(transformer.state_dict())
-        return transformer.save_pretrained(out / "transformer")
+        transformer.save_pretrained(out / "transformer")
+        kind = type(transformer.to_empty(device="meta"))  # the two are not in memory together
+        return exporting.compare_transformer(kind, out / "transformer", tensors, dtype)
 
     def next_command(self, run: str) -> list[str]:
-        return ["sample", run, "--prompt", self._prompts[0], "--out", "samples"]
+        return ["sample", run, "--prompt", next(iter(self._prompts), "TEXT"), "--out", "samples"]
 
     @cached_property
     def _base(self) -> FrozenBase:
@@ -186,7 +200,7 @@ class TextToImage(Recipe[TextToImageConfig]):
 
     @property
     def _prompts(self) -> list[str]:
-        return self.config.sampling.prompts or self.assets["prompts"]
+        return self.config.sampling.prompts or self.assets.get("prompts", [])
 
     def _read(self, split: SplitName, problems: Problems | None = None) -> CaptionedImages | None:
         data = self.config.data
@@ -211,12 +225,13 @@ class TextToImage(Recipe[TextToImageConfig]):
         captions = sorted(set(images.captions) - {""}) or [""]
         spread = captions[:: math.ceil(len(captions) / _DEFAULT_PROMPTS)]
         self.assets.setdefault("prompts", spread)
-        self.assets.setdefault("pipeline", self.files.kind)
+        if "pipeline" not in self.assets:
+            self.assets |= {"pipeline": self.files.kind, "shift": self.files.family.shift}
 
     def _long_captions(self, images: CaptionedImages, problems: Problems) -> None:
-        faults = {caption: self.encoders.too_long(caption) for caption in set(images.captions)}
-        for index, caption in enumerate(images.captions):
-            if fault := faults[caption]:
+        too_long = cache(self.encoders.too_long)
+        for index, captions in enumerate(images.alternatives):
+            if fault := next(filter(None, map(too_long, captions)), None):
                 problems.add(
                     Problem(images.file(index), "long_caption", f"its caption has {fault}")
                 )

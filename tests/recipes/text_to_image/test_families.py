@@ -185,3 +185,19 @@ def test_a_loss_does_not_depend_on_the_other_captions_in_its_batch(name, run):
         return trained.recipe.losses(trained.model, batch).values
 
     torch.testing.assert_close(losses(0, 3), torch.cat([losses(0), losses(3)]))
+
+
+@torch.no_grad()
+def test_a_runs_own_file_states_alpha_and_diffusers_never_misreads_it(name, run, pipeline):
+    tensors = load_file(run / "run/model.safetensors")
+    layers = {key.removesuffix(".lora_A.default.weight") for key in tensors if ".lora_A." in key}
+    assert {float(tensors[f"{layer}.alpha"]) for layer in layers} == {12}  # as ComfyUI looks it up
+    stock = pipelines.load(pipeline(name))
+    try:
+        stock.load_lora_weights(run / "run", weight_name="model.safetensors", adapter_name="a")
+    except (ValueError, KeyError, IndexError):
+        return
+    for layer in layers:
+        if hasattr(module := stock.transformer.get_submodule(layer), "lora_A"):
+            down, up = (tensors[f"{layer}.lora_{m}.default.weight"] for m in "AB")
+            torch.testing.assert_close(module.get_delta_weight("a"), 3 * up @ down)

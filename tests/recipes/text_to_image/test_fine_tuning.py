@@ -8,13 +8,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from diffusers import AutoencoderKL, FluxPipeline, FluxTransformer2DModel
+from diffusers import AutoencoderKL, AutoencoderKLQwenImage, FluxPipeline, FluxTransformer2DModel
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+import pipelines
 import steadytrain
 from helpers import CPU, assert_same, fine_tune, hook, write_files, write_image
 from steadytrain.config.compose import compose
+from steadytrain.diffusion import Autoencoder
 from steadytrain.recipe import load_recipe
 from steadytrain.stability.precision import inference
 from steadytrain.storage import Weights
@@ -179,6 +181,11 @@ def test_prompts_are_drawn_for_the_report_and_by_sample(train, cli, tmp_path):
     assert drawn.status == 0
     names = {file.name for file in (tmp_path / "s").iterdir()}
     assert names == {"a-b.png", "a-b-2.png", "blue.png", "blue-2.png"}
+    repeated = (
+        train(ONE_BLOCK, "data.valid=null", into="plain"),
+        train(ONE_BLOCK, "data.valid=null", into="plain"),
+    )
+    assert repeated[1].status == 0 and repeated[1].out == repeated[0].out
     assert len({Image.open(f"s/{name}").tobytes() for name in names}) == 4
     assert "multiple of 4" in cli("sample", "run", "--width=18", "--out=s").err
     assert "Give it --prompt" in cli("sample", "run", "--class=a", "--out=s").err
@@ -228,7 +235,7 @@ def test_a_result_that_is_not_finite_names_its_file(train, own_images, monkeypat
     assert skipped.summary["unreadable_samples"] == 1 and "3.png" in skipped.err
 
 
-@pytest.mark.parametrize(("settings", "shift"), [([], 3), (["diffusion.shift=1"], 1)])
+@pytest.mark.parametrize(("settings", "shift"), [([], 2), (["diffusion.shift=1"], 1)])
 def test_noise_levels_are_shifted_and_captions_dropped_only_in_training(
     pipeline, captioned, settings, shift
 ):
@@ -351,3 +358,116 @@ def test_by_hub_name_only_the_components_in_use_are_fetched(train, cli, pipeline
     exported = Weights.load(Path("out/model.safetensors"))
     assert exported.base.name == "someone/flux" and len(exported.tensors) == 2
     assert steadytrain.load("out").generate("red") == steadytrain.load("run").generate("red")
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "shift"),
+    [
+        ("anima", 4096, 1),
+        ("z_image", 4096, 2),
+        ("qwen_image", 4096, 2.2),
+        ("flux2", 4096, 3.16),
+        ("flux2_klein", 256, 1.65),
+    ],
+)
+def test_each_family_trains_with_its_trainers_shift(
+    pipeline, captioned, caplog, name, tokens, shift
+):
+    caplog.set_level("INFO")
+    (recipe := recipe_of(pipeline(name), captioned)).dataset("train")
+    assert scheduler_shift(recipe.assets["shift"], tokens) == pytest.approx(shift, abs=0.01)
+    assert "Noise levels: logit_normal with a shift of" in caplog.text
+
+
+@pytest.mark.parametrize("part", ["transformer", "vae", "text_encoder_2"])
+def test_weights_with_scales_that_would_be_ignored_are_refused(train, own_base, part):
+    (file,) = (own_base / part).glob("*.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    name = max(n for n, tensor in tensors.items() if tensor.ndim > 1 and "shared" not in n)
+    scale = tensors[name].abs().max() / 448
+    tensors |= {name: (tensors[name] / scale).to(torch.float8_e4m3fn), f"{name}_scale": scale}
+    save_file(tensors, file, {"format": "pt"})
+    refused = train("model.pretrained=base")
+    assert refused.status == 2 and f"{name}_scale. They are the scales" in refused.err
+
+
+def test_each_of_an_images_captions_is_drawn(pipeline, tmp_path):
+    write_image(tmp_path / "d/a.png"), write_files({tmp_path / "d/a.txt": "red\na blue square"})
+    settings = ["data.caption_lines=alternatives", "data.caption_dropout=0"]
+    (dataset := recipe_of(pipeline("z_image"), tmp_path / "d", *settings).dataset("train")).prepare(
+        CPU
+    )
+    batch = dataset.batch([0] * 20, list(map(np.random.default_rng, range(20))), True)
+    assert len(batch["lengths"].unique()) == 2
+
+
+def test_an_export_replaces_only_one_of_the_same_run(train, cli):
+    def export(source, *options):
+        return cli("export", source, "--out", "lora", "--format", "comfyui", *options)
+
+    train(ONE_BLOCK, "checkpoint.every_steps=1"), train(ONE_BLOCK, "seed=1", into="other")
+    assert export("run").status == export("run", "--precision=fp16").status == 0
+    before = Path("lora/comfyui_lora.safetensors").read_bytes()
+    for source in ("other", "run/checkpoints/step-00000001"):
+        assert "holds another model" in export(source).err
+    assert Path("lora/comfyui_lora.safetensors").read_bytes() == before
+    train(ONE_BLOCK, "trainer.max_steps=3")
+    assert export("run").status == export("other", "--force").status == 0
+
+
+def test_an_export_that_diffusers_reads_differently_is_not_written(train, cli, monkeypatch):
+    train(ONE_BLOCK)
+    read = FluxPipeline.lora_state_dict
+    monkeypatch.setattr(
+        FluxPipeline, "lora_state_dict", lambda f: {k: 2 * v for k, v in read(f).items()}
+    )
+    refused = cli("export", "run", "--out", "lora", "--format", "diffusers")
+    assert "When diffusers reads the export" in refused.err and not Path("lora").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept"), [([], [1, 2, 3]), (["checkpoint.keep_previewed=false"], [3])]
+)
+def test_each_preview_keeps_its_adapter_and_none_is_called_best(train, settings, kept):
+    often = ["trainer.max_steps=3", "trainer.validate_every=1", "checkpoint.keep=1", *settings]
+    run = train(
+        ONE_BLOCK, "sampling.previews=true", "sampling.prompts=[a]", "data.valid=null", *often
+    )
+    names = {path.name for path in (run.dir / "checkpoints").iterdir()}
+    assert names == {"last", *(f"step-{step:08d}" for step in kept)}
+    assert run.summary["best_step"] is None and run.summary["notes"]["valid/data"] == "trained on"
+
+
+def test_only_held_out_images_make_a_step_the_best(train):
+    assert train(ONE_BLOCK, "data.valid=null", "data.valid_share=0.3").summary["best_step"] == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "advice"),
+    [
+        (AutoencoderKL, "decode", "Lower sampling.width"),
+        (FluxTransformer2DModel, "forward", "Lower data.resolution"),
+    ],
+)
+def test_memory_runs_out_before_the_first_step_with_this_recipes_remedies(
+    train, monkeypatch, kind, method, advice
+):
+    def fail(*arguments, **options):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr(kind, method, fail)
+    failed = train(ONE_BLOCK, "sampling.previews=true", "data.batch_size=1")
+    assert failed.summary["step"] == 0 and advice in failed.err and "Shorten" not in failed.err
+
+
+def test_a_large_image_is_decoded_in_tiles(tmp_path, monkeypatch):
+    pipelines.qwen_vae(4).save_pretrained(tmp_path)
+    vae, sides = Autoencoder(str(tmp_path), "key"), []
+    latents = torch.randn(1, 4, 8, 400)
+    with torch.no_grad():
+        whole = AutoencoderKLQwenImage.from_pretrained(tmp_path).decode(latents.unsqueeze(2))[0]
+    vae.module.decoder.register_forward_hook(lambda *call: sides.append(call[2].shape[-1]))
+    with vae.for_pipeline(CPU) as module:
+        tiled = module.decode(latents.unsqueeze(2))[0]
+    assert max(sides) == 512 and tiled.shape == whole.shape and not vae.module.use_tiling
+    assert (tiled.clamp(-1, 1) - whole).abs().mean() < 0.02

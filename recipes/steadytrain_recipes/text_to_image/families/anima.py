@@ -1,7 +1,8 @@
 """Anima: a Cosmos video transformer on one frame, in a modular pipeline."""
 
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -23,6 +24,7 @@ _NATIVE_NAMES = {
 
 class Anima(Family):
     lora_modules = (*_ATTENTION, "net.0.proj", "net.2")
+    shift: ClassVar[Mapping[str, Any] | None] = {"shift": 1.0}  # as in sd-scripts
 
     def encode_prompt(self, pipeline: Any, prompt: str, max_tokens: int) -> Embeddings:
         """The text conditioner is frozen like the encoder, so its output is what is cached."""

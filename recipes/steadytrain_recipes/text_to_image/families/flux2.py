@@ -1,6 +1,7 @@
 """FLUX.2 dev and klein. Their autoencoder gives 2 x 2 patches, so a position is a token."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -18,6 +19,12 @@ class Flux2(Flux):
     lora_modules = (*JOINT_ATTENTION, "linear_in", "linear_out", "to_qkv_mlp_proj", "attn.to_out")
     patch_size = 1
     timestep_dtype_from = None
+    # As in musubi-tuner and ai-toolkit. The pipeline's own also depends on its number of steps.
+    shift: ClassVar[Mapping[str, Any] | None] = {
+        "use_dynamic_shifting": True,
+        **{"base_image_seq_len": 256, "base_shift": 0.5},
+        **{"max_image_seq_len": 4096, "max_shift": 1.15},
+    }
 
     def encode_prompt(self, pipeline: Any, prompt: str, max_tokens: int) -> Embeddings:
         return {"text": pipeline.encode_prompt(prompt, max_sequence_length=max_tokens)[0][0]}

@@ -1,6 +1,7 @@
 """Qwen-Image: packed latents, and captions of any length with a mask."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from steadytrain_recipes.text_to_image.family import Conditioning, Embeddings, F
 
 class QwenImage(Family):
     lora_modules = (*JOINT_ATTENTION, "net.0.proj", "net.2")
+    shift: ClassVar[Mapping[str, Any] | None] = {"shift": 2.2}  # as in musubi-tuner
     timestep_dtype_from = "img_in"
 
     def encode_prompt(self, pipeline: Any, prompt: str, max_tokens: int) -> Embeddings:

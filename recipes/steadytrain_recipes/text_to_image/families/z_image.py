@@ -1,6 +1,7 @@
 """Z-Image: lists of images and captions, and time that runs from noise to data."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ _STACKS = ("layers.", "noise_refiner.", "context_refiner.")
 
 class ZImage(Family):
     lora_modules = ("to_q", "to_k", "to_v", "to_out.0", "w1", "w2", "w3")
+    shift: ClassVar[Mapping[str, Any] | None] = {"shift": 2.0}  # as in musubi-tuner
 
     def encode_prompt(self, pipeline: Any, prompt: str, max_tokens: int) -> Embeddings:
         (text,), _ = pipeline.encode_prompt(
