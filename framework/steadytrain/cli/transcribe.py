@@ -113,9 +113,5 @@ def _shown(audio: "AudioInput", words: "list[Word]", args: Namespace) -> str:
         times = {"words": [word._asdict() for word in words]} if args.timestamps else {}
         return json.dumps(audio.as_manifest_row() | {"text": text} | times)
     lines = [f"  {word.start:8.2f} {word.end:8.2f}  {word.text}" for word in words]
-    return "\n".join(
-        [
-            f"{audio.row.id if audio.row else audio.path}\t{text}",
-            *(lines if args.timestamps else []),
-        ]
-    )
+    name = audio.row.id if audio.row else audio.path
+    return "\n".join([f"{name}\t{text}", *(lines if args.timestamps else [])])

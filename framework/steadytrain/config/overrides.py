@@ -148,7 +148,7 @@ def _parsed(text: str, key: str, value: str) -> Override:
 def _quoted_path(path: str) -> str:
     """`${seed}` is an interpolation, unless there is a file or folder of that very name."""
     start = re.match(r".*\$\{[^/]*", path)
-    return _quoted(escaped(path) if start and os.path.lexists(start[0]) else path)
+    return literal(path) if start and os.path.lexists(start[0]) else _quoted(path)
 
 
 def _quoted(text: str) -> str:

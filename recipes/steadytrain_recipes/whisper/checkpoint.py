@@ -103,6 +103,10 @@ class Checkpoint:
         return self.extractor.n_samples // self.frames
 
     @property
+    def frame_seconds(self) -> float:
+        return self.frame_samples / self.sample_rate
+
+    @property
     def most_tokens(self) -> int:
         """Of a transcript. The marks around it take the other positions."""
         return self.positions - len(self.prefix(0, "transcribe")) - 2

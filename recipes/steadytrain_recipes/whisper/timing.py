@@ -42,7 +42,7 @@ def align(
     if not tokens:
         return
     frames, prompt = max(features.shape[1] // 2, 1), [*prefix, checkpoint.no_timestamps]
-    period = checkpoint.seconds / checkpoint.frames
+    period = checkpoint.frame_seconds
     attention = _cross_attention(model, checkpoint, encoded, [*prompt, *tokens], frames)
     starts = _first_frames(_sharpened(attention[:, len(prompt) - 1 :]).cpu().numpy())
     loudness = features.max(0).reshape(frames, -1).max(1)

@@ -65,7 +65,7 @@ class Transcription:
 
     @property
     def _period(self) -> float:
-        return self.checkpoint.frame_samples / self.checkpoint.sample_rate
+        return self.checkpoint.frame_seconds
 
     @property
     def _slack(self) -> int:

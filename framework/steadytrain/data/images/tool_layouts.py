@@ -77,9 +77,9 @@ def reasons_to_skip(
     others = images.keys() - aside.keys()
     if subsets := {folder for folder in others if subset_of(folder).is_kohyas}:
         why = "kohya reads only the images directly in a folder such as '10_sks dog'"
+        parents = {subset.parent for subset in subsets}
         for folder in others - subsets:
             # Beside such folders, images with captions of their own were put there for training.
-            is_beside = any(folder == subset.parent for subset in subsets)
-            if not (is_beside and any(image in captioned for image in images[folder])):
+            if not (folder in parents and any(image in captioned for image in images[folder])):
                 reasons |= dict.fromkeys(images[folder], why)
     return reasons
