@@ -24,7 +24,7 @@ test-lowest:
 # It installs nothing, so that it needs no network. Without .venv, it uses PYTHON's packages.
 gpu-check:
 	PYTHONPATH=$(CURDIR)/framework:$(CURDIR)/recipes:$$PYTHONPATH \
-		$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py --device $(DEVICE)
+		$(or $(wildcard $(BIN)/python),$(PYTHON)) scripts/gpu_check/run.py --device $(DEVICE)
 
 lint: install
 	$(BIN)/ruff check .

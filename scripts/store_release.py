@@ -13,9 +13,9 @@ import torch
 from safetensors.torch import save_file
 
 import steadytrain
+from steadytrain._util.tensors import tensors_in
 from steadytrain.cli import main as run_command
 from steadytrain.data import read_speech
-from steadytrain.stability.nested import tensors_in
 from steadytrain_recipes import SPOKEN_DIGITS
 
 REPO = Path(__file__).parents[1]
@@ -49,7 +49,7 @@ EXPORTED = ("asr_ctc", "whisper", "text_to_image")
 
 def write_inputs() -> None:
     """A LoRA's run opens only with its base, so that is stored too."""
-    sys.path[:0] = [str(REPO / "tests"), str(REPO / "benchmarks")]
+    sys.path[:0] = [str(REPO / "tests/fixtures")]
     models, pipelines, helpers = map(
         importlib.import_module, ["speech_models", "pipelines", "helpers"]
     )

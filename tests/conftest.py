@@ -90,8 +90,8 @@ def _seeded():
 def _no_charts(request, monkeypatch):
     """Drawing them, and encoding audio, takes longer than most of these runs do."""
     if not request.node.get_closest_marker("charts"):
-        monkeypatch.setattr("steadytrain.html_report.charts._drawn", lambda title, draw: "")
-        monkeypatch.setattr("steadytrain.html_report.samples._sound", lambda record: None)
+        monkeypatch.setattr("steadytrain.report.charts._drawn", lambda title, draw: "")
+        monkeypatch.setattr("steadytrain.report.samples._sound", lambda record: None)
 
 
 @pytest.fixture(autouse=True)

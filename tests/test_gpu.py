@@ -12,9 +12,9 @@ import steadytrain
 from fault_answers import ANSWERS, WIDENED_BY_CUDAS_AUTOCAST
 from faults import BAD_ROW, FAULTS
 from helpers import hook, read_rows, relative_error, tone_words, write_manifest
-from operations import Launches
+from launches import Launches
+from steadytrain._util.tensors import map_tensors
 from steadytrain.nn import SelfAttention
-from steadytrain.stability.nested import map_tensors
 
 pytestmark = pytest.mark.gpu
 

@@ -3,12 +3,12 @@
 import pytest
 import torch
 import transformers
+from test_gpu import CUDA, moved
 from torch import nn
 
 import steadytrain
 from families import FAMILIES, output_of
 from helpers import relative_error
-from test_gpu import CUDA, moved
 
 pytestmark = pytest.mark.gpu
 

@@ -1,11 +1,11 @@
 """Pretrained speech models on CUDA."""
 
 import pytest
+from test_gpu import CUDA
 
 import steadytrain
 from helpers import tone_words
 from speech_models import write_ctc
-from test_gpu import CUDA
 
 pytestmark = pytest.mark.gpu
 

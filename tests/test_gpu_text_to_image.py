@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from test_gpu import CUDA
 
 import pipelines
 import steadytrain
 from helpers import fine_tune
-from test_gpu import CUDA
 
 pytestmark = pytest.mark.gpu
 

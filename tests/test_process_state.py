@@ -15,13 +15,13 @@ import torch
 import steadytrain
 from helpers import hook, small
 from steadytrain import InputError, Signature
-from steadytrain.inference.onnx_export import write_onnx
+from steadytrain.inference.onnx import write_onnx
 from steadytrain_recipes.dit import Dit
 
 # In a new process, so that the first import of each library happens inside our code.
 SCRIPT = """
 import json, logging
-from steadytrain.html_report.charts import Chart, Line
+from steadytrain.report.charts import Chart, Line
 from steadytrain.pretrained import import_quietly, loading
 
 def state():
@@ -76,7 +76,7 @@ def test_onnx_export_restores_the_disabled_log_level(monkeypatch, tmp_path):
         raise torch.onnx.OnnxExporterError("no")
 
     monkeypatch.setattr("torch.onnx.export", fail)
-    monkeypatch.setattr("steadytrain.inference.onnx_export.import_extra", lambda *_: None)
+    monkeypatch.setattr("steadytrain.inference.onnx.import_extra", lambda *_: None)
     logging.disable(logging.INFO)
     try:
         with pytest.raises(InputError):

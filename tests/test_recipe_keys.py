@@ -126,9 +126,9 @@ def test_the_framework_names_nothing_of_a_recipe():
         for text in texts_of(file)
         for match in forbidden.finditer(text)
     }
-    unrelated = {("data/speech/lhotse.py", "features"), ("text_files.py", "decoding")}
+    unrelated = {("data/formats/speech/lhotse.py", "features"), ("_util/text.py", "decoding")}
     unrelated.add(("diffusion/autoencoder.py", "vae"))  # a pipeline's folder
-    unrelated.add(("data/shards/parquet.py", "features"))  # those of Hugging Face's datasets
+    unrelated.add(("data/formats/shards/parquet.py", "features"))  # those of Hugging Face's datasets
     # That of `sample` is the framework's own. Whisper has one of the same name for `transcribe`.
     of_sample = ("cli/model_options.py", "cli/sample.py", "inference/trained_model.py", "recipe.py")
     unrelated |= {(file, "--prompt") for file in of_sample}

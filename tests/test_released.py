@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import steadytrain
 from helpers import REPO, read_rows
-from steadytrain.stability.nested import tensors_in
+from steadytrain._util.tensors import tensors_in
 
 RELEASES = sorted((REPO / "tests/released").glob("[0-9]*"))
 RUNS = [config.parent for release in RELEASES for config in sorted(release.glob("*/config.yaml"))]

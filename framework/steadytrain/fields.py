@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from steadytrain.paths import local_path, path_fault
+from steadytrain._util.paths import local_path, path_fault
 
 __all__ = ["AbsolutePath", "FolderOrHubName", "Names", "Option", "Share"]
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from steadytrain._util.paths import local_path
 from steadytrain.config.compose import Composer, is_default_folder
 from steadytrain.config.files import ConfigOptions
 from steadytrain.config.groups import WHOLE_RUN_GROUPS
@@ -20,10 +21,9 @@ from steadytrain.config.values import job_values, naming_the_key
 from steadytrain.config.warnings_once import without_repeats
 from steadytrain.distributed.ranks import Ranks
 from steadytrain.errors import InputError
-from steadytrain.paths import local_path
 from steadytrain.recipe import Recipe, load_recipe
 from steadytrain.store.run_folder import RunFolder, unused_folder
-from steadytrain.store.warm_start import find_source
+from steadytrain.training.warm_start import find_source
 
 RecipeGiven = str | type[Recipe[Any]] | None
 """From Python: the name of a recipe, or its class."""

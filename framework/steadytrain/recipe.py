@@ -16,10 +16,8 @@ from steadytrain.batching.problems import Inspection
 from steadytrain.config.section import import_class
 from steadytrain.config.validation import validate
 from steadytrain.data.audio.recording import Recording
-from steadytrain.frozen_base import leave_out_frozen
 from steadytrain.pretrained import ModelFiles
 from steadytrain.schema import Config, RecipeChoice
-from steadytrain.storage import FrozenBase
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 
@@ -60,6 +58,15 @@ class Pretrained:
     tensors: Mapping[str, Tensor]
     row_labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """As from `Recipe.row_labels`."""
+
+
+@dataclass(frozen=True)
+class FrozenBase:
+    """A pretrained model whose frozen weights are not stored with those that train."""
+
+    name: str
+    fingerprint: str
+    """Text that changes when the weights do, such as from `steadytrain.pretrained.fingerprint`."""
 
 
 @dataclass
@@ -233,13 +240,6 @@ class Speaker(Protocol):
     """A recipe with this method works with `steadytrain sample --text`."""
 
     def speak(self, model: nn.Module, text: str) -> Speech: ...
-
-
-def built_model(recipe: Recipe[Any]) -> nn.Module:
-    model = recipe.build_model()
-    if recipe.frozen_base():
-        leave_out_frozen(model)
-    return model
 
 
 def recipe_class(values: Mapping[str, Any]) -> type[Recipe[Any]]:

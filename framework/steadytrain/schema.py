@@ -15,22 +15,20 @@ from pydantic import (
     model_validator,
 )
 
+from steadytrain._util.outputs import paths_in
 from steadytrain.batching.config import DataConfig
 from steadytrain.config import secrets
 from steadytrain.config.section import Section
 from steadytrain.distributed.config import ParallelConfig
-from steadytrain.distributed.device import pick_device
-from steadytrain.distributed.hardware import best_precision, best_workers
+from steadytrain.distributed.device import best_precision, best_workers, pick_device
 from steadytrain.distributed.ranks import ALONE, Ranks
-from steadytrain.doctor.config import DoctorConfig
+from steadytrain.doctor.budget import DoctorConfig
 from steadytrain.fields import AbsolutePath
-from steadytrain.guard.loss_scale import LossScaleConfig
-from steadytrain.metrics.wandb import WandbConfig
 from steadytrain.optim.ema import EmaConfig
 from steadytrain.optim.optimizers import AdamWConfig, OptimizerConfig
 from steadytrain.optim.schedule import ScheduleConfig
-from steadytrain.outputs import paths_in
 from steadytrain.stability.flags import Stability
+from steadytrain.stability.precision import LossScaleConfig
 
 
 class RecipeChoice(Section):
@@ -104,6 +102,17 @@ class CheckpointConfig(Section):
     """Also keep one for each preview, to choose from by eye. Null: if they hold only adapters."""
     average_best: PositiveInt | None = None
     """The final weights are the mean of this many best checkpoints. Null: the last step's."""
+
+
+class WandbConfig(Section):
+    project: str | None = None
+    """Naming one turns Weights & Biases on."""
+    entity: str | None = None
+    """The team or user. Null: that of your login."""
+    name: str | None = None
+    """Null: the name of the run folder."""
+    mode: Literal["online", "offline"] | None = None
+    """Null: as WANDB_MODE says, and otherwise online."""
 
 
 class Config(Section):

@@ -4,9 +4,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from steadytrain._util.seeding import order_rng, sample_rng
 from steadytrain.batching.order import Split
 from steadytrain.data import Dataset, collate
-from steadytrain.seeding import order_rng, sample_rng
 
 
 class Lengths(Dataset):

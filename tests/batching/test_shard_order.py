@@ -16,14 +16,14 @@ from safetensors.torch import load_file
 from helpers import CPU, assert_same, fine_tune, read_rows, write_captioned, write_manifest
 from shard_files import as_shards, picture, sound, write_parquet, write_tar
 from steadytrain import DataConfig
-from steadytrain.batching.blocks import Blocks
+from steadytrain.batching.dataset import Blocks
 from steadytrain.batching.holding_out import hold_out
 from steadytrain.batching.identity import Identities
 from steadytrain.batching.loading import Loader, Position
 from steadytrain.batching.order import Split
 from steadytrain.data import Batch, Dataset, SpeechDataConfig, read_audio, read_speech
-from steadytrain.data.shards import row_groups
-from steadytrain.html_report.samples import _sound
+from steadytrain.data.formats.shards import row_groups
+from steadytrain.report.samples import _sound
 
 
 class Stored(Dataset):
@@ -114,8 +114,8 @@ def test_a_large_corpus_holds_out_the_same_names_in_any_order(monkeypatch):
 
 
 def test_each_row_group_is_read_once_into_a_bounded_buffer(tmp_path, monkeypatch):
-    monkeypatch.setattr("steadytrain.data.shards.parquet.STRETCH_BYTES", 1)
-    monkeypatch.setattr("steadytrain.data.shards.parquet._FOOTERS_IN_A_BLOCK", 0)
+    monkeypatch.setattr("steadytrain.data.formats.shards.parquet.STRETCH_BYTES", 1)
+    monkeypatch.setattr("steadytrain.data.formats.shards.parquet._FOOTERS_IN_A_BLOCK", 0)
     rows = [{"audio": sound(number), "text": "a"} for number in range(60)]
     path = write_parquet(tmp_path / "a.parquet", rows, row_group_size=5)
     utterances = read_speech(path, "train", config=SpeechDataConfig(shuffle_mb=0.06))

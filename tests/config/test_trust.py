@@ -10,7 +10,7 @@ import yaml
 
 import steadytrain
 from helpers import REPO
-from steadytrain.storage import Weights
+from steadytrain.store.weights import Weights
 
 CODE = """
 from pathlib import Path

@@ -124,7 +124,9 @@ def test_a_stated_size_is_checked_before_it_is_read(kind, message):
 
 @pytest.mark.parametrize("seeds", [range(4), [0] * 4])
 def test_a_row_group_is_held_to_the_limit_even_if_it_repeats_a_value(seeds, monkeypatch):
-    monkeypatch.setattr("steadytrain.data.shards.parquet.MAX_ROW_GROUP_BYTES", 3 * len(sound()))
+    monkeypatch.setattr(
+        "steadytrain.data.formats.shards.parquet.MAX_ROW_GROUP_BYTES", 3 * len(sound())
+    )
     with pytest.raises(InputError, match="has a row group of over"):
         read(write_parquet("a.parquet", [{"audio": sound(n), "text": "a"} for n in seeds]))
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from steadytrain import InputError
+from steadytrain._util.paths import cache_folder
 from steadytrain.data import ArrayCache, TensorCache
-from steadytrain.paths import cache_folder
 
 
 @pytest.fixture(autouse=True)

@@ -11,10 +11,10 @@ import pytest
 from helpers import Forked, write_manifest
 from shard_files import as_shards, sound, spoken, write_tar
 from steadytrain import InputError
+from steadytrain._util.paths import cache_folder
 from steadytrain.data import SpeechDataConfig, TextConfig, read_speech
-from steadytrain.data.shards import scans
+from steadytrain.data.formats.shards import scans
 from steadytrain.data.speech import corpus, measuring
-from steadytrain.paths import cache_folder
 
 
 @pytest.fixture(autouse=True)

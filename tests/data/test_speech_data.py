@@ -22,7 +22,7 @@ from steadytrain.data import (
     read_speech,
     resample,
 )
-from steadytrain.data.speech import headers
+from steadytrain.data.speech import measuring as headers
 
 SHARED = REPO.parent / "shared/data"
 RAMP = np.linspace(-0.5, 0.5, 16_000, dtype=np.float32)

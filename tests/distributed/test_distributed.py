@@ -126,7 +126,7 @@ def launch_all(folder, tones, lora, device):
     assert main(["new", "own", "--dir", str(folder)]) == 0
     (folder / "plan.json").write_text(json.dumps(plan))
     nodes = [*on_loopback(), "--nnodes=2", "--nproc-per-node=1"]
-    script = [REPO / "tests/on_ranks.py", folder / "plan.json", device]
+    script = [REPO / "tests/fixtures/on_ranks.py", folder / "plan.json", device]
     agents = [
         torchrun(folder, *nodes, f"--node-rank={n}", *script, CUDA_VISIBLE_DEVICES=n) for n in "01"
     ]

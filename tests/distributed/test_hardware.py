@@ -11,7 +11,7 @@ import yaml
 import steadytrain
 from steadytrain import schema
 from steadytrain.config.compose import compose
-from steadytrain.distributed import hardware
+from steadytrain.distributed import device as hardware
 from steadytrain.distributed.config import ParallelConfig
 from steadytrain.distributed.device import pick_device
 from steadytrain.recipe import load_recipe

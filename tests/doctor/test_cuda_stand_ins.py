@@ -15,9 +15,9 @@ from cuda_stand_ins import EfficientAttention, cuda_autocast, device_thread
 from fault_answers import ANSWERS, WIDENED_BY_CUDAS_AUTOCAST
 from faults import BAD_ROW, FAULTS, Apply, Around, mean_square, rows
 from helpers import hook
-from steadytrain.doctor.case import Case
 from steadytrain.doctor.diagnosis import Diagnosis
-from steadytrain.doctor.randomness import RandomTape
+from steadytrain.doctor.replay.case import Case
+from steadytrain.doctor.replay.preservation import RandomTape
 from steadytrain.stability.backends import tf32
 
 

@@ -20,8 +20,8 @@ from faults import BAD_ROW, FAULTS, WIDTH, Apply, Around, mean_square, rows
 from helpers import CPU, assert_same, relative_error
 from steadytrain import InputError, Stability, diagnose, stabilize
 from steadytrain.config.compose import compose
-from steadytrain.doctor.cures import as_overrides, parse_overrides
 from steadytrain.nn import ctc_loss
+from steadytrain.stability.cures import as_overrides, parse_overrides
 from steadytrain.stability.precision import autocast
 
 

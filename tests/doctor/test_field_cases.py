@@ -1,4 +1,4 @@
-"""The public bug reports of benchmarks/field that need no download, and are quick."""
+"""The public bug reports of tests/fixtures/field that need no download, and are quick."""
 
 import pytest
 import torch

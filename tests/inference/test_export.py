@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import steadytrain
 from helpers import relative_error, tone_words
 from steadytrain.inference import export as exporting
-from steadytrain.storage import Weights
+from steadytrain.store.weights import Weights
 
 FP16, FP32 = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
 

@@ -16,7 +16,12 @@ in_half_precision = pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.fixture(scope="module")
 def ranks(made_once):
     def launch(folder):
-        script = [*on_loopback(), "--nproc-per-node=2", REPO / "tests/hosts_on_ranks.py", folder]
+        script = [
+            *on_loopback(),
+            "--nproc-per-node=2",
+            REPO / "tests/fixtures/hosts_on_ranks.py",
+            folder,
+        ]
         output = finished(process := torchrun(folder, *script, CUDA_VISIBLE_DEVICES=""))
         assert process.returncode == 0, output
 

@@ -2,7 +2,6 @@
 
 import copy
 from contextlib import nullcontext
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,11 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 import steadytrain
 from helpers import relative_error
-from operations import Launches
+from launches import Launches
 from steadytrain import Stability
-from steadytrain.nn import DiTBlock, GroupNorm, RMSNorm, SelfAttention, length_mask, rotary_angles
-from steadytrain.stability.backends import tf32, unfused
-from steadytrain.stability.precision import autocast
+from steadytrain.nn import DiTBlock, GroupNorm, RMSNorm, length_mask, rotary_angles
+from steadytrain.stability.backends import tf32
+from steadytrain.stability.precision import autocast, unfused
 from steadytrain_recipes.asr_ctc.conformer import ConformerBlock, ConformerConfig
 
 CPU = torch.device("cpu")
@@ -69,28 +68,6 @@ def test_a_block_launches_few_kernels(kind, most):
         output = block(*inputs)
         torch.autograd.grad(output, [inputs[0], *block.parameters()], output.detach())
     assert seen.counts.total() <= most
-
-
-@pytest.mark.parametrize(
-    ("has_amx", "has_bf16_units", "length", "dtype"),
-    [
-        (False, False, 300, torch.float32),
-        (False, True, 49, torch.float32),
-        (False, True, 300, torch.bfloat16),
-        (True, True, 49, torch.bfloat16),
-    ],
-)
-def test_bf16_attention_on_a_cpu_takes_the_faster_kernel(
-    monkeypatch, has_amx, has_bf16_units, length, dtype
-):
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: has_amx)
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16_units)
-    kernel = Mock(wraps=nn.functional.scaled_dot_product_attention)
-    monkeypatch.setattr(nn.functional, "scaled_dot_product_attention", kernel)
-    with autocast(CPU, "bf16"):
-        output = SelfAttention(16, 2, Stability())(torch.randn(1, length, 16))
-    assert kernel.call_args.args[0].dtype == dtype
-    assert output.dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("is_channels_last", [True, False])

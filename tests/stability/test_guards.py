@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from steadytrain import Guards, InputError, Stability, clamp_grad
-from steadytrain.stability.nested import map_tensors, tensors_in
+from steadytrain._util.tensors import map_tensors, tensors_in
 from steadytrain.stability.selection import blocks_and_output, select_modules
 
 INF, NAN = float("inf"), float("nan")

@@ -18,10 +18,10 @@ from cuda_stand_ins import cuda_autocast
 from families import FAMILIES, HalfShare, output_of
 from helpers import assert_same, relative_error
 from steadytrain import Guards, InputError, ModelLayout, Stability, stabilize
+from steadytrain._util.tensors import unsharded
 from steadytrain.nn import DiTBlock
-from steadytrain.stability.guards import RunGuards
+from steadytrain.stability.applying import RunGuards
 from steadytrain.stability.precision import autocast, fast_matmuls
-from steadytrain.stability.shards import whole
 
 RESIDUAL, MODULATION, NORM = FLAGS = [
     f"stability.fp32_{part}=true" for part in ("residual", "modulation", "norm")
@@ -104,7 +104,7 @@ def gradient(model, inputs, weights, autocast, scale=4096):
     with HalfShare():
         output, _ = run(model, inputs, weights, autocast)
         (scale * (output.float() - 1).square().mean()).backward()
-    gradients = [whole(p.grad).flatten() for p in model.parameters() if p.grad is not None]
+    gradients = [unsharded(p.grad).flatten() for p in model.parameters() if p.grad is not None]
     return torch.cat(gradients) / scale
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 import steadytrain
 from helpers import REPO, arpa, assert_same, hook, needs_flashlight, read_rows, write_manifest
 from steadytrain.optim import OptimizerConfig
-from steadytrain.storage import Weights
+from steadytrain.store.weights import Weights
 
 
 def linked(run):

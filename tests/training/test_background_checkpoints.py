@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import rigs
 from helpers import assert_same, hook
-from steadytrain.storage import load_state
+from steadytrain._util.files import load_state
 from steadytrain.store.background import HostCopies
 from steadytrain.store.checkpoints import Checkpoints
 from steadytrain.training.checkpointing import Checkpointer

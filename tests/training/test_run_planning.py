@@ -12,7 +12,7 @@ from PIL import Image
 import steadytrain
 from helpers import assert_same, hook, read_rows, small, write_manifest
 from steadytrain.data import Clip, read_audio
-from steadytrain.storage import Weights
+from steadytrain.store.weights import Weights
 from steadytrain_recipes.dit import DiTModelConfig
 
 

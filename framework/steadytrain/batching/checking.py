@@ -2,10 +2,8 @@
 
 from itertools import combinations
 
-from steadytrain.batching.problems import Inspection, Problem
-from steadytrain.batching.source import DataSource
-from steadytrain.batching.splits import ask_for, load_splits, split_names
-from steadytrain.batching.unreadable import too_many_unreadable
+from steadytrain.batching.problems import Inspection, Problem, too_many_unreadable
+from steadytrain.batching.splits import DataSource, ask_for, load_splits, split_names
 from steadytrain.errors import InputError, warnings_hidden
 
 

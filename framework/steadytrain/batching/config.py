@@ -18,9 +18,9 @@ from pydantic import (
     model_validator,
 )
 
+from steadytrain._util.paths import is_within
 from steadytrain.config.section import Section
 from steadytrain.fields import AbsolutePath, Names
-from steadytrain.paths import is_within
 
 _Paths = AbsolutePath | Annotated[list[AbsolutePath], Field(min_length=1)]
 Corpora = _Paths | None

@@ -5,13 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from steadytrain.batching.blocks import Blocks
 from steadytrain.batching.config import DataConfig
 
 SplitName = Literal["train", "valid", "test"]
@@ -73,6 +72,16 @@ class Batch:
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         moved = {name: change(t) for name, t in self.tensors.items() if name not in self.on_host}
         return replace(self, tensors=self.tensors | moved)
+
+
+class Blocks(NamedTuple):
+    """Where a dataset's samples are stored. Both arrays have an entry for each sample."""
+
+    ids: np.ndarray
+    """Neighbours with one id are one block. It is 0 for a file of its own, positive for a stretch
+    of a shard, and negative for a row group, which can only be read whole."""
+    sizes: np.ndarray
+    """The bytes that reading the sample takes. In a row group, those are the whole group's."""
 
 
 class Contents(Protocol):

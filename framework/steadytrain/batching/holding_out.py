@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from steadytrain.batching.blocks import Runs
 from steadytrain.batching.config import DataConfig
 from steadytrain.batching.dataset import Dataset
 from steadytrain.batching.identity import Groups, Identities, among
+from steadytrain.batching.mixing import Runs
 from steadytrain.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from steadytrain.batching.blocks import Runs
+from steadytrain._util.seeding import order_rng
 from steadytrain.batching.dataset import Dataset
-from steadytrain.batching.mixing import mixed
-from steadytrain.seeding import order_rng
+from steadytrain.batching.mixing import Runs, mixed
 
 # Lengths are jittered by up to this fraction before sorting, so neighbours vary between epochs.
 _LENGTH_BLUR = 0.2

@@ -2,9 +2,12 @@
 
 import logging
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
+from steadytrain.batching.order import Split
 from steadytrain.errors import InputError, abridge
 
 log = logging.getLogger(__name__)
@@ -79,3 +82,41 @@ class Inspection:
     """Maps the index of each sample that does not decode to its error message."""
     buckets: dict[str, int] | None = None
     """The number of samples in each bucket, by a label such as "832 x 1216"."""
+
+
+def too_many_unreadable(
+    problems: list[str], samples: int, limit: int, split: str
+) -> InputError | None:
+    if len(problems) <= min(limit, samples // 2):
+        return None
+    rule = f"data.max_unreadable={limit}" if len(problems) > limit else "half"
+    return InputError(
+        f"In the {split} split, {len(problems)} of {samples} samples turned out unreadable, which "
+        f"is over {rule}. The last: {problems[-1]}"
+    )
+
+
+class UnreadableSamples:
+    """Of the training split."""
+
+    def __init__(self, split: Split, limit: int) -> None:
+        self._samples, self._limit = len(split.indices), limit
+        self._problems: list[str] = []
+
+    def add(self, by_rank: Iterable[list[str]]) -> list[str]:
+        """Returns those that are new."""
+        new = [p for p in dict.fromkeys(chain(*by_rank)) if p not in self._problems]
+        self._problems += new
+        return new
+
+    def take_error(self) -> InputError | None:
+        """If there are too many. A resumed run then gets a fresh allowance."""
+        if error := too_many_unreadable(self._problems, self._samples, self._limit, "train"):
+            self._problems = []
+        return error
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"problems": self._problems}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._problems = state["problems"]

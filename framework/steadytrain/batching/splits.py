@@ -3,18 +3,18 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from steadytrain.batching.config import DataConfig
-from steadytrain.batching.dataset import Dataset
+from steadytrain.batching.dataset import Dataset, SplitName
 from steadytrain.batching.holding_out import hold_out, packed, unpacked
 from steadytrain.batching.identity import Groups, Identities, among
 from steadytrain.batching.mixing import by_corpus
 from steadytrain.batching.order import Split
 from steadytrain.batching.overlap import without_overlap
-from steadytrain.batching.source import DataSource
+from steadytrain.batching.problems import Inspection
 from steadytrain.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,15 @@ DATA_ASSETS = _SIZE, _RECORD = "training_samples", "training_data"
 _SOURCE = "source_of_warm_start"  # there only until the data is read
 _KEPT_IN_EXPORT = ("by_position", "noise_by_name", "depth", "settings", "cap", "held_out")
 _WITNESSES = 256
+
+
+class DataSource(Protocol):
+    config: Any
+    assets: dict[str, Any]
+
+    def dataset(self, split: SplitName) -> Dataset | None: ...
+
+    def inspect(self, split: SplitName) -> Inspection | None: ...
 
 
 def split_names(data: DataConfig) -> list[str]:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
+from steadytrain._util.process import discard
 from steadytrain.cli import (
     cache,
     check,
@@ -32,8 +33,7 @@ from steadytrain.errors import (
     is_out_of_memory,
     suggest,
 )
-from steadytrain.metrics.logs import console_log, is_main_process
-from steadytrain.metrics.streams import discard
+from steadytrain.report.logs import console_log, is_main_process
 
 log = logging.getLogger(__name__)
 

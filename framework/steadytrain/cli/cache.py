@@ -4,8 +4,8 @@ import os
 import shutil
 from argparse import ArgumentParser, Namespace
 
+from steadytrain._util.paths import cache_folder
 from steadytrain.errors import InputError, printable, suggest
-from steadytrain.paths import cache_folder
 
 _NOT_A_RESULT = "own_code"  # the record of whose code may run cannot be computed again
 

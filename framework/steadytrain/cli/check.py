@@ -33,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     from steadytrain.batching.checking import check_data
     from steadytrain.jobs import JobLoader
-    from steadytrain.store.warm_start import inherit
+    from steadytrain.training.warm_start import inherit
 
     jobs = JobLoader(args.overrides, config_options(args), resumes=False)
     recipe = jobs.load(args.overrides).recipe

@@ -43,7 +43,7 @@ def run(args: Namespace) -> int:
 
 
 def _incident(path: Path) -> Path | None:
-    from steadytrain.guard.incident_folder import REPORT_FILE, IncidentFolder
+    from steadytrain.guard.incidents import REPORT_FILE, IncidentFolder
     from steadytrain.store.run_folder import RunFolder
 
     if path.name == REPORT_FILE:
@@ -63,15 +63,15 @@ def _incident(path: Path) -> Path | None:
 
 
 def _diagnose(incident: Path, overrides: list[str]) -> "Report":
+    from steadytrain._util.files import read_json
     from steadytrain.distributed.device import using_device
     from steadytrain.distributed.parallel_model import wrap_blocks
     from steadytrain.doctor.diagnosis import Diagnosis
     from steadytrain.doctor.report import Report
-    from steadytrain.guard.incident_folder import BATCH_STEM, FIRST_BATCH, REPORT_FILE
+    from steadytrain.guard.incidents import BATCH_STEM, FIRST_BATCH, REPORT_FILE
     from steadytrain.inference.trained_model import TrainedModel
-    from steadytrain.recipe_loss import RecipeLoss
     from steadytrain.stability.backends import without_cudnn_attention
-    from steadytrain.storage import read_json
+    from steadytrain.training.recipe_loss import RecipeLoss
 
     if (incident / f"{BATCH_STEM}.json").is_file():
         log.info("This incident is from a loop of your own, so its stored report is not replayed.")

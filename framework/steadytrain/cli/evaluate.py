@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from steadytrain._util.outputs import Outputs
 from steadytrain.cli.model_options import load_with_options
 from steadytrain.cli.options import RUN_OR_HUB_NAME, add_force, path_argument
 from steadytrain.errors import InputError, is_out_of_memory, printable
-from steadytrain.outputs import Outputs
 
 if TYPE_CHECKING:
     from steadytrain.inference.trained_model import TrainedModel
@@ -46,10 +46,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     from steadytrain.batching.loading import Loader
     from steadytrain.batching.splits import load_splits
-    from steadytrain.failures import memory_advice
-    from steadytrain.metrics.files import finite
+    from steadytrain.report.metrics import finite
     from steadytrain.store.run_folder import results_file
     from steadytrain.training.evaluation import evaluate
+    from steadytrain.training.failures import memory_advice
 
     overrides = _as_overrides(args.overrides)
     trained = load_with_options(args, "eval", overrides)
@@ -145,7 +145,7 @@ def _split_names(trained: "TrainedModel", given: dict[str, Any]) -> list[str]:
 
 
 def _store(results: dict[Path, Records], outputs: Outputs) -> None:
-    from steadytrain.storage import write_records
+    from steadytrain._util.files import write_records
 
     for path, records in results.items():
         outputs.check(path, partial(_is_earlier_result, records))

@@ -8,9 +8,9 @@ from argparse import ArgumentParser, Namespace
 from functools import partial
 from pathlib import Path
 
+from steadytrain._util.outputs import Outputs
 from steadytrain.cli.options import add_force, path_argument
 from steadytrain.errors import InputError, printable
-from steadytrain.outputs import Outputs
 
 _STARTER = Path(__file__).parents[1] / "starter"
 _NOT_TEXT_IN_YAML = {"null", "true", "false", "yes", "no", "on", "off", "inf", "nan"}

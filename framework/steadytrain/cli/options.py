@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from steadytrain._util.paths import local_path, path_fault
 from steadytrain.errors import InputError
-from steadytrain.paths import local_path, path_fault
 
 if TYPE_CHECKING:
     from steadytrain.config.files import ConfigOptions

@@ -3,9 +3,9 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from steadytrain._util.outputs import Outputs
 from steadytrain.cli.options import add_force, path_argument
 from steadytrain.errors import InputError, printable
-from steadytrain.outputs import Outputs
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,8 +25,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from steadytrain.html_report.history import run_folders
-    from steadytrain.html_report.page import write_report
+    from steadytrain.report.history import run_folders
+    from steadytrain.report.page import write_report
     from steadytrain.store.run_folder import RunFolder, is_report
 
     folders = run_folders(args.runs)

@@ -11,11 +11,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from steadytrain._util.outputs import Outputs
+from steadytrain._util.paths import is_within
 from steadytrain.cli.model_options import load_with_options
 from steadytrain.cli.options import add_force, as_overrides, path_argument, writing_to
 from steadytrain.errors import InputError, printable
-from steadytrain.outputs import Outputs
-from steadytrain.paths import is_within
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -82,7 +82,7 @@ def run(args: Namespace) -> int:
 def _write_classes(
     trained: "TrainedModel", per_class: int, classes: list[str], out: Path, force: bool
 ) -> None:
-    from steadytrain.store import pictures
+    from steadytrain.inference import pictures
 
     def generated() -> Iterator[tuple[Path, "Image"]]:
         counts = Counter[str]()

@@ -2,10 +2,10 @@
 
 from argparse import ArgumentParser, Namespace
 
+from steadytrain._util.process import outliving_the_console
 from steadytrain.cli.options import add_config_options, add_force, config_options
 from steadytrain.config.groups import SHIPPED_CONF, group_options
 from steadytrain.errors import InputError
-from steadytrain.metrics.streams import outliving_the_console
 
 _INFO = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
 _EXAMPLES = """examples:

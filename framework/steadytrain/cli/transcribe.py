@@ -8,6 +8,8 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from steadytrain._util.outputs import Outputs
+from steadytrain._util.paths import local_path
 from steadytrain.cli.model_options import OVERRIDE, load_with_options
 from steadytrain.cli.options import (
     RUN_OR_HUB_NAME,
@@ -17,8 +19,6 @@ from steadytrain.cli.options import (
     writing_to,
 )
 from steadytrain.errors import InputError, printable
-from steadytrain.outputs import Outputs
-from steadytrain.paths import local_path
 
 if TYPE_CHECKING:
     from steadytrain.inference.audio_inputs import AudioInput
@@ -43,10 +43,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     import torch
 
+    from steadytrain._util.files import write_text
     from steadytrain.config.overrides import key_of
     from steadytrain.inference.audio_inputs import audio_inputs
     from steadytrain.inference.subtitles import subtitles
-    from steadytrain.storage import write_text
 
     overrides = [a for a in args.audio if OVERRIDE.match(a) and not os.path.lexists(a)]
     trained = load_with_options(args, "transcribe", [*overrides, *as_overrides(args, _KEYS)])

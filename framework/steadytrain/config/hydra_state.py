@@ -12,7 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from steadytrain.paths import local_path
+from steadytrain._util.paths import local_path
 
 
 @contextmanager

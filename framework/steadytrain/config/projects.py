@@ -12,8 +12,8 @@ import tomllib
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
+from steadytrain._util.text import whole_text
 from steadytrain.errors import InputError
-from steadytrain.text_files import whole_text
 
 log = logging.getLogger(__name__)
 

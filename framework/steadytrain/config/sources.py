@@ -13,8 +13,8 @@ from hydra.core.default_element import GroupDefault
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 
+from steadytrain._util.text import whole_text
 from steadytrain.config.groups import SHIPPED_CONF, WHOLE_RUN_GROUPS
-from steadytrain.text_files import whole_text
 
 HYDRA_DEFAULTS: dict[str, Any] = yaml.safe_load((SHIPPED_CONF / "hydra_defaults.yaml").read_bytes())
 _LOGGING_GROUPS = ("hydra_logging", "job_logging")

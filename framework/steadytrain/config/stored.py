@@ -9,6 +9,7 @@ from typing import Any, cast
 import yaml
 from omegaconf import OmegaConf
 
+from steadytrain._util.text import whole_text
 from steadytrain.config import overrides as grammar
 from steadytrain.config import secrets
 from steadytrain.config.files import ConfigFiles, ConfigOptions
@@ -16,7 +17,6 @@ from steadytrain.config.picks import parsed_by_schema, sort_overrides
 from steadytrain.config.trust import refuse_bundled_code
 from steadytrain.config.values import job_part, naming_the_key, resolved
 from steadytrain.errors import InputError
-from steadytrain.text_files import whole_text
 
 
 @dataclass(frozen=True)

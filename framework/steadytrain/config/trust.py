@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from steadytrain._util.paths import cache_folder, is_within
 from steadytrain.config.projects import module_files
 from steadytrain.errors import InputError
-from steadytrain.paths import cache_folder, is_within
 
 _KEYS_THAT_NAME_CODE = ("_target_", "reader")
 _MODEL_FILES = ("model.safetensors", "model.onnx", "launches.json")

@@ -1,5 +1,6 @@
 """Datasets, batches, and readers for speech and images."""
 
+from steadytrain._util.text import numbered_lines
 from steadytrain.batching.dataset import Batch, Contents, Dataset, SplitName, collate, corpus_paths
 from steadytrain.batching.problems import Inspection, Problem, Problems
 from steadytrain.data.audio.reading import (
@@ -10,32 +11,21 @@ from steadytrain.data.audio.reading import (
     resample,
 )
 from steadytrain.data.audio.recording import Recording
-from steadytrain.data.cache import ArrayCache
-from steadytrain.data.images import (
-    CaptionDataConfig,
-    CaptionedImages,
-    ImageCorpus,
+from steadytrain.data.cache import ArrayCache, MemoryCache, TensorCache
+from steadytrain.data.images.captions import CaptionDataConfig, CaptionedImages, read_captioned
+from steadytrain.data.images.corpus import (
     ImageDataConfig,
     image_contents,
     inspect_images,
-    read_captioned,
     read_images,
-    to_picture,
-    to_pixels,
 )
-from steadytrain.data.memory_cache import MemoryCache
-from steadytrain.data.speech import (
-    SpeechDataConfig,
-    SpeechDataset,
-    TextConfig,
-    Utterance,
-    Utterances,
-    inspect_speech,
-    read_speech,
-)
-from steadytrain.data.speech.normalization import is_punctuation, is_turkic
-from steadytrain.data.tensor_cache import TensorCache
-from steadytrain.text_files import numbered_lines
+from steadytrain.data.images.files import ImageCorpus, to_picture, to_pixels
+from steadytrain.data.speech.config import SpeechDataConfig
+from steadytrain.data.speech.corpus import read_speech
+from steadytrain.data.speech.dataset import SpeechDataset
+from steadytrain.data.speech.inspection import inspect_speech
+from steadytrain.data.speech.normalization import TextConfig, is_punctuation, is_turkic
+from steadytrain.data.speech.utterances import Utterance, Utterances
 
 __all__ = [
     "ArrayCache",

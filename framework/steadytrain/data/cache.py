@@ -1,4 +1,4 @@
-"""A disk cache for results that are slow to compute. It is safe to delete between runs."""
+"""Caches in memory and on disk. Those on disk are safe to delete between runs."""
 
 import hashlib
 import logging
@@ -6,17 +6,20 @@ import math
 import os
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 import numpy as np
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load, save
+from torch import Tensor
 
-from steadytrain.errors import MachineError
-from steadytrain.paths import cache_folder
-from steadytrain.signals import interruptible
+from steadytrain._util.paths import cache_folder
+from steadytrain._util.signals import interruptible
+from steadytrain.errors import InputError, MachineError
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +27,12 @@ T = TypeVar("T")
 
 _ROWS_IN_A_FILE = 256
 _SECONDS_BETWEEN_LINES = 30
+Array = TypeVar("Array", Tensor, np.ndarray, dict[str, Tensor])
+
+_BYTES_OF_AN_ENTRY = 300  # overhead, which is significant for tiny images
+_ENTRIES_TO_ESTIMATE_FROM = 16
+
+Entry = dict[str, Tensor]
 
 
 class ArrayCache:
@@ -170,3 +179,100 @@ def probe(content: IO[bytes], place: str = "") -> bytes:
     """A hash of an open file's size, some bytes from its middle, and a `place` in it."""
     content.seek((size := content.seek(0, os.SEEK_END)) // 2)
     return hashlib.blake2b(f"{size} {place} ".encode() + content.read(2**10)).digest()
+
+
+class MemoryCache:
+    """Keeps what `read` returns until it is full; the rest is read each time it is needed.
+
+    Nothing is evicted: in shuffled epochs every sample is equally likely to come next.
+    """
+
+    def __init__(self, megabytes: float) -> None:
+        self._kept: dict[Hashable, Any] = {}
+        self._free_bytes = megabytes * 1e6
+
+    def get(self, key: Hashable, read: Callable[[], Array]) -> Array:
+        """Do not change the result in place."""
+        if key in self._kept:
+            return self._kept[key]
+        array = read()
+        parts = array.values() if isinstance(array, dict) else [array]
+        if (size := sum(part.nbytes + _BYTES_OF_AN_ENTRY for part in parts)) <= self._free_bytes:
+            self._kept[key] = array
+            self._free_bytes -= size
+        return array
+
+
+class TensorCache:
+    """A key is text that covers all of an entry's inputs.
+
+    To stay within `limit_gb`, it removes the least recently used entries of other runs.
+    """
+
+    def __init__(self, name: str, limit_gb: float | None = None) -> None:
+        self._folder, self._limit_gb = cache_folder(name), limit_gb
+        self._in_use: dict[Path, int] = {}
+
+    def lacks(self, keys: Sequence[str]) -> list[str]:
+        """Those to compute, in this rank's order. The others count as in use from now on."""
+        return [key for key in in_rank_order(list(dict.fromkeys(keys))) if not self._claim(key)]
+
+    def fill(
+        self,
+        keys: Sequence[str],
+        compute: Callable[[str], Mapping[str, Tensor] | None],
+        title: str = "tensors",
+    ) -> None:
+        """`keys` are from `lacks`. If `compute` gives None, nothing is stored.
+
+        `title` names the work in the log.
+        """
+        start, room = sum(self._in_use.values()), 0.0
+        used, progress = start, ProgressLog(title)
+        for done, key in enumerate(keys, 1):
+            if self._claim(key):  # another rank has been here
+                used += self._in_use[self._file(key)]
+                continue
+            progress.note(f"{done:,} of {len(keys):,}")
+            if (entry := compute(key)) is not None:
+                content = save({name: t.detach().cpu().contiguous() for name, t in entry.items()})
+                used += len(content)
+                expected = start + (used - start) / done * len(keys)
+                self._check_fits(expected if done >= _ENTRIES_TO_ESTIMATE_FROM else used)
+                if used > room:
+                    room = expected
+                    make_room(self._folder, self._limit_gb, self._in_use, room)
+                with drafted(self._file(key)) as draft:
+                    draft.write_bytes(content)
+                self._in_use[self._file(key)] = len(content)
+        make_room(self._folder, self._limit_gb, self._in_use, used)
+
+    def __getitem__(self, key: str) -> Entry:
+        file = self._file(key)
+        try:
+            content = file.read_bytes()
+        except FileNotFoundError as error:
+            raise removed(error) from None
+        mark_used(file)
+        return load(content)
+
+    def _file(self, key: str) -> Path:
+        name = digest(key)
+        return self._folder / name[:2] / f"{name[2:]}.safetensors"
+
+    def _claim(self, key: str) -> bool:
+        file = self._file(key)
+        try:
+            with safe_open(file, "pt"):  # it refuses a truncated file
+                self._in_use[file] = file.stat().st_size
+        except (OSError, SafetensorError):
+            return False
+        mark_used(file)
+        return True
+
+    def _check_fits(self, size: float) -> None:
+        if self._limit_gb and size > self._limit_gb * 1e9:
+            raise InputError(
+                f"This run needs at least {size / 1e9:.3g} GB in {self._folder}, which is over "
+                f"data.disk_cache_gb={self._limit_gb:g}. Raise that."
+            )

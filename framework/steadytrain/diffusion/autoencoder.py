@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
+from steadytrain._util.seeding import random_state_kept, seed_torch
 from steadytrain.errors import InputError, shortened
 from steadytrain.pretrained import import_quietly, loading
 from steadytrain.pretrained.leftovers import check_unused
-from steadytrain.seeding import random_state_kept, seed_torch
 
 _PIXELS_AT_ONCE = 4 * 256 * 256
 _PROBED_SIDE = 64

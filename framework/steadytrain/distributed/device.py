@@ -1,7 +1,8 @@
-"""Pick the device, and refuse one that cannot do what is asked."""
+"""Pick the device, refuse one that cannot do what is asked, and choose what `auto` stands for."""
 
 import logging
 import os
+import platform
 import re
 import warnings
 from collections.abc import Iterator
@@ -10,13 +11,16 @@ from functools import cache
 
 import torch
 
+from steadytrain._util.seeding import random_state_kept
 from steadytrain.distributed.config import ParallelConfig
-from steadytrain.distributed.hardware import has_bf16_units
 from steadytrain.errors import InputError
-from steadytrain.seeding import random_state_kept
 from steadytrain.stability.backends import tf32
+from steadytrain.stability.precision import Precision, is_emulated
 
 log = logging.getLogger(__name__)
+
+_MOST_WORKERS = 8
+_TENSOR_CORES = (7, 0)  # the first compute capability that has them
 
 
 def pick_device(config: ParallelConfig) -> torch.device:
@@ -86,3 +90,32 @@ def using_device(config: ParallelConfig) -> Iterator[None]:
     current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     with current, tf32(config.tf32), random_state_kept(device):
         yield
+
+
+def best_precision(device: torch.device) -> Precision:
+    if has_bf16_units(device):
+        return "bf16"
+    is_gpu = device.type == "cuda"
+    return (
+        "fp16" if is_gpu and torch.cuda.get_device_capability(device) >= _TENSOR_CORES else "fp32"
+    )
+
+
+def has_bf16_units(device: torch.device) -> bool:
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+    # oneDNN accepts bf16 on any x86 CPU with AVX-512, but emulates it on the older ones.
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return not is_emulated(device, "bf16") and (not is_x86 or torch.cpu._is_avx512_bf16_supported())
+
+
+def best_workers(device: torch.device) -> int:
+    """On a CPU, the step itself uses every core."""
+    if device.type == "cpu":
+        return 0
+    on_node, neighbours = os.cpu_count() or 1, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else on_node
+    # torchrun's processes share the cores that they are allowed. Slurm's tasks may have their own.
+    shared = allowed if "TORCHELASTIC_RUN_ID" in os.environ else on_node
+    return min(max(min(allowed, shared // neighbours) - 1, 0), _MOST_WORKERS)

@@ -11,22 +11,20 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+from steadytrain._util.tensors import unsharded
 from steadytrain.distributed.config import ParallelConfig
-from steadytrain.distributed.cpu_tuning import release_freed_memory
+from steadytrain.distributed.cpu import on_a_trimmed_heap
 from steadytrain.distributed.ranks import ALONE, Ranks
 from steadytrain.distributed.wrapped_model import WrappedModel
-from steadytrain.doctor.cures import stabilize
 from steadytrain.errors import InputError
-from steadytrain.stability import shards
+from steadytrain.stability.applying import RunGuards
+from steadytrain.stability.cures import stabilize
 from steadytrain.stability.flags import Stability
-from steadytrain.stability.guards import RunGuards
-from steadytrain.stability.nested import tensors_in
 from steadytrain.stability.patching import PatchedForward
 from steadytrain.stability.precision import FP8_DTYPES
 from steadytrain.stability.selection import blocks_and_output
 
 _BLOCKS_BETWEEN_TRIMS = 6  # each trim costs the next block its page faults
-_BYTES_WORTH_TRIMMING = 2**18
 
 
 class ParallelModel(WrappedModel):
@@ -104,7 +102,7 @@ class ParallelModel(WrappedModel):
         try:
             for name, (parameter, _) in resting.items():
                 weight = (replaced or {}).get(name, live[name])
-                parameter.data = shards.whole(weight.detach()).to(parameter.dtype)
+                parameter.data = unsharded(weight.detach()).to(parameter.dtype)
             yield self.plain
         finally:
             for parameter, data in resting.values():
@@ -164,18 +162,10 @@ def wrap_blocks(model: nn.Module, stability: Stability, compiled: bool, recomput
         PatchedForward.of(block)
         forward = _compiled(block.forward, stability) if compiled else block.forward
         if recomputed and number % _BLOCKS_BETWEEN_TRIMS == 0:
-            forward = partial(_on_a_trimmed_heap, forward)
+            forward = partial(on_a_trimmed_heap, forward)
         if recomputed:
             forward = partial(checkpoint, forward, use_reentrant=False)
         vars(block)["forward"] = forward
-
-
-def _on_a_trimmed_heap(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """On a CPU, autograd's small objects split up what earlier blocks freed, which wastes it."""
-    inputs = tensors_in((args, kwargs)) if torch.is_grad_enabled() else []
-    if inputs and inputs[0].is_cpu and inputs[0].nbytes >= _BYTES_WORTH_TRIMMING:
-        release_freed_memory()
-    return forward(*args, **kwargs)
 
 
 def _compiled(forward: Callable[..., Any], stability: Stability) -> Callable[..., Any]:

@@ -11,9 +11,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, distributed
 
+from steadytrain._util.files import join_state, split_state
+from steadytrain._util.signals import Stopped
 from steadytrain.errors import InputError, MachineError, describe
-from steadytrain.signals import Stopped
-from steadytrain.storage import join_state, split_state
 
 FAILURES = (Exception, SystemExit, Stopped)
 """What one rank tells the others of, so that they stop too."""

@@ -6,12 +6,12 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from steadytrain._util.signals import StopSignals
 from steadytrain.distributed.config import ParallelConfig
 from steadytrain.distributed.process_group import joined
 from steadytrain.distributed.ranks import Ranks
 from steadytrain.distributed.slurm import as_rank, submitit_executor, task_variables
 from steadytrain.errors import MachineError
-from steadytrain.signals import StopSignals
 
 log = logging.getLogger(__name__)
 

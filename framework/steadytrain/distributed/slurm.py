@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
-from steadytrain.environment import environment_kept
+from steadytrain._util.process import environment_kept
 
 _FIRST_PORT, _PORTS = 20_000, 12_000  # below those that Linux hands to outgoing connections
 _BINDS_GPUS = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_NTASKS_PER_GPU")

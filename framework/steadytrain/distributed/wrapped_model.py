@@ -11,13 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from steadytrain._util.tensors import is_sharded, tensors_in
 from steadytrain.distributed.ranks import ALONE, Ranks
-from steadytrain.doctor.cures import apply_flags, stabilize
-from steadytrain.stability import shards
+from steadytrain.stability.applying import Guards
+from steadytrain.stability.cures import apply_flags, stabilize
 from steadytrain.stability.flags import Stability
-from steadytrain.stability.guards import Guards
 from steadytrain.stability.kernels import is_compiled
-from steadytrain.stability.nested import tensors_in
 from steadytrain.stability.patching import Forward, forward_code
 from steadytrain.stability.precision import main_device
 
@@ -41,7 +40,7 @@ class WrappedModel:
         """Inside any wrapper."""
         self._parameters = list(model.parameters())
         self.device = main_device(self._parameters)
-        self.is_sharded = any(map(shards.is_sharded, model.parameters()))
+        self.is_sharded = any(map(is_sharded, model.parameters()))
         self.can_replay = not self.is_sharded
         """Whether one rank can run the model alone, inside `gathered`."""
         self._wrappers += [m for m in model.modules() if isinstance(m, DistributedDataParallel)]

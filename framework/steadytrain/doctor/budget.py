@@ -4,7 +4,27 @@ import math
 import time
 from typing import Literal
 
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from steadytrain.config.section import Section
+
+MAX_REPLAYS = 80
 Resource = Literal["replays", "time", "memory"]
+
+
+class DoctorConfig(Section):
+    enabled: bool = True
+    """Diagnose and store bad steps. `stability.heal` does so whatever this says."""
+    check_first_batch: bool = True
+    """Replay the first step, to find faults that leave it finite. It needs `enabled` or `heal`."""
+    max_replays: PositiveInt = MAX_REPLAYS
+    """For one diagnosis. Most replays take part of the batch, or stop after forward."""
+    max_incidents: NonNegativeInt = 10
+    """Further kinds of bad step are not stored."""
+    max_disk_mb: NonNegativeFloat = 5000.0
+    """For all incidents together. Past it, a new incident keeps only its report."""
+    watch_every: PositiveInt | None = 200
+    """Steps between measurements of the headroom to fp16's limit. Null: never."""
 
 
 class OutOfBudget(Exception):

@@ -1,27 +1,41 @@
 """From a step to a report."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
+from itertools import islice
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from steadytrain.doctor import advice, kernel_faults, wording
-from steadytrain.doctor.budget import Budget, OutOfBudget, Resource
-from steadytrain.doctor.case import Case
-from steadytrain.doctor.containment import contain
-from steadytrain.doctor.corruption import constant_fields, corrupt_input
-from steadytrain.doctor.cures import Proven, as_overrides, parse_overrides
-from steadytrain.doctor.findings import Finding
-from steadytrain.doctor.isolation import Culprits, Isolator, recognise_lists
-from steadytrain.doctor.outcome import Outcome
-from steadytrain.doctor.proof import PrecisionProof
-from steadytrain.doctor.replay import Replayer
+from steadytrain.doctor.budget import MAX_REPLAYS, Budget, OutOfBudget, Resource
+from steadytrain.doctor.causes import wording
+from steadytrain.doctor.causes.isolation import (
+    Culprits,
+    Isolator,
+    constant_fields,
+    corrupt_input,
+    recognise_lists,
+)
+from steadytrain.doctor.causes.wording import NOT_AGAIN
+from steadytrain.doctor.cures import containment
+from steadytrain.doctor.cures.containment import contain
+from steadytrain.doctor.cures.proof import PrecisionProof
+from steadytrain.doctor.cures.trial import Trial
+from steadytrain.doctor.probes.silent_faults import SilentFaults
+from steadytrain.doctor.probes.updates import checked_optimizers, held_by
+from steadytrain.doctor.replay.case import Case
+from steadytrain.doctor.replay.findings import Finding
+from steadytrain.doctor.replay.outcome import Outcome
+from steadytrain.doctor.replay.replayer import Replayer
+from steadytrain.doctor.replay.tensors import summary
 from steadytrain.doctor.report import Cause, Origin, Report
-from steadytrain.doctor.silent_faults import SilentFaults
-from steadytrain.doctor.tensors import summary
-from steadytrain.doctor.trial import Trial
+from steadytrain.errors import InputError, suggest
+from steadytrain.stability.cures import Proven, as_overrides, parse_overrides
+from steadytrain.stability.flags import Stability
+from steadytrain.stability.precision import DTYPES, Precision
 
 # Operations that are undefined at zero, and that overflow only there.
 _SINGULAR = {
@@ -29,6 +43,7 @@ _SINGULAR = {
     *("log", "log2", "log10", "linalg_vector_norm"),
 }
 _HUGE = 1e6  # with inputs like this, any operation has probably overflowed inside
+_MOST_BATCHES, _REPLAYS_PER_BATCH = 100, 10
 
 
 class Diagnosis:
@@ -71,7 +86,7 @@ class Diagnosis:
         flags, case = parse_overrides(cure), self._case
         try:
             if flags.keys() & {"attention_backend", "disable_compile"}:
-                return kernel_faults.prove(self._replay, flags) is not None
+                return containment.prove(self._replay, flags) is not None
             trial = Trial.of(self._replay) if case.precision != "fp32" else None
             if trial is None:  # the cure only contains the fault
                 outcome = self._replay.if_possible(flags)
@@ -89,7 +104,7 @@ class Diagnosis:
             self._conclude_early(error.resource)
         if (first := vars(self).get("_first")) and first.error:
             report.explanation += f" The step then raised {first.error}"
-        report.advice = report.advice or advice.for_report(report, self._case)
+        report.advice = report.advice or wording.for_report(report, self._case)
         refusals = self._replay.refusals.items()
         report.could_not_run = [f"{what} could not run: {why}" for why, what in refusals]
         report.replays = self.replays
@@ -158,7 +173,7 @@ class Diagnosis:
         recognise_lists(self._replay, outcome)
         if self._blame_corrupt_input(outcome):
             return None
-        is_in_attention = kernel_faults.is_in_attention(outcome.cause)
+        is_in_attention = containment.is_in_attention(outcome.cause)
         if is_in_attention and self._blame_attention(outcome):
             return None
         self._examine_against_fp32(outcome)
@@ -179,7 +194,7 @@ class Diagnosis:
             return self._conclude("not_reproduced")
         self._conclude("kernel_fault")
         report.explanation = wording.ONLY_COMPILED
-        proven = kernel_faults.prove(self._replay, {"disable_compile": True}, can_repeat)
+        proven = containment.prove(self._replay, {"disable_compile": True}, can_repeat)
         if proven and not has_failed_untouched:
             return self._offer(proven)
         # The call of torch.compile is the user's own, and that is the line to change.
@@ -187,7 +202,7 @@ class Diagnosis:
         return None
 
     def _blame_attention(self, outcome: Outcome) -> bool:
-        if proven := kernel_faults.other_attention_backend(self._replay, outcome.cause):
+        if proven := containment.other_attention_backend(self._replay, outcome.cause):
             self._conclude("kernel_fault", outcome.cause.origin if outcome.cause else None)
             self._blame(Culprits("none"))
             self._offer(proven)
@@ -322,3 +337,48 @@ def _untraced(outcome: Outcome) -> tuple[Cause, Origin | None]:
     name, gradient = max(outcome.gradients.items(), key=lambda item: float(item[1].double().norm()))
     origin = Origin("backward", name.rpartition(".")[0], tensor=name, output=summary(gradient))
     return "gradient_norm_overflow", origin
+
+
+def diagnose(
+    model: nn.Module,
+    loss_fn: Callable[[Any, Any], Tensor],
+    batch: Any,
+    precision: Precision = "fp32",
+    *,
+    optimizer: Any = None,
+    loss_scale: float = 1.0,
+    stability: Stability | None = None,
+    max_replays: int = MAX_REPLAYS,
+    more_batches: Iterable[Any] = (),
+) -> Report:
+    """Replay `loss_fn(model, batch)` and its backward pass, and report what is wrong with them.
+
+    The replays run under autocast at `precision`, from the random state of the moment. Weights,
+    gradients, buffers and random state are left as they were. One update of `optimizer`, which
+    may be a list, is tried on a copy. `stability` is for flags that the loss reads, and that no
+    module of the model holds. A cure has to hold on `more_batches` too.
+    """
+    if precision not in DTYPES:
+        raise InputError(f"There is no precision '{precision}'. {suggest(str(precision), DTYPES)}")
+    if not 0 < loss_scale < math.inf or max_replays < 1:
+        raise InputError("loss_scale and max_replays must be positive and finite.")
+    if isinstance(more_batches, Tensor | Mapping):
+        raise InputError("more_batches takes a list of batches. Write more_batches=[batch].")
+    more = list(islice(more_batches, _MOST_BATCHES + 1))
+    if len(more) > _MOST_BATCHES:
+        raise InputError(f"more_batches takes {_MOST_BATCHES} batches at most. Pass a few.")
+    case = Case(
+        model, loss_fn, [batch], precision, loss_scale, stability=stability, more_batches=more
+    )
+    if optimizer is not None:
+        case.optimizers = checked_optimizers(optimizer)
+        case.trained = held_by(case.optimizers, model)
+        if not case.trained:
+            raise InputError(
+                "The optimizer holds none of the model's trainable parameters. Build it from "
+                "model.parameters(), after anything that replaces them."
+            )
+    report = Diagnosis(case, max_replays + _REPLAYS_PER_BATCH * len(more)).report()
+    if report.cause is None:
+        report.advice = report.advice or NOT_AGAIN
+    return report

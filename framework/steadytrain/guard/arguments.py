@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from steadytrain.distributed.wrapped_model import WrappedModel
-from steadytrain.doctor.updates import checked_optimizers
+from steadytrain.doctor.probes.updates import checked_optimizers
 from steadytrain.errors import InputError, suggest
-from steadytrain.guard.parameters import Optimizer
+from steadytrain.guard.gradients import Optimizer
 from steadytrain.stability.flags import Stability
 from steadytrain.stability.precision import DTYPES
 

@@ -1,28 +1,27 @@
 """Diagnose bad steps, store each kind once, and apply proven cures."""
 
 import logging
+import shutil
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from steadytrain._util.files import read_json, write_json
 from steadytrain.distributed.wrapped_model import WrappedModel
-from steadytrain.doctor.budget import Budget
-from steadytrain.doctor.case import Case
-from steadytrain.doctor.config import DoctorConfig
+from steadytrain.doctor.budget import Budget, DoctorConfig
 from steadytrain.doctor.diagnosis import Diagnosis
-from steadytrain.doctor.replay import Replayer
-from steadytrain.doctor.replay_mode import NeedsOtherRanks
+from steadytrain.doctor.replay.case import Case
+from steadytrain.doctor.replay.replayer import NeedsOtherRanks, Replayer
 from steadytrain.doctor.report import Report
 from steadytrain.guard.blow_ups import BlowUp
-from steadytrain.guard.incident_folder import FIRST_BATCH, Incident, IncidentFolder
-from steadytrain.guard.parameters import TrainedParameters
+from steadytrain.guard.gradients import TrainedParameters
 from steadytrain.guard.step import Step
 from steadytrain.stability.buffers import BufferSnapshot
 from steadytrain.stability.flags import Stability
@@ -32,6 +31,64 @@ log = logging.getLogger(__name__)
 
 _FILES_LISTED = 1000
 _MOST_NOTICES = 10
+REPORT_FILE = "report.json"
+BATCH_STEM = "batch"
+"""An incident of a plain loop holds its batch under this name, and no weights."""
+FIRST_BATCH = "first batch"
+"""The signature of a silent fault. Its incident holds only the report."""
+_STEPS_LISTED = 1000
+
+
+class Incident(NamedTuple):
+    path: Path | None
+    values: dict[str, Any]
+    """Those of its report.json."""
+
+
+class IncidentFolder:
+    """Without a path, the reports are kept in memory."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._in_memory: dict[str, Incident] = {}
+
+    def paths(self) -> list[Path]:
+        """Oldest first."""
+        reports = self._path.glob(f"step-*/{REPORT_FILE}") if self._path else ()
+        return sorted(report.parent for report in reports)
+
+    def count(self) -> int:
+        return len(self.paths()) + len(self._in_memory)
+
+    def find(self, signature: str) -> Incident | None:
+        stored = (Incident(path, read_json(path / REPORT_FILE)) for path in self.paths())
+        matches = (incident for incident in stored if incident.values["signature"] == signature)
+        return next(matches, self._in_memory.get(signature))
+
+    def size_in_bytes(self) -> int:
+        return sum(file.stat().st_size for path in self.paths() for file in path.iterdir())
+
+    def create(self, step: int, signature: str) -> Incident:
+        """A resumed run may meet another fault at a step that already has an incident."""
+        if self._path is None:
+            return Incident(None, {"signature": signature})
+        path, number = self._path / f"step-{step:08d}", 1
+        while (path / REPORT_FILE).exists():
+            number += 1
+            path = self._path / f"step-{step:08d}-{number}"
+        shutil.rmtree(path, ignore_errors=True)  # what a crash left
+        path.mkdir(parents=True)
+        return Incident(path, {"signature": signature})
+
+    def note_step(self, incident: Incident, step: int) -> None:
+        """Write the report, with one more step at which its fault was met."""
+        values, steps = incident.values, incident.values.get("steps", [])
+        if step not in steps:  # a resumed run takes some steps again
+            values.update(count=values.get("count", 0) + 1, steps=[*steps, step][:_STEPS_LISTED])
+        if incident.path:
+            write_json(values, incident.path / REPORT_FILE)
+        else:
+            self._in_memory[values["signature"]] = incident
 
 
 class IncidentHandler:

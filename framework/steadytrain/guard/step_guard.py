@@ -9,28 +9,24 @@ from typing import Any
 
 from torch import nn
 
+from steadytrain._util.paths import local_path
 from steadytrain.config.validation import validate
 from steadytrain.distributed.wrapped_model import WrappedModel
-from steadytrain.doctor.case import LossFunction
-from steadytrain.doctor.config import DoctorConfig
+from steadytrain.doctor.budget import DoctorConfig
+from steadytrain.doctor.replay.case import LossFunction
 from steadytrain.doctor.report import Report
 from steadytrain.errors import InputError
 from steadytrain.guard import arguments
-from steadytrain.guard.batch_copier import BatchCopier
 from steadytrain.guard.blow_ups import BlowUp
-from steadytrain.guard.counters import StepCounters
-from steadytrain.guard.gradients import GradientPass, Gradients
+from steadytrain.guard.gradients import GradientPass, Gradients, Optimizer, TrainedParameters
 from steadytrain.guard.incidents import IncidentHandler
-from steadytrain.guard.loss_scale import LossScale, LossScaleConfig
-from steadytrain.guard.parameters import Optimizer, TrainedParameters
 from steadytrain.guard.policy import Policy
-from steadytrain.guard.scalar_loss import ScalarLoss
+from steadytrain.guard.scalar_loss import BatchCopier, ScalarLoss
 from steadytrain.guard.step import Step, StepLoss
-from steadytrain.guard.verdict import Action, StepKind, Verdict
-from steadytrain.paths import local_path
+from steadytrain.guard.verdict import Action, StepCounters, StepKind, Verdict
 from steadytrain.stability.buffers import BufferSnapshot
 from steadytrain.stability.flags import Stability
-from steadytrain.stability.precision import Precision
+from steadytrain.stability.precision import LossScale, LossScaleConfig, Precision
 
 FORMAT_VERSION = 1
 

@@ -30,7 +30,7 @@ from steadytrain.hydra_app.sweep import Sweep
 from steadytrain.hydra_app.sweep_plan import SweepPlan
 from steadytrain.hydra_app.task import Abort, Task
 from steadytrain.jobs import JobLoader
-from steadytrain.store.lock import made_folder
+from steadytrain.store.run_folder import made_folder
 
 log = logging.getLogger(__name__)
 

@@ -24,8 +24,7 @@ from steadytrain.hydra_app.messages import command_line, short_path
 from steadytrain.hydra_app.sweep_plan import SweepPlan
 from steadytrain.hydra_app.task import Abort, JobResult, Task
 from steadytrain.jobs import Job
-from steadytrain.store.lock import made_folder
-from steadytrain.store.run_folder import RunFolder
+from steadytrain.store.run_folder import RunFolder, made_folder
 from steadytrain.training.trainer import monitor_of
 
 log = logging.getLogger(__name__)

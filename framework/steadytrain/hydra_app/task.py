@@ -13,13 +13,12 @@ from omegaconf import DictConfig
 
 from steadytrain.config.hydra_state import runtime_path
 from steadytrain.current_job import current_folder, current_overrides, in_launch_folder
-from steadytrain.distributed.cpu_tuning import keep_freed_memory
 from steadytrain.distributed.requeueing import HydraJob, hydra_job
 from steadytrain.errors import MachineError, SteadytrainError, TrainingError, describe, printable
 from steadytrain.hydra_app.messages import closing_words, command_line, short_path
 from steadytrain.jobs import JobLoader
-from steadytrain.metrics.logs import console_log
 from steadytrain.recipe import Recipe
+from steadytrain.report.logs import console_log
 from steadytrain.store.run_folder import RunFolder, monitored
 from steadytrain.training.launch import launch_job
 
@@ -54,7 +53,6 @@ class Task:
     """Whether the command itself runs on several."""
 
     def __call__(self, config: DictConfig) -> JobResult:
-        keep_freed_memory()
         with console_log(prints=not logging.getLogger().handlers):
             try:
                 result = self._run(config)

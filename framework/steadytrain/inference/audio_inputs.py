@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from steadytrain._util.paths import path_fault
 from steadytrain.batching.config import DataConfig
 from steadytrain.data.audio.reading import (
     AUDIO_SUFFIX_PATTERN,
@@ -13,11 +14,11 @@ from steadytrain.data.audio.reading import (
     audio_header,
     read_channels,
 )
-from steadytrain.data.speech import SpeechDataConfig, read_speech
-from steadytrain.data.speech.layouts import is_manifest
+from steadytrain.data.formats.speech.layouts import is_manifest
+from steadytrain.data.speech.config import SpeechDataConfig
+from steadytrain.data.speech.corpus import read_speech
 from steadytrain.data.speech.utterances import Utterance
 from steadytrain.inference.trained_model import TrainedModel
-from steadytrain.paths import path_fault
 from steadytrain.recipe import Word
 
 

@@ -9,21 +9,30 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 from torch import Tensor, nn
 
-from steadytrain import storage
+from steadytrain._util.files import write_json
+from steadytrain._util.outputs import Outputs, paths_in
+from steadytrain._util.tensors import tensors_in
+from steadytrain.batching.splits import assets_for_export
 from steadytrain.errors import InputError
-from steadytrain.frozen_base import refuse_other_base, stored_state
 from steadytrain.inference.export_folder import BESIDE_OTHER_FORMATS, CONFIG_FILE, Destination
-from steadytrain.inference.export_header import exported_config_and_assets
-from steadytrain.inference.onnx_export import write_onnx
+from steadytrain.inference.onnx import write_onnx
 from steadytrain.inference.stored_model import StoredModel, input_paths
 from steadytrain.inference.trained_model import TrainedModel
-from steadytrain.outputs import Outputs
 from steadytrain.pretrained.export_checks import TOLERANCE, relative_error
 from steadytrain.recipe import Recipe, Signature
-from steadytrain.stability.nested import tensors_in
 from steadytrain.stability.precision import Precision, inference, widen
+from steadytrain.store.weights import (
+    METADATA_KEY,
+    ONNX_FILE,
+    WEIGHTS_FILE,
+    Weights,
+    refuse_other_base,
+    stored_state,
+)
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +57,7 @@ def export(trained: TrainedModel, out: Path, file_format: Format, force: bool = 
         file = write_model(trained, signature, draft, file_format)
         recipe.export_files(draft)
         error = _check(trained, TrainedModel(file, ["trainer.device=cpu"]), signature)
-    for other in {out / storage.WEIGHTS_FILE, out / storage.ONNX_FILE} - {out / file.name}:
+    for other in {out / WEIGHTS_FILE, out / ONNX_FILE} - {out / file.name}:
         if other.exists():
             log.warning("%s is from an earlier export, and was not changed.", other)
     return error
@@ -70,7 +79,7 @@ def export_as(
     with destination.draft() as draft:
         recipe.export_as(file_format, stored.weights.tensors, draft)
         files = [out / part.relative_to(draft) for part in draft.glob("**/*") if part.is_file()]
-        storage.write_json({"recipe": recipe.config.recipe.name}, draft / BESIDE_OTHER_FORMATS)
+        write_json({"recipe": recipe.config.recipe.name}, draft / BESIDE_OTHER_FORMATS)
     return sorted(files)
 
 
@@ -81,14 +90,14 @@ def write_model(
     if signature and precision == "fp16":
         model = _halved(trained, signature.examples[0])
     config, assets = exported_config_and_assets(trained.recipe)
-    weights = storage.Weights(stored_state(model), config, assets, trained.recipe.frozen_base())
-    storage.write_json(json.loads(weights.header()), folder / CONFIG_FILE)
+    weights = Weights(stored_state(model), config, assets, trained.recipe.frozen_base())
+    write_json(json.loads(weights.header()), folder / CONFIG_FILE)
     if signature is None or file_format == "safetensors":
         weights.save(folder)
-        return folder / storage.WEIGHTS_FILE
-    metadata = {storage.METADATA_KEY: weights.header()}
-    write_onnx(model, signature, precision, metadata, folder / storage.ONNX_FILE)
-    return folder / storage.ONNX_FILE
+        return folder / WEIGHTS_FILE
+    metadata = {METADATA_KEY: weights.header()}
+    write_onnx(model, signature, precision, metadata, folder / ONNX_FILE)
+    return folder / ONNX_FILE
 
 
 def _halved(trained: TrainedModel, example: dict[str, Tensor]) -> nn.Module:
@@ -150,3 +159,24 @@ def _mismatch(how: str, example: dict[str, Tensor], precision: Precision) -> Inp
     return InputError(
         f"Nothing was exported. Compared with the fp32 model at {shapes}, {how}. {advice}"
     )
+
+
+def exported_config_and_assets(recipe: Recipe[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    config, values = recipe.config, recipe.config.to_values()
+    with_paths = [f"data.{k}" for k, v in config.data.model_dump().items() if any(paths_in(v))]
+    private = [key for key in with_paths if key not in config.fixed_by_weights]
+    for key in (*config.not_exported, *private):
+        _reset(values, config, key)
+    assets = assets_for_export(copy.deepcopy(recipe.assets), keeps_data=not private)
+    recipe.prepare_export(values, assets)
+    return values, assets
+
+
+def _reset(values: dict[str, Any], section: BaseModel, key: str) -> None:
+    name, _, rest = key.partition(".")
+    if rest:
+        _reset(values[name], getattr(section, name), rest)
+    elif not (field := type(section).model_fields[name]).is_required():
+        values[name] = to_jsonable_python(field.get_default(call_default_factory=True))
+    else:
+        values[name] = ["/"] if isinstance(values[name], list) else "/"

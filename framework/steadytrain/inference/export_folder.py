@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from steadytrain import storage
+from steadytrain._util.files import read_json, write_json
+from steadytrain._util.outputs import Outputs
 from steadytrain.errors import InputError
-from steadytrain.outputs import Outputs
 from steadytrain.store.run_folder import RunFolder
 
 CONFIG_FILE = "config.json"
@@ -65,7 +65,7 @@ class Destination:
         for name, digest in digests.items():
             self._outputs.check(self._out / name, partial(self._is_own, name, digest))
         listed = self._earlier.get("sha256", {}) | digests
-        storage.write_json(storage.read_json(listing) | self._marks | {"sha256": listed}, listing)
+        write_json(read_json(listing) | self._marks | {"sha256": listed}, listing)
         for name in [*digests, self._listing]:
             (self._out / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).replace(self._out / name)
@@ -76,7 +76,7 @@ class Destination:
 
 def _earlier_export(config: Path) -> dict[str, Any]:
     try:
-        values = storage.read_json(config)
+        values = read_json(config)
     except InputError:  # there is none, or another program wrote it
         return {}
     return values if {"config", "assets"} <= values.keys() or "sha256" in values else {}

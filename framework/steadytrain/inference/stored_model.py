@@ -10,11 +10,11 @@ from steadytrain.config.changes import changes, refuse_changes
 from steadytrain.config.stored import amend
 from steadytrain.config.trust import refuse_bundled_code
 from steadytrain.inference.hub_models import is_pretrained, pretrained_config
+from steadytrain.inference.onnx import OnnxModel
 from steadytrain.recipe import Recipe, load_recipe
 from steadytrain.schema import Config
-from steadytrain.storage import WEIGHTS_FILE, Weights
-from steadytrain.store.onnx_model import OnnxModel
 from steadytrain.store.run_folder import RunFolder, opened_folder, weights_file
+from steadytrain.store.weights import WEIGHTS_FILE, Weights
 
 
 class StoredModel:

@@ -9,33 +9,24 @@ import numpy as np
 from PIL.Image import Image
 from torch import Tensor, nn
 
+from steadytrain._util.paths import local_path
+from steadytrain._util.process import environment_kept
+from steadytrain._util.seeding import random_state_kept
+from steadytrain._util.tensors import map_tensors, tensors_in
 from steadytrain.config.overrides import section_of
 from steadytrain.config.validation import validate
 from steadytrain.data.audio.recording import Recording
 from steadytrain.distributed.device import pick_device
-from steadytrain.environment import environment_kept
 from steadytrain.errors import InputError
-from steadytrain.frozen_base import load_stored_state, refuse_other_base
 from steadytrain.inference.recipe_options import RecipeOptions
 from steadytrain.inference.stored_model import StoredModel, input_paths
-from steadytrain.paths import local_path
-from steadytrain.recipe import (
-    PromptSampler,
-    Sampler,
-    Speaker,
-    Speech,
-    Transcriber,
-    Word,
-    built_model,
-)
-from steadytrain.seeding import random_state_kept
+from steadytrain.recipe import PromptSampler, Sampler, Speaker, Speech, Transcriber, Word
+from steadytrain.stability.applying import RunGuards
 from steadytrain.stability.backends import tf32
-from steadytrain.stability.guards import RunGuards
-from steadytrain.stability.nested import map_tensors, tensors_in
 from steadytrain.stability.precision import evaluating
 from steadytrain.stability.weight_dtypes import widen_as_stored
-from steadytrain.storage import Weights
-from steadytrain.store.warm_start import warm_start
+from steadytrain.store.weights import Weights, built_model, load_stored_state, refuse_other_base
+from steadytrain.training.warm_start import warm_start
 
 Audio = Path | str | Tensor | np.ndarray
 MOST_PER_CLASS = 1_000_000

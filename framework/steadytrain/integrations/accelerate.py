@@ -9,12 +9,11 @@ from torch import Tensor, nn
 
 from steadytrain.errors import InputError, import_extra
 from steadytrain.guard import arguments
-from steadytrain.guard.host_guard import HostGuard, host_updates
-from steadytrain.guard.host_loss import Rerun
 from steadytrain.guard.scalar_loss import checked_loss
 from steadytrain.guard.step import has_graph
 from steadytrain.guard.step_guard import StepGuard
 from steadytrain.guard.verdict import Action, StepKind, Verdict
+from steadytrain.integrations.host_guard import HostGuard, Rerun, host_updates
 from steadytrain.stability.flags import Stability
 
 import_extra("accelerate", "accelerate", __name__)

@@ -9,7 +9,7 @@ from accelerate.utils import convert_outputs_to_fp32
 from accelerate.utils.operations import ConvertOutputsToFp32
 from torch import nn
 
-from steadytrain.guard.host_guard import reserve_forward
+from steadytrain.integrations.host_guard import reserve_forward
 from steadytrain.integrations.hosts import USE_DDP, refuse
 
 _UNSUPPORTED = {

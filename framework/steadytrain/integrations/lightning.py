@@ -14,11 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from steadytrain.errors import import_extra
-from steadytrain.guard.host_guard import HostGuard, host_updates
-from steadytrain.guard.host_loss import Rerun
-from steadytrain.guard.host_runs import HostRuns
 from steadytrain.guard.verdict import Verdict
-from steadytrain.integrations.hosts import USE_DDP, check_optimizer, refuse, refuse_classes, wrapped
+from steadytrain.integrations.host_guard import HostGuard, Rerun, host_updates
+from steadytrain.integrations.hosts import (
+    USE_DDP,
+    HostRuns,
+    check_optimizer,
+    refuse,
+    refuse_classes,
+    wrapped,
+)
 from steadytrain.stability.flags import Stability
 
 if TYPE_CHECKING:

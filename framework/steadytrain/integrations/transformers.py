@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from steadytrain.errors import InputError, import_extra
-from steadytrain.guard.host_guard import HostGuard, host_updates
-from steadytrain.guard.host_loss import Rerun
-from steadytrain.guard.host_runs import HostRuns
 from steadytrain.guard.verdict import Verdict
+from steadytrain.integrations.host_guard import HostGuard, Rerun, host_updates
+from steadytrain.integrations.hosts import HostRuns
 from steadytrain.stability.flags import Stability
 
 import_extra("transformers", "transformers", __name__)

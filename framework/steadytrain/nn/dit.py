@@ -1,14 +1,16 @@
-"""The blocks of a diffusion transformer with adaLN-Zero, for any sequence of tokens."""
+"""A diffusion transformer's blocks with adaLN-Zero, and their conditioning on a timestep."""
 
+import math
+
+import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from steadytrain.nn.attention import FeedForward, SelfAttention
-from steadytrain.nn.linear import Linear
-from steadytrain.nn.modulation import Modulation, modulate, modulate_into
-from steadytrain.nn.norms import LayerNorm
-from steadytrain.nn.residual import ResidualAdd
-from steadytrain.nn.weight_casts import cast_together
+from steadytrain.nn.fused import ScaleAndShift, cast_together
+from steadytrain.nn.layers import FeedForward, LayerNorm, Linear, ResidualAdd, SelfAttention
 from steadytrain.stability.flags import Stability
+from steadytrain.stability.fp32_modules import in_fp32
+from steadytrain.stability.precision import FP8_DTYPES, is_narrow, may_fuse, no_autocast, widen
 
 
 class DiTBlock(nn.Module):
@@ -57,3 +59,69 @@ class DiTOutput(nn.Module):
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         return self.project(modulate(self.norm(x), *self.modulation(condition)))
+
+
+class TimestepEmbedding(nn.Module):
+    """Embeds timesteps from 0 to 1,000. Timesteps and sinusoids stay in fp32 under any flags."""
+
+    stability_flag = "fp32_modulation"
+
+    def __init__(self, width: int, stability: Stability, frequencies: int = 64) -> None:
+        super().__init__()
+        self.stability, self.frequencies = stability, frequencies
+        self.hidden = nn.Linear(2 * frequencies, width)
+        self.out = nn.Linear(width, width)
+
+    def forward(self, timesteps: Tensor) -> Tensor:
+        exponents = torch.linspace(0, -1, self.frequencies, device=timesteps.device)
+        angles = timesteps.float()[:, None] * (exponents * math.log(10_000)).exp()
+        sinusoids = torch.cat([angles.cos(), angles.sin()], -1)
+        if not self.stability.fp32_modulation:
+            return self.out(functional.silu(self.hidden(_for_weights(sinusoids, self.hidden))))
+        return _in_fp32(self.out, functional.silu(_in_fp32(self.hidden, sinusoids)))
+
+
+class Modulation(nn.Module):
+    """From a (batch, width) condition to `count` tensors of (batch, 1, width), zero at first."""
+
+    stability_flag = "fp32_modulation"
+
+    def __init__(self, width: int, count: int, stability: Stability) -> None:
+        super().__init__()
+        self.stability, self.count = stability, count
+        self.project = nn.Linear(width, count * width)
+        nn.init.zeros_(self.project.weight)
+        nn.init.zeros_(self.project.bias)
+
+    def forward(self, condition: Tensor) -> tuple[Tensor, ...]:
+        if self.stability.fp32_modulation:
+            projected = _in_fp32(self.project, functional.silu(widen(condition)))
+        else:
+            projected = self.project(functional.silu(condition))
+        return projected[:, None].chunk(self.count, -1)
+
+
+def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    """`x * (1 + scale) + shift`. `1 + scale` has the dtype that `Modulation` gave it."""
+    return (x * (1 + scale)).add_(shift)
+
+
+def modulate_into(dtype: torch.dtype | None, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    """`modulate`, for a layer that would begin by casting to `dtype`, if that is known."""
+    if not may_fuse():
+        return modulate(x, shift, scale)
+    is_usual = x.ndim == 3 and shift.shape == scale.shape == (x.shape[0], 1, x.shape[2])
+    if is_usual and x.dtype == shift.dtype == scale.dtype == torch.float32:
+        return ScaleAndShift.apply(x, shift, 1 + scale, dtype or x.dtype)
+    return modulate(x, shift, scale)
+
+
+def _in_fp32(layer: nn.Linear, x: Tensor) -> Tensor:
+    if is_narrow(layer.weight):
+        return in_fp32(layer, x)
+    with no_autocast(x):
+        return layer(x.to(layer.weight.dtype))
+
+
+def _for_weights(x: Tensor, layer: nn.Linear) -> Tensor:
+    return x if layer.weight.dtype in FP8_DTYPES else x.to(layer.weight.dtype)

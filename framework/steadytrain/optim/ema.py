@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from steadytrain._util.tensors import sharded_like
 from steadytrain.config.section import Section
 from steadytrain.fields import Share
-from steadytrain.stability import shards
 
 
 class EmaConfig(Section):
@@ -41,4 +41,4 @@ class Ema:
         for name, average in self.average.items():
             stored = state["average"].get(name)
             live = self._live[name].detach()
-            average.copy_(live if stored is None else shards.split_like(stored, average))
+            average.copy_(live if stored is None else sharded_like(stored, average))

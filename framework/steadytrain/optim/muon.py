@@ -6,20 +6,22 @@ several times as long as the rest of the step. This one stacks equal shapes, and
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
+from torch.nn import functional
 
-from steadytrain.distributed.ranks import ALONE
-from steadytrain.distributed.stacks import map_stack
-from steadytrain.stability import shards
+from steadytrain._util.tensors import is_sharded, local_shard, sharded_like
+from steadytrain.distributed.ranks import ALONE, Ranks, in_contact
 
 _POLYNOMIAL = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _ADAMW_UPDATE_RMS = 0.2  # matching it lets one learning rate serve both optimizers
 _STACK_VALUES = 2**25  # bounds the working memory
+Work = Callable[[Tensor], Tensor]
+"""From (matrices, rows, columns) to the same, each matrix by itself."""
 
 
 class Muon(torch.optim.Optimizer):
@@ -40,7 +42,7 @@ class Muon(torch.optim.Optimizer):
                     by_shape[matrix.shape].append(matrix)
             for shape, matrices in by_shape.items():
                 count = max(_STACK_VALUES // shape.numel(), 1)
-                count *= self.ranks.size if shards.is_sharded(matrices[0]) else 1
+                count *= self.ranks.size if is_sharded(matrices[0]) else 1
                 for start in range(0, len(matrices), count):
                     self._update(matrices[start : start + count], group)
 
@@ -48,9 +50,9 @@ class Muon(torch.optim.Optimizer):
         for matrix in matrices:
             if "momentum" not in self.state[matrix]:
                 self.state[matrix]["momentum"] = torch.zeros_like(matrix)
-        weights = [shards.local(matrix) for matrix in matrices]
-        gradients = [shards.local(matrix.grad) for matrix in matrices]
-        averages = [shards.local(self.state[matrix]["momentum"]) for matrix in matrices]
+        weights = [local_shard(matrix) for matrix in matrices]
+        gradients = [local_shard(matrix.grad) for matrix in matrices]
+        averages = [local_shard(self.state[matrix]["momentum"]) for matrix in matrices]
         torch._foreach_lerp_(averages, gradients, 1 - group["momentum"])
         nesterov = torch.stack(torch._foreach_lerp(gradients, averages, group["momentum"]))
         updates = map_stack(_orthogonalised, nesterov, matrices[0], self.ranks)
@@ -72,3 +74,55 @@ def _orthogonalised(stack: Tensor) -> Tensor:
             x, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear
         )
     return (x.mT if is_tall else x).to(stack.dtype)
+
+
+def map_stack(work: Work, stack: Tensor, like: Any, ranks: Ranks) -> Tensor:
+    """`stack` holds this rank's part of matrices that are sharded as `like` is, or not at all."""
+    if not is_sharded(like):
+        return _map_replicated(work, stack, ranks)
+    mesh, placements = like.device_mesh, like.placements
+    if len(placements) == 1 and placements[0].is_shard(0):
+        return _map_sharded(work, stack, len(like), Ranks.of(mesh.get_group(), stack.device))
+    # A layout of the user's own: every rank does all the work.
+    layout = {"shape": like.shape, "stride": like.stride()}
+    wholes = [
+        type(like).from_local(part, mesh, placements, **layout).full_tensor() for part in stack
+    ]
+    return torch.stack([local_shard(sharded_like(m, like)) for m in work(torch.stack(wholes))])
+
+
+def _map_replicated(work: Work, stack: Tensor, ranks: Ranks) -> Tensor:
+    """Every rank has the whole stack, and gets the whole result. It takes one collective."""
+    if ranks.size == 1:
+        return work(stack)
+    results = torch.zeros_like(stack)  # summed, since a gather would need equal shares
+    if len(mine := stack[ranks.rank :: ranks.size]):
+        results[ranks.rank :: ranks.size] = work(mine)
+    with in_contact():
+        distributed.all_reduce(results, group=ranks.group)
+    return results
+
+
+def _map_sharded(work: Work, stack: Tensor, rows: int, ranks: Ranks) -> Tensor:
+    """A rank has its share of the `rows` of each matrix, as FSDP2 divides them, and gets that share
+    of the result. It takes two collectives."""
+    each, share = -(-len(stack) // ranks.size), -(-rows // ranks.size)
+    parts = _swapped(_padded(stack, ranks.size * each, share), ranks)
+    wholes = parts.unflatten(0, (ranks.size, each)).transpose(0, 1).flatten(1, 2)
+    real = wholes[: max(len(stack) - ranks.rank * each, 0), :rows]
+    results = _padded(work(real) if len(real) else real, each, ranks.size * share)
+    parts = results.unflatten(1, (ranks.size, share)).transpose(0, 1).flatten(0, 1)
+    return _swapped(parts.contiguous(), ranks)[: len(stack), : stack.shape[1]]
+
+
+def _padded(stack: Tensor, count: int, rows: int) -> Tensor:
+    padding = 0, 0, 0, rows - stack.shape[1], 0, count - len(stack)
+    return functional.pad(stack, padding).contiguous()
+
+
+def _swapped(parts: Tensor, ranks: Ranks) -> Tensor:
+    """The nth share of `parts` goes to rank n."""
+    received = torch.empty_like(parts)
+    with in_contact():
+        distributed.all_to_all_single(received, parts, group=ranks.group)
+    return received

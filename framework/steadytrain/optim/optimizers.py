@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, mode
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from steadytrain._util.tensors import sharded_like
 from steadytrain.config.changes import flatten
 from steadytrain.config.section import Component
 from steadytrain.distributed.ranks import ALONE, Ranks
@@ -16,7 +17,6 @@ from steadytrain.fields import Names, Share
 from steadytrain.optim.muon import Muon
 from steadytrain.optim.selection import apply_lr_factors
 from steadytrain.optim.shared_state import SharedState
-from steadytrain.stability import shards
 from steadytrain.stability.selection import blocks_and_output
 
 
@@ -129,7 +129,7 @@ class Optimizers:
         for optimizer in self._all:
             parameters = [p for group in optimizer.param_groups for p in group["params"]]
             state: dict[int | str, Any] = {
-                index: {key: shards.split_like(value, p) for key, value in stored.items()}
+                index: {key: sharded_like(value, p) for key, value in stored.items()}
                 for index, p in enumerate(parameters)
                 if (stored := by_name.get(self._names[p]))
             }

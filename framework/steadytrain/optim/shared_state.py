@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from steadytrain.stability.nested import tensors_in
+from steadytrain._util.tensors import tensors_in
 
 _NOT_STATE = ("params", "param_names", "lr")  # the schedule sets the learning rate
 

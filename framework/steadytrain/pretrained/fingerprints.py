@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from steadytrain.paths import cache_folder
+from steadytrain._util.paths import cache_folder
 
 log = logging.getLogger(__name__)
 

@@ -6,26 +6,9 @@ transformers and the compiler read the old one. So these read the new one, and s
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 from torch.backends import cuda, cudnn
-
-_UNFUSED = ContextVar("unfused", default=False)
-
-
-@contextmanager
-def unfused() -> Iterator[None]:
-    """Our blocks run each operation alone, so that the doctor can tell which one failed."""
-    token = _UNFUSED.set(True)
-    try:
-        yield
-    finally:
-        _UNFUSED.reset(token)
-
-
-def is_unfused() -> bool:
-    return _UNFUSED.get()
 
 
 @contextmanager

@@ -5,10 +5,13 @@ checkpointing runs any part of the model again.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from steadytrain._util.tensors import map_tensors, tensors_in
 from steadytrain.stability.fp32_modules import in_fp32, run_in_fp32
 from steadytrain.stability.layout import Parts
 from steadytrain.stability.mixed_dtypes import (
@@ -18,7 +21,6 @@ from steadytrain.stability.mixed_dtypes import (
     rounded,
     widened_branch,
 )
-from steadytrain.stability.nested import map_tensors, tensors_in
 from steadytrain.stability.patching import Forward, Patch, is_patchable, patch
 from steadytrain.stability.precision import HALF_DTYPES
 from steadytrain.stability.structure import inline_attention, is_layer, layer_count, members
@@ -113,3 +115,31 @@ def _in_fp32_if_flat(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
 
 def _is_per_sample(tensor: Tensor) -> bool:
     return all(size == 1 for size in tensor.shape[1:-1])
+
+
+class FsdpInputs:
+    """Turns those casts off for `modules`, also if the model is sharded later."""
+
+    def __init__(self, model: nn.Module, modules: Sequence[nn.Module]) -> None:
+        self._modules = modules
+        self._policies: dict[Any, Any] = {}
+        self._patch = patch(model, self._call) if modules and is_patchable(model) else None
+        self._turn_off()
+
+    def remove(self) -> None:
+        if self._patch:
+            self._patch.remove()
+        for state, policy in self._policies.items():
+            state._mp_policy = policy
+
+    def _call(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            self._turn_off()
+        return forward(*args, **kwargs)
+
+    def _turn_off(self) -> None:
+        for module in self._modules:
+            get_state = getattr(type(module), "_get_fsdp_state", None)
+            if get_state and (state := get_state(module)) not in self._policies:
+                self._policies[state] = policy = state._mp_policy
+                state._mp_policy = replace(policy, cast_forward_inputs=False, output_dtype=None)

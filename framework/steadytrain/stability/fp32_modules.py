@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from steadytrain._util.tensors import map_tensors, tensors_in
 from steadytrain.stability.mixed_dtypes import call_mixed, kept_wide, outside_mode
-from steadytrain.stability.nested import map_tensors, tensors_in
 from steadytrain.stability.patching import Forward, Patch, is_patchable, patch
 from steadytrain.stability.precision import device_type, is_narrow, widen
 

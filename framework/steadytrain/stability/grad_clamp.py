@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from steadytrain._util.tensors import map_tensors
 from steadytrain.stability.flags import ClampBounds, ClampSpec
-from steadytrain.stability.nested import map_tensors
 
 
 def clamp_grad(tensor: Tensor, bounds: ClampSpec, loss_scale: float = 1.0) -> Tensor:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from steadytrain.stability import shards
-from steadytrain.stability.nested import in_memory_order, tensors_in
+from steadytrain._util.tensors import in_memory_order, local_shard, tensors_in
 from steadytrain.stability.precision import FP8_DTYPES
 from steadytrain.stability.selection import describe
 
@@ -126,7 +125,7 @@ def _watched(value: Any) -> list[Tensor]:
 
 
 def _range(tensor: Tensor) -> _Range:
-    tensor = shards.local(tensor.detach())
+    tensor = local_shard(tensor.detach())
     if not tensor.numel():  # some ranks get no shard of a small parameter
         tensor = tensor.new_zeros(1)
     return in_memory_order(tensor.float() if tensor.dtype in FP8_DTYPES else tensor).aminmax()

@@ -1,14 +1,18 @@
-"""True fp32, bf16 and fp16, on CPU as on CUDA."""
+"""True fp32, bf16 and fp16, on a CPU as on CUDA, and the loss scale that fp16 needs."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from steadytrain.config.section import Section
 from steadytrain.stability.backends import without_cudnn_attention
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -21,6 +25,8 @@ HALF_DTYPES = (torch.bfloat16, torch.float16)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 _NARROW_DTYPES = (*HALF_DTYPES, *FP8_DTYPES)
 FP16_MAX = torch.finfo(torch.float16).max
+
+_UNFUSED = ContextVar("unfused", default=False)
 
 _aten = torch.ops.aten
 _MATMULS = {
@@ -36,6 +42,7 @@ _MATMULS = {
 _LINEAR = (_aten.mm.default, _aten.addmm.default)
 _LEAST_IN_BUFFER, _LARGEST_COPY = 2**20, 2**24  # values
 _MATMULS_INTO = {_aten.mm.out, _aten.addmm.out, _aten.bmm.out}  # as compiled code calls them
+_CEILING = 2.0**24
 
 
 def main_device(tensors: Iterable[Tensor]) -> torch.device:
@@ -185,3 +192,63 @@ class _RoundedMatmuls(TorchDispatchMode):
         rows, columns = tensor.shape
         strides = (1, rows) if tensor.stride(0) == 1 else (columns, 1)
         return self._buffer.as_strided(tensor.shape, strides).copy_(tensor)
+
+
+@contextmanager
+def unfused() -> Iterator[None]:
+    """Our blocks run each operation alone, so that the doctor can tell which one failed."""
+    token = _UNFUSED.set(True)
+    try:
+        yield
+    finally:
+        _UNFUSED.reset(token)
+
+
+class LossScaleConfig(Section):
+    initial: float = Field(2.0**14, gt=0, le=_CEILING)
+    """The loss scale at the first step, in fp16."""
+    floor: PositiveFloat = 1.0
+    """Gradients that are not finite at this scale make a bad step, not an overflow."""
+    growth_every: PositiveInt = 1000
+    """The scale doubles after this many good steps without overflow."""
+
+    @model_validator(mode="after")
+    def _starts_above_floor(self) -> Self:
+        if self.initial < self.floor:
+            raise ValueError("initial must not be below floor")
+        return self
+
+
+class LossScale:
+    """torch's GradScaler halves on every bad step, down to zero. This one is told of overflow."""
+
+    def __init__(self, config: LossScaleConfig, enabled: bool) -> None:
+        self._growth_every = config.growth_every
+        self._ceiling = _CEILING if enabled else 1.0
+        self.floor = config.floor if enabled else 1.0
+        self.value = config.initial if enabled else 1.0
+        self._good_steps = 0
+
+    def lower(self) -> None:
+        self.value = max(self.value / 2, self.floor)
+        self._good_steps = 0
+
+    def count_good_step(self) -> None:
+        self._good_steps = (self._good_steps + 1) % self._growth_every
+        if self._good_steps == 0:
+            self.value = min(self.value * 2, self._ceiling)
+
+    def state_dict(self) -> dict[str, float]:
+        return {"value": self.value, "good_steps": self._good_steps}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self.value = min(max(state["value"], self.floor), self._ceiling)
+        self._good_steps = int(state["good_steps"])
+
+
+def may_fuse() -> bool:
+    """The compiler fuses by itself, and `vmap` and `jvp` have no rules for our fused functions."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return False
+    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return not (is_transformed or torch.jit.is_tracing() or _UNFUSED.get())

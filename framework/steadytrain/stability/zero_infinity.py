@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steadytrain.stability.nested import leaves_of
+from steadytrain._util.tensors import leaves_of
 
 log = logging.getLogger(__name__)
 

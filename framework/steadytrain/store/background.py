@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steadytrain.stability import shards
+from steadytrain._util.tensors import is_sharded, local_shard, unsharded
 
 
 class Writer:
@@ -65,10 +65,10 @@ class HostCopies:
     def __call__(self, tensor: Tensor) -> Tensor:
         """Every rank calls it for each shard. One at a time, so no device holds the whole state."""
         tensor = tensor.detach()
-        if not (self._is_main or shards.is_sharded(tensor)):
+        if not (self._is_main or is_sharded(tensor)):
             return torch.empty(0)
         if (key := _identity(tensor)) not in self._copies:
-            whole = shards.whole(tensor)
+            whole = unsharded(tensor)
             copy = self._memory_for(whole).copy_(whole) if self._is_main else torch.empty(0)
             self._copies[key] = self._copies[_identity(copy)] = copy
         return self._copies[key]
@@ -81,6 +81,6 @@ class HostCopies:
 
 def _identity(tensor: Tensor) -> tuple[Any, ...]:
     """Not the address, which empty shards share: all ranks must agree on what they gather."""
-    local = shards.local(tensor)
+    local = local_shard(tensor)
     place = local.untyped_storage(), local.storage_offset(), local.stride()
     return *place, tensor.shape, tensor.dtype

@@ -12,14 +12,22 @@ from typing import Any
 
 from torch import Tensor
 
-from steadytrain import storage
+from steadytrain._util.files import (
+    DamagedFile,
+    load_state,
+    read_json,
+    save_state,
+    sync_folder,
+    write_json,
+)
 from steadytrain.errors import InputError
 from steadytrain.stability.precision import widen
+from steadytrain.store.weights import WEIGHTS_FILE, Weights
 
 log = logging.getLogger(__name__)
 
 _CHECKSUMS_FILE = "checksums.json"
-_FILES = (storage.WEIGHTS_FILE, "state.safetensors", "state.json")
+_FILES = (WEIGHTS_FILE, "state.safetensors", "state.json")
 
 
 class Checkpoints:
@@ -48,9 +56,9 @@ class Checkpoints:
     def is_intact(self, step: int) -> bool:
         folder = self.path(step)
         try:
-            stored = storage.read_json(folder / _CHECKSUMS_FILE).get("crc32", {})
+            stored = read_json(folder / _CHECKSUMS_FILE).get("crc32", {})
             bad = next((n for n in _FILES if stored.get(n) != _checksum(folder / n)), None)
-        except storage.DamagedFile:
+        except DamagedFile:
             bad = _CHECKSUMS_FILE
         if bad:
             log.warning("Skipping the checkpoint %s, because its %s is damaged.", folder, bad)
@@ -61,16 +69,16 @@ class Checkpoints:
             raise InputError(
                 f"This process cannot see {self.path(step)}. Put run.dir where all nodes share it."
             )
-        return storage.load_state(self.path(step) / "state")
+        return load_state(self.path(step) / "state")
 
     def config(self, step: int) -> dict[str, Any]:
-        return storage.Weights.load_header(self.path(step) / storage.WEIGHTS_FILE).config
+        return Weights.load_header(self.path(step) / WEIGHTS_FILE).config
 
     def best_steps_at(self, step: int) -> list[int]:
         """The steps that would be the best again after a rollback to this checkpoint."""
         try:
-            state = storage.read_json(self.path(step) / "state.json")
-        except storage.DamagedFile:  # or missing; either way, nothing can roll back to it
+            state = read_json(self.path(step) / "state.json")
+        except DamagedFile:  # or missing; either way, nothing can roll back to it
             return []
         return [best for _, best in state["progress"]["best"]]
 
@@ -83,7 +91,7 @@ class Checkpoints:
         """The average of these checkpoints' inference weights."""
         total: dict[str, Tensor] = {}
         for step in steps:
-            tensors = storage.Weights.load(self.path(step) / storage.WEIGHTS_FILE).tensors
+            tensors = Weights.load(self.path(step) / WEIGHTS_FILE).tensors
             for name, tensor in tensors.items():
                 if tensor.is_floating_point():
                     total[name] = total.get(name, 0) + widen(tensor) / len(steps)
@@ -92,7 +100,7 @@ class Checkpoints:
     def save(
         self,
         step: int,
-        weights: storage.Weights,
+        weights: Weights,
         state: Mapping[str, Any],
         is_damaged: bool = False,
     ) -> None:
@@ -101,13 +109,13 @@ class Checkpoints:
         try:
             draft.mkdir(parents=True)
             weights.save(draft)
-            storage.save_state(state, draft / "state")
+            save_state(state, draft / "state")
             checksums = {name: _checksum(draft / name) for name in _FILES}
-            storage.write_json({"crc32": checksums}, draft / _CHECKSUMS_FILE)
+            write_json({"crc32": checksums}, draft / _CHECKSUMS_FILE)
             draft.rename(self._cleared_aside(step) if is_damaged else self.path(step))
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-        storage.sync_folder(self._folder)
+        sync_folder(self._folder)
 
     def prune(self, keep: int, protected: Iterable[int | None]) -> None:
         for step in set(self.steps()[:-keep]) - set(protected):

@@ -1,34 +1,30 @@
-"""The folder that a run owns."""
+"""The folder that a run owns: its files, its lock, and whether a config may resume it."""
 
+import errno
 import logging
 import math
 import os
 import re
+import socket
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import yaml
 
+from steadytrain._util.files import DamagedFile, read_json, write_json, write_text
+from steadytrain._util.outputs import Outputs
+from steadytrain._util.text import whole_text
 from steadytrain.batching.splits import split_names
 from steadytrain.config import secrets
 from steadytrain.config.changes import refuse_changes
 from steadytrain.config.stored import read_yaml
 from steadytrain.errors import InputError, describe
-from steadytrain.outputs import Outputs
 from steadytrain.schema import Config
-from steadytrain.storage import (
-    ONNX_FILE,
-    WEIGHTS_FILE,
-    DamagedFile,
-    read_json,
-    write_json,
-    write_text,
-)
 from steadytrain.store.checkpoints import Checkpoints
-from steadytrain.store.lock import LOCK_FILE, is_lock_file
-from steadytrain.text_files import whole_text
+from steadytrain.store.weights import ONNX_FILE, WEIGHTS_FILE
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +34,7 @@ _FREE_DATA_KEYS |= {"min_seconds", "max_seconds", "max_held_out", "ignore_column
 _FREE_DATA_KEYS |= {"blank_transcripts", "skip_bad_samples", "caption_lines", "literal_captions"}
 _PART_OF_A_RUN = re.compile(r"/(checkpoints|incidents)/((damaged-)?step-[\d-]+|best|last)$")
 _OF_A_STEP = "step-" + "[0-9]" * 8 + "*"
+LOCK_FILE = ".lock"
 
 
 def unused_folder(stem: Path) -> Path:
@@ -242,3 +239,62 @@ def weights_file(run: Path) -> Path:
     if found := next(filter(Path.is_file, [folder.weights, run / ONNX_FILE]), None):
         return found
     raise InputError(f"{run} holds no trained model. Give the folder of one run, such as SWEEP/0.")
+
+
+@contextmanager
+def made_folder(folder: Path) -> Iterator[None]:
+    """Creates the folder, and removes it again if nothing was written to it."""
+    made = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
+    with _writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            for path in made:
+                path.rmdir()
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """As `made_folder`, and no other process can lock it meanwhile."""
+    with made_folder(folder), ExitStack() as stack:
+        with _writing_to(folder):
+            file = stack.enter_context((folder / LOCK_FILE).open("a+", encoding="utf-8"))
+        _acquire(file, folder)
+        try:
+            yield
+        finally:
+            if [path.name for path in folder.glob("*")] == [LOCK_FILE]:
+                with suppress(OSError):
+                    (folder / LOCK_FILE).unlink()
+
+
+@contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Fix run.dir.") from None
+
+
+def is_lock_file(file: Path) -> bool:
+    with file.open("rb") as held:
+        return bool(re.fullmatch(rb"process \d+ on \S*", held.read(1000)))
+
+
+def _acquire(file: IO[str], folder: Path) -> None:
+    file.seek(0)
+    try:
+        # Unlike flock, this is not inherited by loader workers, so it dies with this process.
+        os.lockf(file.fileno(), os.F_TLOCK, 0)
+    except (OSError, AttributeError) as error:
+        if getattr(error, "errno", None) in (errno.EACCES, errno.EAGAIN):
+            raise InputError(
+                f"{folder} is in use by {file.read() or 'another process'}. Wait for that run to "
+                "end, or use another run.dir."
+            ) from None
+        log.warning("%s cannot be locked, so take care to start only one run in it.", folder)
+    with suppress(OSError):
+        file.truncate(0)
+        os.write(file.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())

@@ -6,15 +6,21 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from steadytrain._util.files import split_state
+from steadytrain._util.tensors import sharded_like
 from steadytrain.distributed.ranks import Ranks
 from steadytrain.errors import InputError
-from steadytrain.frozen_base import load_stored_state, stored_state
-from steadytrain.stability import shards
 from steadytrain.stability.weight_dtypes import widen_as_stored
-from steadytrain.storage import Weights, base_fields, split_state, stored_base
 from steadytrain.store.background import HostCopies, Writer
 from steadytrain.store.checkpoints import Checkpoints
 from steadytrain.store.migrations import migrated
+from steadytrain.store.weights import (
+    Weights,
+    base_fields,
+    load_stored_state,
+    stored_base,
+    stored_state,
+)
 
 Part = TypeVar("Part")
 Copy = Callable[[Tensor], Tensor]
@@ -109,7 +115,7 @@ class TrainingState:
             if isinstance(part, nn.Module):
                 widen_as_stored(part, state)
                 now = part.state_dict()
-                state = {key: shards.split_like(t, now.get(key)) for key, t in state.items()}
+                state = {key: sharded_like(t, now.get(key)) for key, t in state.items()}
                 load_stored_state(part, state)
             else:
                 part.load_state_dict(state)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from steadytrain.batching.dataset import Batch
 from steadytrain.errors import InputError
-from steadytrain.recipe_loss import batch_loss, guarded_losses, kept_sum
 from steadytrain.testing.subject import Breach, Subject, first_difference
+from steadytrain.training.recipe_loss import batch_loss, guarded_losses, kept_sum
 
 _OWN_GENERATOR = "Draw all that is random about a sample from its own generator in `rngs`."
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from steadytrain._util.tensors import tensors_in
 from steadytrain.nn import Modulation, ResidualAdd, TimestepEmbedding
 from steadytrain.recipe import Recipe
+from steadytrain.stability.applying import RunGuards
 from steadytrain.stability.flags import Stability
-from steadytrain.stability.guards import RunGuards
-from steadytrain.stability.nested import tensors_in
 from steadytrain.stability.precision import inference
 from steadytrain.testing.subject import CPU, Breach, Subject, first_difference
 

@@ -7,8 +7,8 @@ import torch
 
 from steadytrain.batching.dataset import Batch
 from steadytrain.errors import abridge
-from steadytrain.store.warm_start import warm_start
 from steadytrain.testing.subject import Breach, Subject, first_difference
+from steadytrain.training.warm_start import warm_start
 
 _WARM_UP_STEPS = 10
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from steadytrain._util.signals import StopSignals
 from steadytrain.distributed.ranks import ALONE
 from steadytrain.errors import InputError
 from steadytrain.inference.trained_model import load
-from steadytrain.signals import StopSignals
 from steadytrain.store.run_folder import RunFolder
 from steadytrain.testing.subject import Breach, Subject, first_difference
 from steadytrain.training.launch import launch

@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from steadytrain._util.seeding import order_rng, sample_rng
 from steadytrain.batching.dataset import Batch
 from steadytrain.batching.splits import load_splits
 from steadytrain.config.stored import amend
 from steadytrain.distributed.parallel_model import ParallelModel
 from steadytrain.recipe import Recipe, load_recipe
-from steadytrain.recipe_loss import guarded_losses
-from steadytrain.seeding import order_rng, sample_rng
-from steadytrain.stability.guards import RunGuards
+from steadytrain.stability.applying import RunGuards
 from steadytrain.stability.precision import widen
 from steadytrain.stability.weight_dtypes import widen_trainable
-from steadytrain.store.warm_start import inherit
+from steadytrain.training.recipe_loss import guarded_losses
 from steadytrain.training.step import RecipeStepper
+from steadytrain.training.warm_start import inherit
 
 CPU = torch.device("cpu")
 _SAMPLES = 6

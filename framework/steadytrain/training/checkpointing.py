@@ -7,15 +7,16 @@ from typing import Any
 
 from torch import Tensor
 
+from steadytrain._util.files import split_state
+from steadytrain._util.tensors import is_sharded, unsharded
 from steadytrain.config.changes import changes
 from steadytrain.distributed.ranks import is_on_all_ranks
 from steadytrain.errors import describe
 from steadytrain.guard.verdict import Verdict
 from steadytrain.recipe import Recipe
-from steadytrain.stability import shards
-from steadytrain.storage import Weights, split_state
 from steadytrain.store.run_folder import RunFolder
 from steadytrain.store.training_state import Copy, TrainingState
+from steadytrain.store.weights import Weights
 from steadytrain.training.evaluation import Evaluator
 from steadytrain.training.hooks import Hooks
 from steadytrain.training.progress import Progress
@@ -128,7 +129,7 @@ class Checkpointer:
         elif not self._ranks.is_main:
             return
         self._hooks.drop_unstorable()
-        if self._update.is_half_done or not all(shards.whole(p).isfinite().all() for p in trained):
+        if self._update.is_half_done or not all(unsharded(p).isfinite().all() for p in trained):
             self._state.save(step, self._weights, is_damaged=True)
             writer.finish()
             log.warning(
@@ -193,7 +194,7 @@ class Checkpointer:
         return [p.detach() for group in self._update.param_groups for p in group["params"]]
 
     def _is_sharded(self) -> bool:
-        return any(map(shards.is_sharded, self._trained()))
+        return any(map(is_sharded, self._trained()))
 
     def _why_scores_differ(self, fingerprint: str) -> str:
         config, progress = self._config, self._progress

@@ -15,25 +15,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from steadytrain._util.files import write_records
+from steadytrain._util.seeding import random_state_kept
+from steadytrain._util.signals import interruptible, stop_if_signalled
 from steadytrain.batching.dataset import Batch
 from steadytrain.batching.loading import Loader, Position
 from steadytrain.batching.order import Split
-from steadytrain.batching.unreadable import too_many_unreadable
+from steadytrain.batching.problems import too_many_unreadable
 from steadytrain.distributed.parallel_model import ParallelModel
 from steadytrain.distributed.ranks import ALONE, Ranks
-from steadytrain.doctor.headroom import AttentionLogits, HeadroomWatch
+from steadytrain.doctor.probes.headroom import AttentionLogits, HeadroomWatch
 from steadytrain.errors import abridge, is_out_of_memory, suggest, warnings_hidden
-from steadytrain.failures import name_lone_sample, previewing
-from steadytrain.frozen_base import left_out, stored_state
-from steadytrain.guard.tally import LossTally
+from steadytrain.guard.step import LossTally
 from steadytrain.recipe import Losses, Recipe, Scores
-from steadytrain.recipe_loss import add_samples, batch_loss, guarded_losses
-from steadytrain.seeding import random_state_kept
-from steadytrain.signals import interruptible, stop_if_signalled
 from steadytrain.stability.buffers import BufferSnapshot
 from steadytrain.stability.precision import evaluating, inference
-from steadytrain.storage import write_records
 from steadytrain.store.run_folder import RunFolder, results_file
+from steadytrain.store.weights import left_out, stored_state
+from steadytrain.training.failures import name_lone_sample, previewing
+from steadytrain.training.recipe_loss import add_samples, batch_loss, guarded_losses
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from steadytrain.batching.loading import RankBatch
 from steadytrain.distributed.ranks import FAILURES, Ranks, failure_message, raise_on_all
-from steadytrain.recipe_loss import total_weight
+from steadytrain.training.recipe_loss import total_weight
 
 
 class StepExchange:

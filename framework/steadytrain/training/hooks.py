@@ -10,10 +10,10 @@ from typing import Any, Protocol
 from pydantic import ConfigDict, create_model
 from torch import nn
 
+from steadytrain._util.files import split_state
 from steadytrain.config.section import Section, import_class
 from steadytrain.config.validation import validate
 from steadytrain.errors import InputError
-from steadytrain.storage import split_state
 from steadytrain.training.step import StepResult
 
 log = logging.getLogger(__name__)

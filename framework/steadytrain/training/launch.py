@@ -9,6 +9,8 @@ from typing import Any
 
 from hydra.types import RunMode
 
+from steadytrain._util.process import environment_kept, outliving_the_console
+from steadytrain._util.signals import StopSignals
 from steadytrain.config.changes import changes, keep_choices
 from steadytrain.current_job import (
     current_overrides,
@@ -20,22 +22,18 @@ from steadytrain.distributed.device import using_device
 from steadytrain.distributed.process_group import joined
 from steadytrain.distributed.ranks import ALONE, Ranks
 from steadytrain.distributed.requeueing import HydraJob, hydra_job
-from steadytrain.environment import environment_kept
 from steadytrain.errors import InputError
-from steadytrain.failures import explained
-from steadytrain.html_report.history import read_records
-from steadytrain.html_report.page import write_report
 from steadytrain.jobs import JobLoader, RecipeGiven, python_job
-from steadytrain.metrics.logs import RunLog, console_log
-from steadytrain.metrics.streams import outliving_the_console
-from steadytrain.metrics.wandb import WandbMirror
 from steadytrain.recipe import Recipe
+from steadytrain.report.history import read_records
+from steadytrain.report.logs import RunLog, console_log
+from steadytrain.report.page import write_report
+from steadytrain.report.wandb import WandbMirror
 from steadytrain.schema import Config
-from steadytrain.signals import StopSignals
 from steadytrain.stability.backends import without_cudnn_attention
-from steadytrain.storage import Weights
-from steadytrain.store.lock import locked
-from steadytrain.store.run_folder import RunFolder, is_report, monitored, unused_folder
+from steadytrain.store.run_folder import RunFolder, is_report, locked, monitored, unused_folder
+from steadytrain.store.weights import Weights
+from steadytrain.training.failures import explained
 from steadytrain.training.progress import Progress
 from steadytrain.training.stopping import stop_still_holds
 from steadytrain.training.trainer import TrainingLoop, monitor_of

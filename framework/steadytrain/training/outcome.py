@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from steadytrain.config.changes import flatten
 from steadytrain.guard.blow_ups import BlowUpWatch
-from steadytrain.metrics.files import finite
 from steadytrain.recipe import Recipe, Scores
+from steadytrain.report.metrics import finite
 
 Outcome = Literal["learned", "no_progress", "worse", "diverged"]
 

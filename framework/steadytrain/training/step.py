@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from steadytrain._util.seeding import dropout_seed
+from steadytrain._util.tensors import local_shard
 from steadytrain.batching.dataset import Batch, Dataset
 from steadytrain.batching.loading import Filler
 from steadytrain.distributed.parallel_model import ParallelModel
 from steadytrain.distributed.ranks import Ranks
-from steadytrain.doctor.case import Case
-from steadytrain.failures import name_lone_sample
+from steadytrain.doctor.replay.case import Case
 from steadytrain.guard.step import Step
 from steadytrain.guard.step_guard import StepGuard
 from steadytrain.guard.verdict import StepKind, Verdict
@@ -21,10 +22,9 @@ from steadytrain.optim.ema import Ema
 from steadytrain.optim.optimizers import Optimizers
 from steadytrain.optim.selection import InitialFreeze, to_freeze
 from steadytrain.recipe import Recipe
-from steadytrain.recipe_loss import RecipeLoss, total_weight
 from steadytrain.schema import Config
-from steadytrain.seeding import dropout_seed
-from steadytrain.stability import shards
+from steadytrain.training.failures import name_lone_sample
+from steadytrain.training.recipe_loss import RecipeLoss, total_weight
 from steadytrain.training.rescues import Rescues
 
 
@@ -152,7 +152,7 @@ class RecipeStepper:
         trained = [p for p in self._module.parameters() if p.requires_grad]
         # The optimizer makes its state, two tensors a parameter at most, at its first update.
         copies = 0 if self.update.optimizers.state_dict() else 2
-        _reserved = [torch.empty_like(shards.local(parameter)) for parameter in trained * copies]
+        _reserved = [torch.empty_like(local_shard(parameter)) for parameter in trained * copies]
         step = self._begin(micro_batches, 0)
         try:
             self.guard.dry_run(step)

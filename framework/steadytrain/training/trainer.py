@@ -9,41 +9,38 @@ from typing import Any
 
 from torch import nn
 
+from steadytrain._util.files import plain_assets
+from steadytrain._util.seeding import seed_torch
+from steadytrain._util.signals import Stopped, StopSignals
 from steadytrain.batching.loading import Loader, Position, RankBatch
 from steadytrain.batching.plan import log_corpora, log_plan
+from steadytrain.batching.problems import UnreadableSamples
 from steadytrain.batching.splits import load_splits, split_names
-from steadytrain.batching.unreadable import UnreadableSamples
-from steadytrain.distributed.cpu_tuning import limit_kernel_caches, release_freed_memory
+from steadytrain.distributed.cpu import release_freed_memory, tune_layers, tune_process
 from steadytrain.distributed.device import pick_device
-from steadytrain.distributed.hardware import builds_matmul_kernels
 from steadytrain.distributed.parallel_model import ParallelModel
 from steadytrain.distributed.ranks import Ranks
-from steadytrain.doctor.case import Case
+from steadytrain.doctor.replay.case import Case
 from steadytrain.errors import InputError, SteadytrainError, TrainingError, describe
-from steadytrain.failures import explained, free_memory_of
-from steadytrain.frozen_base import keeping_changes, refuse_other_base
 from steadytrain.guard.verdict import Action, Verdict
-from steadytrain.metrics.files import finite
-from steadytrain.metrics.recorder import Recorder
-from steadytrain.metrics.throughput import Throughput
-from steadytrain.nn.linear import convolve_where_faster, pad_rows
 from steadytrain.optim.selection import freeze
-from steadytrain.recipe import Recipe, built_model
-from steadytrain.seeding import seed_torch
-from steadytrain.signals import Stopped, StopSignals
+from steadytrain.recipe import Recipe
+from steadytrain.report.metrics import finite
+from steadytrain.report.recorder import Recorder, Throughput
 from steadytrain.stability.weight_dtypes import describe_weights, widen_trainable
-from steadytrain.storage import plain_assets
 from steadytrain.store.run_folder import RunFolder
 from steadytrain.store.training_state import TrainingState
-from steadytrain.store.warm_start import inherit, warm_start
+from steadytrain.store.weights import built_model, keeping_changes, refuse_other_base
 from steadytrain.training.checkpointing import Checkpointer
 from steadytrain.training.evaluation import Evaluator
 from steadytrain.training.exchange import StepExchange
+from steadytrain.training.failures import explained, free_memory_of
 from steadytrain.training.hooks import Hooks
 from steadytrain.training.outcome import Baseline, start_stride
 from steadytrain.training.progress import Progress
 from steadytrain.training.step import RecipeStepper, StepResult
 from steadytrain.training.stopping import stop_if_stalled, stop_still_holds
+from steadytrain.training.warm_start import inherit, warm_start
 
 log = logging.getLogger(__name__)
 
@@ -370,15 +367,13 @@ class TrainingLoop:
         return summary
 
     def _build_model(self, owns_process: bool) -> nn.Module:
-        pads_rows = builds_matmul_kernels(self._device, self._limits.chosen_precision)
-        if owns_process and self._has_varying_shapes:
-            limit_kernel_caches(pads_rows)
+        tuning = self._limits.chosen_precision, self._has_varying_shapes
+        if owns_process:
+            tune_process(*tuning)
         seed_torch(self.config.seed, self._device)
         model = self._state.track("model", built_model(self.recipe).to(self._device))
-        if not self._has_varying_shapes:
-            convolve_where_faster(model)
-        elif pads_rows:
-            pad_rows(model)
+        if self._device.type == "cpu":
+            tune_layers(model, *tuning)
         return model
 
     def _dry_run(self) -> None:

@@ -15,7 +15,7 @@ from steadytrain.cli import main
 from steadytrain.config.compose import compose
 from steadytrain.data import Batch, to_pixels
 from steadytrain.recipe import load_recipe
-from steadytrain.stability.guards import RunGuards
+from steadytrain.stability.applying import RunGuards
 from steadytrain_recipes.text_to_image import pack, unpack
 
 pytestmark = pytest.mark.parametrize("name", pipelines.PIPELINES)

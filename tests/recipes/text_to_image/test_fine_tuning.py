@@ -19,7 +19,7 @@ from steadytrain.config.compose import compose
 from steadytrain.diffusion import Autoencoder
 from steadytrain.recipe import load_recipe
 from steadytrain.stability.precision import inference
-from steadytrain.storage import Weights
+from steadytrain.store.weights import Weights
 from steadytrain.testing import check_recipe
 from steadytrain_recipes.text_to_image.noise_levels import scheduler_shift
 

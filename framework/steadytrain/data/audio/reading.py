@@ -15,12 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from steadytrain._util.paths import local_path
 from steadytrain.data.audio import external
 from steadytrain.data.audio.ffmpeg import check_length
 from steadytrain.data.audio.opening import sound_file
-from steadytrain.data.shards.members import Media, Member, open_member
+from steadytrain.data.formats.shards.members import Media, Member, open_member
 from steadytrain.errors import InputError, abridge
-from steadytrain.paths import local_path
 
 log = logging.getLogger(__name__)
 

@@ -10,11 +10,13 @@ from typing import Any
 
 from pydantic import PositiveFloat
 
+from steadytrain._util.process import in_parallel
+from steadytrain._util.text import decode_together, decoding_as, whole_text
 from steadytrain.batching.config import DataConfig
 from steadytrain.batching.dataset import SplitName
 from steadytrain.batching.problems import Problem, Problems, bad_row
-from steadytrain.data.images import folders, shards
-from steadytrain.data.images.caption_text import (
+from steadytrain.data.formats.images import folders, shards
+from steadytrain.data.formats.images.caption_text import (
     MAX_CAPTION_BYTES,
     CaptionLines,
     captions_in_cell,
@@ -22,18 +24,21 @@ from steadytrain.data.images.caption_text import (
     fault_of,
     tidied,
 )
+from steadytrain.data.formats.images.tool_layouts import (
+    Subset,
+    is_companion,
+    reasons_to_skip,
+    subset_of,
+)
+from steadytrain.data.formats.locating import Locator
+from steadytrain.data.formats.shards.finding import Shards
+from steadytrain.data.formats.shards.members import Stored
+from steadytrain.data.formats.tables.columns import Role
+from steadytrain.data.formats.tables.reading import table_rows
 from steadytrain.data.images.corpus import find_splits
 from steadytrain.data.images.files import ImageFiles, ListedImage, upright_size
-from steadytrain.data.images.tool_layouts import Subset, is_companion, reasons_to_skip, subset_of
-from steadytrain.data.locating import Locator
-from steadytrain.data.shards.finding import Shards
-from steadytrain.data.shards.members import Stored
-from steadytrain.data.tables.columns import Role
-from steadytrain.data.tables.reading import table_rows
-from steadytrain.data.threads import in_parallel
 from steadytrain.errors import InputError
 from steadytrain.fields import Names
-from steadytrain.text_files import decode_together, decoding_as, whole_text
 
 _SUFFIXES = (".txt", ".caption")
 # kohya's own metadata is an object whose keys are the images, which the table reader calls "id".

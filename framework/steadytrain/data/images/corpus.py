@@ -15,22 +15,20 @@ import numpy as np
 from PIL import Image
 from pydantic import PositiveFloat
 
-from steadytrain.batching.blocks import Blocks
+from steadytrain._util.process import in_parallel
+from steadytrain._util.text import decoding_as
 from steadytrain.batching.config import DataConfig
-from steadytrain.batching.dataset import Contents, SplitName, split_named, splits_named_in
+from steadytrain.batching.dataset import Blocks, Contents, SplitName, split_named, splits_named_in
 from steadytrain.batching.problems import Inspection, Problem, Problems
 from steadytrain.data.cache import probe
-from steadytrain.data.images import folders, shards
-from steadytrain.data.images.files import ImageFiles
-from steadytrain.data.images.idx import IdxImages, is_idx
-from steadytrain.data.images.pixels import ImageCorpus
-from steadytrain.data.shards.finding import Finder, Shards
-from steadytrain.data.shards.rows import limit_buffer, scan_all
-from steadytrain.data.split_names import EVAL, are_splits_of_one_corpus, split_kind
-from steadytrain.data.threads import in_parallel
+from steadytrain.data.formats.images import folders, shards
+from steadytrain.data.formats.images.idx import IdxImages, is_idx
+from steadytrain.data.formats.shards.finding import Finder, Shards
+from steadytrain.data.formats.shards.rows import limit_buffer, scan_all
+from steadytrain.data.formats.split_names import EVAL, are_splits_of_one_corpus, split_kind
+from steadytrain.data.images.files import ImageCorpus, ImageFiles
 from steadytrain.errors import InputError, abridge
 from steadytrain.fields import Names
-from steadytrain.text_files import decoding_as
 
 log = logging.getLogger(__name__)
 

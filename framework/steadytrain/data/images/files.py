@@ -1,18 +1,19 @@
-"""Images that are files."""
+"""Image files, and the conversion between images and the tensors that models see."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Protocol
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
 
-from steadytrain.batching.blocks import Blocks
+from steadytrain._util.process import in_parallel
+from steadytrain.batching.dataset import Blocks
 from steadytrain.batching.problems import Problem, Problems
 from steadytrain.data.cache import file_stamp
-from steadytrain.data.shards.members import Stored, open_member
-from steadytrain.data.threads import in_parallel
+from steadytrain.data.formats.shards.members import Stored, open_member
 from steadytrain.errors import InputError
 
 MAX_PIXELS = 150_000_000
@@ -131,3 +132,36 @@ def _plain(picture: Image.Image) -> Image.Image:
         paper = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(paper, picture.convert("RGBA"))
     return picture.convert(mode)
+
+
+class ImageCorpus(Protocol):
+    """What every image reader returns."""
+
+    ids: Sequence[str]
+    labels: Sequence[str]
+
+    def file(self, index: int) -> str: ...
+
+    def stamp(self, index: int) -> str:
+        """Text that changes when the image does."""
+
+    def picture(self, index: int) -> Image.Image:
+        """Upright, opaque, and in mode L or RGB."""
+
+
+def to_pixels(picture: Image.Image, size: int | tuple[int, int], channels: int) -> np.ndarray:
+    """The centre crop, as fp32 of shape (channels, height, width), from -1 to 1.
+
+    `size` is the side of a square, or the width and the height.
+    """
+    width, height = size if isinstance(size, tuple) else (size, size)
+    picture = picture.convert("L" if channels == 1 else "RGB")
+    if picture.size != (width, height):
+        picture = ImageOps.fit(picture, (width, height), Image.Resampling.BICUBIC)
+    pixels = np.asarray(picture, np.float32).reshape(height, width, channels)
+    return pixels.transpose(2, 0, 1) / 127.5 - 1
+
+
+def to_picture(pixels: Tensor) -> Image.Image:
+    levels = ((pixels.float().clamp(-1, 1) + 1) * 127.5).round().byte()
+    return Image.fromarray(levels.permute(1, 2, 0).squeeze(2).cpu().numpy())

@@ -7,22 +7,22 @@ from pathlib import Path
 
 import numpy as np
 
+from steadytrain._util.text import Decoding, decoding_as
 from steadytrain.batching.dataset import SplitName
 from steadytrain.batching.problems import Problems
 from steadytrain.data.audio.reading import AUDIO
 from steadytrain.data.cache import file_stamp
+from steadytrain.data.formats.shards.finding import Shards
+from steadytrain.data.formats.shards.rows import limit_buffer, scan_all
+from steadytrain.data.formats.speech.layouts import find_listings
+from steadytrain.data.formats.speech.nemo_tars import own_tar
 from steadytrain.data.mapped_arrays import Arrays, joined
-from steadytrain.data.shards.finding import Shards
-from steadytrain.data.shards.rows import limit_buffer, scan_all
 from steadytrain.data.speech.config import SpeechDataConfig
 from steadytrain.data.speech.index import Index
-from steadytrain.data.speech.layouts import find_listings
 from steadytrain.data.speech.measuring import ListingReader
-from steadytrain.data.speech.nemo_tars import own_tar
 from steadytrain.data.speech.normalization import TextConfig
 from steadytrain.data.speech.utterances import Measured, Utterances, packed
 from steadytrain.errors import InputError
-from steadytrain.text_files import Decoding, decoding_as
 
 
 def read_speech(

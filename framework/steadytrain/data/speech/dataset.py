@@ -11,7 +11,7 @@ from torch.nn import functional
 from steadytrain.batching.dataset import Batch, Dataset, collate
 from steadytrain.batching.identity import CachedKeys, Groups
 from steadytrain.data.audio.reading import Clip, read_audio
-from steadytrain.data.memory_cache import MemoryCache
+from steadytrain.data.cache import MemoryCache
 from steadytrain.data.speech.config import SpeechDataConfig
 from steadytrain.data.speech.inspection import SpeechContents, is_silent
 from steadytrain.data.speech.utterances import Utterance, Utterances

@@ -11,9 +11,11 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
+from steadytrain._util.paths import cache_folder
 from steadytrain.batching.dataset import MANY_SAMPLES, SplitName
 from steadytrain.batching.problems import Problem, Problems
 from steadytrain.data.cache import cannot_write, digest, file_stamp, locked, make_room, mark_used
+from steadytrain.data.formats.shards.finding import Shards
 from steadytrain.data.mapped_arrays import (
     Arrays,
     joined,
@@ -22,12 +24,10 @@ from steadytrain.data.mapped_arrays import (
     map_arrays,
     save_arrays,
 )
-from steadytrain.data.shards.finding import Shards
 from steadytrain.data.speech.config import SpeechDataConfig
 from steadytrain.data.speech.normalization import TextConfig
 from steadytrain.data.speech.utterances import Utterances
 from steadytrain.errors import MachineError
-from steadytrain.paths import cache_folder
 
 log = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from steadytrain._util.process import in_parallel
 from steadytrain.batching.problems import Inspection, Problem, Problems
 from steadytrain.data.audio.reading import read_channels
 from steadytrain.data.cache import probe
-from steadytrain.data.shards.members import Member, open_member
+from steadytrain.data.formats.shards.members import Member, open_member
 from steadytrain.data.speech.utterances import Utterance, Utterances
-from steadytrain.data.threads import in_parallel
 from steadytrain.errors import InputError
 
 _SILENT_RANGE = 2e-4  # -80 dB of full scale

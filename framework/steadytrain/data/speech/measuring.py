@@ -1,27 +1,40 @@
 """Go through a listing's rows: find their audio, measure it, and judge it."""
 
+import hashlib
 import os
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
 
+from steadytrain._util.paths import cache_folder
 from steadytrain.batching.dataset import MANY_SAMPLES, SplitName
 from steadytrain.batching.problems import Problem, Problems, bad_row
-from steadytrain.data.audio.reading import MAX_CLIP_SECONDS, MOST_MISSING_SECONDS, Clip, too_long
-from steadytrain.data.shards.finding import Shards
-from steadytrain.data.speech import kaldi
+from steadytrain.data.audio.reading import (
+    MAX_CLIP_SECONDS,
+    MOST_MISSING_SECONDS,
+    Clip,
+    audio_header,
+    too_long,
+)
+from steadytrain.data.cache import digest
+from steadytrain.data.formats.shards.finding import Shards
+from steadytrain.data.formats.speech import kaldi
+from steadytrain.data.formats.speech.layouts import read_listing
+from steadytrain.data.formats.speech.sources import Found, Sources
+from steadytrain.data.formats.tables.split_columns import SplitTally
 from steadytrain.data.speech.config import SpeechDataConfig
-from steadytrain.data.speech.headers import Header, Headers
 from steadytrain.data.speech.index import stamp_of
-from steadytrain.data.speech.layouts import read_listing
 from steadytrain.data.speech.normalization import TextConfig
-from steadytrain.data.speech.sources import Found, Sources
 from steadytrain.data.speech.utterances import Listed, Measured
-from steadytrain.data.tables.split_columns import SplitTally
+from steadytrain.errors import InputError
 
 DURATION_TOLERANCE = 0.1  # seconds; manifests round their durations
 ROWS_VERIFIED = MANY_SAMPLES
@@ -29,6 +42,10 @@ ROWS_VERIFIED = MANY_SAMPLES
 _LONG_SECONDS = 60
 _WATCHED_ONE_IN = 5000
 _CHUNK_ROWS, _ENOUGH_REFUSALS = 5000, 100
+Header = tuple[float, int] | str
+"""The duration in seconds and the sample rate, or an error message."""
+
+_THREADS = 8
 
 
 class ListingReader:
@@ -237,3 +254,57 @@ def _is_broken(names: str, text: str) -> bool:
         return b"\0" in names.encode(errors="surrogateescape") + text.encode()
     except UnicodeError:
         return True
+
+
+class Headers:
+    """The cache for one manifest. An entry's key covers the file's path, size and change time."""
+
+    def __init__(self, listing: Path) -> None:
+        self._path = cache_folder("durations") / f"{digest(str(listing.absolute()))}.safetensors"
+        self._keys, self._values = np.zeros(0, np.int64), np.zeros((0, 2))
+        with suppress(OSError, SafetensorError, KeyError):
+            stored = load_file(self._path)
+            self._keys, self._values = stored["keys"], stored["values"]
+        self._seen: list[tuple[np.ndarray, np.ndarray]] = []
+        self._has_news = False
+
+    def read(self, recordings: dict[str, Clip]) -> dict[str, Header]:
+        """The argument and the result are both keyed by stamp."""
+        digests = (hashlib.blake2b(os.fsencode(s), digest_size=8).digest() for s in recordings)
+        keys, values = np.frombuffer(b"".join(digests), np.int64), np.zeros((len(recordings), 2))
+        if len(self._keys):
+            places = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
+            values = self._values[places] * (self._keys[places] == keys)[:, None]
+        headers: list[Header] = [(seconds, int(rate)) for seconds, rate in values.tolist()]
+        clips, unknown = list(recordings.values()), np.flatnonzero(values[:, 1] == 0).tolist()
+        for row, header in zip(unknown, _probe([clips[row] for row in unknown]), strict=True):
+            headers[row] = header
+            if not isinstance(header, str):
+                values[row], self._has_news = header, True
+        self._seen.append((keys, values))
+        return dict(zip(recordings, headers, strict=True))
+
+    def save(self) -> None:
+        if not self._has_news:
+            return
+        keys, values = map(np.concatenate, zip(*self._seen, strict=True))
+        keys, rows = np.unique(keys, return_index=True)
+        draft = self._path.with_suffix(f".{os.getpid()}")
+        with suppress(OSError, SafetensorError):  # without a cache, start-up is only slower
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            save_file({"keys": keys, "values": values[rows]}, draft)
+            draft.replace(self._path)
+
+
+def _probe(clips: Sequence[Clip]) -> list[Header]:
+    size = len(clips) // (4 * _THREADS) + 1
+    parts = (clips[start : start + size] for start in range(0, len(clips), size))
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return [each for part in pool.map(lambda p: list(map(_header, p)), parts) for each in part]
+
+
+def _header(clip: Clip) -> Header:
+    try:
+        return audio_header(clip)
+    except InputError as error:
+        return str(error)

@@ -11,13 +11,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from steadytrain.batching.blocks import Blocks
-from steadytrain.batching.dataset import LEAST_DISTINCT
+from steadytrain.batching.dataset import LEAST_DISTINCT, Blocks
 from steadytrain.batching.identity import Groups, count_distinct
 from steadytrain.data.audio.reading import Clip
+from steadytrain.data.formats.shards.members import Member, Stored
+from steadytrain.data.formats.tables.split_columns import Mark
 from steadytrain.data.mapped_arrays import Arrays, json_array, json_value
-from steadytrain.data.shards.members import Member, Stored
-from steadytrain.data.tables.split_columns import Mark
 
 _ROWS_AT_ONCE, _FIELDS = 5000, 7
 

@@ -1,0 +1,1 @@
+"""What the guard, the flags, the doctor and checkpoints cost."""

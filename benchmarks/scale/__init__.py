@@ -1,0 +1,1 @@
+"""Large corpora, long runs, memory, Slurm and kills."""

@@ -1,0 +1,1 @@
+"""The entrants of the races. Each runs in a process of its own."""

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of training: paths, files, text, seeds, signals and tensors."""

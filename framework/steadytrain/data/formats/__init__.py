@@ -1,0 +1,1 @@
+"""Every reader of users' corpora, and all guessing of columns, units, splits and layouts."""

@@ -1,0 +1,1 @@
+"""The layouts and manifests of speech corpora."""

@@ -1,1 +1,0 @@
-"""Parquet files and tar archives that hold many samples each."""

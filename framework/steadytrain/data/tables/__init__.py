@@ -1,1 +1,0 @@
-"""Manifests with named columns: CSV, TSV, JSON and JSON lines."""

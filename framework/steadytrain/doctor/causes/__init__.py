@@ -1,0 +1,1 @@
+"""Find what is to blame for a step that is not finite, and word it."""

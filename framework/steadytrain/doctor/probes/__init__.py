@@ -1,0 +1,1 @@
+"""Look for faults that leave a step finite."""

@@ -1,1 +1,0 @@
-"""What people see of a run: the console, the log, metrics and TensorBoard."""
