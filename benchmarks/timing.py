@@ -20,7 +20,7 @@ from steadytrain.data import Batch
 from steadytrain.distributed.device import pick_device
 from steadytrain.distributed.parallel_model import ParallelModel
 from steadytrain.recipe import load_recipe
-from steadytrain.stability.backends import without_cudnn_attention
+from steadytrain.stability.kernels import without_cudnn_attention
 from steadytrain.training.step import RecipeStepper
 
 RECIPES = ("asr_ctc", "dit")

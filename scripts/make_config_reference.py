@@ -1,4 +1,4 @@
-"""Write docs/reference.md from the schemas and the shipped YAML files."""
+"""Write docs/reference/config.md from the schemas and the shipped YAML files."""
 
 import json
 from collections.abc import Iterator
@@ -9,14 +9,15 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 from pydantic import BaseModel
 
 from steadytrain import Config
+from steadytrain.config.compose import compose
 from steadytrain.config.groups import SHIPPED_CONF, group_options
-from steadytrain.jobs import load_job
+from steadytrain.recipe import load_recipe
 
-OUT = Path(__file__).parents[1] / "docs/reference.md"
+OUT = Path(__file__).parents[1] / "docs/reference/config.md"
 OPENING = """# Config reference
 
-Every key, with each shipped recipe's default. [Configuration](configuration.md) says how to set
-them. `python scripts/make_config_reference.py` writes this page from the schemas.
+Every key, with each shipped recipe's default. [Configuration](../guides/configuration.md) says how
+to set them. `python scripts/make_config_reference.py` writes this page from the schemas.
 """
 VARIANTS = {"recipe=asr_ctc model=wav2vec2": "model."}
 _WORDS = {int: "integer", float: "number", str: "text", Path: "path", NoneType: "null"}
@@ -61,10 +62,12 @@ def table(title: str, keys: dict[str, Key]) -> str:
 
 def page() -> str:
     def keys(overrides: str) -> dict[str, Key]:
-        return dict(keys_of(load_job(overrides.split()).config))
+        return dict(keys_of(load_recipe(compose(overrides.split())).config))
 
     recipes = {name: keys(f"recipe={name}") for name in group_options(SHIPPED_CONF)["recipe"]}
-    base = load_job(["recipe=dit"]).config.model_dump(include={"recipe", "trainer", "optim"})
+    base = load_recipe(compose(["recipe=dit"])).config.model_dump(
+        include={"recipe", "trainer", "optim"}
+    )
     shared = dict(keys_of(Config(**base)))
     for name, key in shared.items():
         defaults = {recipe: own.pop(name, key).default for recipe, own in recipes.items()}

@@ -88,7 +88,7 @@ def store(name: str, out: Path) -> None:
 def store_outputs(run: Path, file: Path) -> None:
     """What the model computes today, for later releases to match."""
     trained = steadytrain.load(run, "trainer.device=cpu")
-    if signature := trained.recipe.signature():
+    if isinstance(signature := trained.recipe.signature(), steadytrain.Signature):
         inputs = signature.examples[1]
         tensors = {f"input.{name}": tensor.contiguous() for name, tensor in inputs.items()}
         tensors["output"] = tensors_in(trained(**inputs))[0].contiguous()

@@ -1,4 +1,4 @@
-"""The public names are those of docs/api.md, and shipped recipes use no others."""
+"""The public names are those of docs/reference/api.md, and shipped recipes use no others."""
 
 import ast
 import importlib
@@ -8,7 +8,9 @@ import pytest
 
 from helpers import REPO
 
-SECTIONS = re.split(r"^## `([\w.]+)`$", (REPO / "docs/api.md").read_text(), flags=re.MULTILINE)
+SECTIONS = re.split(
+    r"^## `([\w.]+)`$", (REPO / "docs/reference/api.md").read_text(), flags=re.MULTILINE
+)
 PUBLIC = {
     module: set(re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|[^|]*", text, re.MULTILINE))))
     for module, text in zip(SECTIONS[1::2], SECTIONS[2::2], strict=True)

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from PIL import Image
 
@@ -128,9 +129,12 @@ def test_the_framework_names_nothing_of_a_recipe():
     }
     unrelated = {("data/formats/speech/lhotse.py", "features"), ("_util/text.py", "decoding")}
     unrelated.add(("diffusion/autoencoder.py", "vae"))  # a pipeline's folder
-    unrelated.add(("data/formats/shards/parquet.py", "features"))  # those of Hugging Face's datasets
+    unrelated.add(
+        ("data/formats/shards/parquet.py", "features")
+    )  # those of Hugging Face's datasets
+    unrelated.add(("pretrained/lora.py", "model.lora_modules"))  # `LoraConfig` declares it
     # That of `sample` is the framework's own. Whisper has one of the same name for `transcribe`.
-    of_sample = ("cli/model_options.py", "cli/sample.py", "inference/trained_model.py", "recipe.py")
+    of_sample = ("cli/sample.py", "recipe_extras.py")
     unrelated |= {(file, "--prompt") for file in of_sample}
     assert found - unrelated == set()
 
@@ -188,15 +192,15 @@ def test_a_recipes_options(cli, toy):
     toy()
     assert sampled("run") == (2, 3, 0)
     assert sampled("--canvas-side", 5, "run", "seed=1", "--steps=4") == (5, 4, 0)
-    assert sampled("run/checkpoints/last", "--canv", 6, "--shade", 9) == (6, 3, 9)
+    assert sampled("run/checkpoints/last", "--canv", 6, "paint.shade=9") == (6, 3, 9)
     model = steadytrain.load("run")
     assert model.sample(canvas_side=7, steps=1)["a"][0].size == (7, 1)
     assert model.sample()["a"][0].size == (2, 3)
     for arguments, message in [
         (["--canvas-sied", 1], "Did you mean '--canvas-side'?"),
         (["--canvas-side", "wide"], "paint.side=wide is not valid"),
-        (["--guid", 1], "--guidance or --guidance-below"),
-        (["--canvas-side"], "take one value each"),
+        (["--guid", 1], "--guidance, --guidance-below"),
+        (["--canvas-side"], "expected one argument"),
     ]:
         refused = cli("sample", "run", "--out", "out", *arguments)
         assert refused.status == 2 and message in refused.err
@@ -249,3 +253,13 @@ def test_a_recipes_charts_are_read_only_from_trusted_code(cli, toy):
 
 def test_a_released_run_keeps_its_charts(cli):
     assert titles(cli, RELEASED / "asr_ctc")[:3] == ["Loss", "Validation WER", "Gradient norm"]
+
+
+@pytest.mark.parametrize("pick", ["asr_ctc model=wav2vec2", "whisper", "text_to_image"])
+def test_every_recipe_reads_the_lora_keys_alike(pick):
+    given = [*f"recipe={pick}".split(), "model.pretrained=a/b", "data.train=.", "model.lora_rank=0"]
+    config = load_recipe(compose(given)).config.model
+    config.add_adapters(model := torch.nn.Linear(2, 2))
+    assert model.weight.requires_grad
+    config.lora_rank, config.lora_alpha = 4, None
+    assert config.lora_scale == 1

@@ -30,7 +30,7 @@ class Clock(steadytrain.Hook):
         def begin(*_: Any) -> None:
             if self._ended:
                 if self._waits:
-                    trainer._state.writer.wait()
+                    trainer._checkpointer.finish_write()
                 self._began = time.perf_counter()
                 self.gaps[trainer.step - 1], self._ended = self._began - self._ended, 0.0
 

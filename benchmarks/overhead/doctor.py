@@ -11,12 +11,11 @@ from torch import Tensor, nn
 
 from benchmarks.timing import RECIPES, WARM_UP, Setup, Work, ratio, run_chosen, seconds
 from steadytrain import Losses, StepKind
-from steadytrain._util.seeding import dropout_seed
 from steadytrain.data import Batch
 from steadytrain.doctor.budget import MAX_REPLAYS
 from steadytrain.doctor.diagnosis import Diagnosis
 from steadytrain.doctor.probes.headroom import HeadroomWatch
-from steadytrain.training.recipe_loss import RecipeLoss
+from steadytrain.training.step import RecipeLoss
 
 STEPS = 300
 FP16 = ("trainer.precision=fp16", "stability=none", "doctor.enabled=false")
@@ -87,8 +86,8 @@ def diagnosis_cost(setup: Setup, batch: list[Batch], healthy: Setup) -> str:
     usual = healthy.batches(10)
     ordinary = statistics.median([seconds(healthy.step, each) for each in usual][WARM_UP:])
     loss = RecipeLoss(setup.recipe)
-    step = setup.stepper.guard.begin(loss, batch)
-    step.random_starts.append(dropout_seed(0, 1, 0))
+    step = setup.stepper.prepare(batch, 1)
+    step.loss_scale = setup.stepper.guard.loss_scale
     case = loss.case(step, setup.model, setup.recipe.config.trainer.precision)
     diagnosis = Diagnosis(case, MAX_REPLAYS)
     reports = []

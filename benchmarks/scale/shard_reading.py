@@ -26,7 +26,7 @@ import webdataset
 from steadytrain.batching.loading import Loader, Position
 from steadytrain.batching.order import Split
 from steadytrain.data import SpeechDataConfig, SpeechDataset, Utterance, read_audio, read_speech
-from steadytrain.data.formats.shards.row_groups import ROW_GROUPS
+from steadytrain.data.formats.shards.members import ROW_GROUPS
 
 RATE, SHARDS, ROUNDS, THEIR_BUFFER, PROCESSES = 16_000, 16, 5, 1000, 4
 CONFIG = SpeechDataConfig(batch_seconds=200, cache_mb=0)

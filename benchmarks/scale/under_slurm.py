@@ -1,6 +1,6 @@
 """Stop a two-task job in each way that Slurm does, and compare its end with an unbroken job's.
 
-The jobs start by Hydra's launcher, and by the sbatch script as docs/distributed.md prints it.
+The jobs start by Hydra's launcher, and by the sbatch script of docs/guides/distributed.md.
 """
 
 import argparse
@@ -40,7 +40,7 @@ class Pause(Hook):
 
 def documented_script() -> str:
     """Without its line of resources, which this machine lacks."""
-    page = (REPO / "docs/distributed.md").read_text()
+    page = (REPO / "docs/guides/distributed.md").read_text()
     script = re.findall(r"```sh\n(#!/bin/bash\n.*?)```", page, re.DOTALL)[0]
     return re.sub(r"#SBATCH --nodes.*\n", "", script)
 

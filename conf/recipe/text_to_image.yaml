@@ -1,4 +1,5 @@
 # @package _global_
+# It needs: model.pretrained=PIPELINE data.train=FOLDER
 defaults:
   - _self_
   - /optim: adamw

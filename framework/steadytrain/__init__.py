@@ -1,7 +1,7 @@
 """A trainer for speech and diffusion models, with each cure for NaN a config flag.
 
 The public API is this package's names, and those of `.nn`, `.data`, `.diffusion`, `.optim`,
-`.testing`, `.fields`, `.pretrained`, `.errors` and `.integrations`. docs/api.md lists them.
+`.testing`, `.fields`, `.pretrained`, `.errors` and `.integrations`. See docs/reference/api.md.
 """
 
 import lazy_loader

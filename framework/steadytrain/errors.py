@@ -38,6 +38,14 @@ class MissingExtraError(InputError):
     """The input is sound, but needs a package that is not installed."""
 
 
+class NotWholeNumberError(InputError):
+    """A key for whole numbers was given a fraction."""
+
+
+class AmbiguousTableError(InputError):
+    """The file is a table of the right kind, but its columns can be read in several ways."""
+
+
 class TrainingError(SteadytrainError, RuntimeError):
     """Training could not go on."""
 

@@ -4,19 +4,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import Any, ClassVar, Generic, TypeVar
 
-import numpy as np
-import soundfile
-from PIL.Image import Image
 from torch import Tensor, nn
 
 from steadytrain.batching.dataset import Batch, Dataset, SplitName
-from steadytrain.batching.problems import Inspection
 from steadytrain.config.section import import_class
 from steadytrain.config.validation import validate
-from steadytrain.data.audio.recording import Recording
-from steadytrain.pretrained import ModelFiles
+from steadytrain.data.audio.reading import Recording
+from steadytrain.recipe_extras import (
+    FrozenBase,
+    Output,
+    Pretrained,
+    RecipeExtras,
+    Scores,
+    Signature,
+    Word,
+)
 from steadytrain.schema import Config, RecipeChoice
 
 ConfigT = TypeVar("ConfigT", bound=Config)
@@ -24,222 +28,107 @@ ConfigT = TypeVar("ConfigT", bound=Config)
 
 @dataclass
 class Losses:
+    """What `Recipe.losses` returns. Each tensor and list has one row for each sample."""
+
     values: Tensor
-    """One loss for each sample. A step's loss is their sum over the sum of the batch's weights."""
+    """The losses. A step's loss is their sum, divided by the sum of the batch's weights."""
     zeroed: Tensor | None = None
-    """True for samples to leave out of both sums. They are counted and named."""
+    """True for samples to leave out of both sums. The trainer counts and names them."""
     metrics: dict[str, Tensor] = field(default_factory=dict)
-    """More values for each sample, logged as means."""
+    """More values, which are logged as means."""
     records: list[dict[str, Any]] = field(default_factory=list)
-    """Outside training, in place of those of `Recipe.decode_records`."""
+    """Records for `Recipe.score` that cost nothing to make. Slow ones go in `decode_records`."""
     outputs: dict[str, Tensor] = field(default_factory=dict)
-    """By sample, for `Recipe.decode_records`, so that it need not run the model again."""
+    """Tensors for `Recipe.decode_records`, so that it need not run the model again."""
 
 
-@dataclass
-class Scores:
-    metrics: dict[str, float] = field(default_factory=dict)
-    examples: list[str] = field(default_factory=list)
-    """Lines for people, shown when the run ends."""
-    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
-    """95% confidence intervals, for some of the metrics."""
-    records: list[dict[str, Any]] = field(default_factory=list)
-    """JSON values to store for each sample. The report lists the worst of those that have a
-    `reference`, a `hypothesis`, and counts of `errors` and `words`."""
-    notes: dict[str, str] = field(default_factory=dict)
-    """How the metrics were computed, such as a normalisation's name. Shown beside them."""
-
-
-@dataclass
-class Pretrained:
-    """Weights to start from. Those that fit the model by name and shape are loaded."""
-
-    source: str
-    tensors: Mapping[str, Tensor]
-    row_labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """As from `Recipe.row_labels`."""
-
-
-@dataclass(frozen=True)
-class FrozenBase:
-    """A pretrained model whose frozen weights are not stored with those that train."""
-
-    name: str
-    fingerprint: str
-    """Text that changes when the weights do, such as from `steadytrain.pretrained.fingerprint`."""
-
-
-@dataclass
-class Signature:
-    """How a model is called, for `steadytrain export`."""
-
-    examples: list[dict[str, Tensor]]
-    """Arguments by name, in order. The first set is traced, and the others check the result."""
-    dynamic: dict[str, dict[int, str]]
-    """By argument, the dimensions that may vary, with their names."""
-    outputs: list[str]
-
-
-class Word(NamedTuple):
-    """Times are in seconds."""
-
-    text: str
-    start: float
-    end: float
-
-
-class Speech(NamedTuple):
-    """One channel, as floats from -1 to 1."""
-
-    samples: np.ndarray
-    sample_rate: int
-
-    def save(self, path: Path | str) -> None:
-        """As a 16-bit WAV file."""
-        with Path(path).open("wb") as file:
-            soundfile.write(file, self.samples, self.sample_rate, "PCM_16", format="WAV")
-
-
-class Recipe(ABC, Generic[ConfigT]):
+class Recipe(RecipeExtras, ABC, Generic[ConfigT]):
     """Subclass it, and write `dataset`, `build_model` and `losses`. The rest is optional."""
 
     config_type: ClassVar[type[Config]] = Config
     monitor: str = "loss"
     """The validation metric that picks the best checkpoint."""
     higher_is_better: bool = False
-    charts: ClassVar[Mapping[str, str | None]] = {}
-    """For the report: a chart's title by metric, such as "train/accuracy". Validation metrics are
-    charted without this, and None hides one."""
     export_formats: ClassVar[Sequence[str]] = ()
-    """Other programs' formats that `export_as` writes."""
-    export_reads_base: ClassVar[bool] = False
-    """Whether `export_as` reads the `frozen_base`, which then has to be unchanged."""
+    """The formats of other programs that `export_as` writes."""
 
     def __init__(self, config: ConfigT, assets: Mapping[str, Any] | None = None) -> None:
-        self.config = config
+        self.config: ConfigT = config
         self.assets = dict(assets or {})
-        """JSON values that are stored with the weights: a vocabulary, class names."""
-        self.home: Path | None = None
-        """For a stored model, its folder, which may hold what `export_files` wrote."""
+        """JSON values that are stored with the weights, such as a vocabulary or class names."""
+        self.loaded_from: Path | None = None
+        """The folder of the stored model that is in use. None in a training run."""
+
+    # Required
 
     @abstractmethod
     def dataset(self, split: SplitName) -> Dataset | None:
-        """A split's data, if there is any. A new run asks for "train" first: fill `assets` then."""
+        """Return a split's data, or None. A new run asks for "train" first: fill `assets` then."""
 
     @abstractmethod
     def build_model(self) -> nn.Module:
-        """Build from `config` and `assets` alone, and hand the blocks `config.stability`."""
+        """Build the model from `config` and `assets` alone, so that it loads without its data."""
 
     @abstractmethod
     def losses(self, model: nn.Module, batch: Batch) -> Losses:
-        """Runs under autocast. Apart from dropout, it draws no random numbers."""
+        """Compute each sample's loss, under autocast. Only dropout may draw random numbers."""
+
+    # Evaluating
 
     def decode_records(
         self, model: nn.Module, batch: Batch, outputs: Mapping[str, Tensor]
     ) -> list[dict[str, Any]]:
-        """In evaluation: for each sample, what `score` needs. `outputs` are those of `losses`."""
+        """Make one record for each sample, such as its transcript, from `Losses.outputs`."""
         return []
 
-    def inherit_from_run(self, config: Mapping[str, Any], assets: Mapping[str, Any]) -> None:
-        """A new run is given those of `run.init_from` before it reads any data."""
+    def score(self, records: list[dict[str, Any]]) -> Scores:
+        """Compute metrics other than the loss, from the records of a whole split."""
+        return Scores()
 
-    @classmethod
-    def overrides_for_pretrained(cls, files: ModelFiles) -> list[str]:
-        """Internal. Those that make a shipped recipe run this checkpoint, if it can."""
-        return []
+    def preview(self, model: nn.Module, stem: Path) -> Path | None:
+        """At each validation, write a file at `stem` plus any suffix, and return its path."""
+        return None
+
+    # Weights
 
     def pretrained(self) -> Pretrained | None:
-        """What a new run starts from. A resumed run and a stored model do not ask."""
+        """Return weights for a new run to start from. Resumed runs and `load` do not ask."""
         return None
 
     def frozen_base(self) -> FrozenBase | None:
-        """Name one if `build_model` reads every frozen parameter from it.
+        """Name the pretrained model that `build_model` reads every frozen parameter from.
 
-        Checkpoints, incidents and exports then leave those out, and load only onto that base.
+        Checkpoints, incidents and exports then leave those parameters out.
         """
         return None
 
-    def row_labels(self) -> dict[str, list[str]]:
-        """By tensor, the token or class of each row, so that rows follow them to another model."""
+    def build_helpers(self) -> dict[str, nn.Module]:
+        """Build the modules that only `losses` needs, such as a teacher or a projector.
+
+        `losses` finds them as `model.helpers.NAME`. Their trainable parameters are optimized and
+        checkpointed. They are never exported, and `load` does not build them.
+        """
         return {}
 
-    def signature(self) -> Signature | None:
-        """Needed to export to ONNX or in fp16."""
+    # Using a trained model
+
+    def transcribe(self, model: nn.Module, audio: Recording) -> Iterator[Word]:
+        """Yield the words of a recording, for `steadytrain transcribe`."""
+        raise self.cannot("transcribe")
+
+    def generate(self, model: nn.Module, prompts: Sequence[str]) -> Iterator[tuple[str, Output]]:
+        """Yield each prompt with an image, `Speech` or `Media`, for `steadytrain sample`."""
+        raise self.cannot("generate")
+
+    # Exporting
+
+    def signature(self) -> Signature | dict[str, Signature] | None:
+        """Say how the model is called, or each submodule by name. ONNX and fp16 exports need it."""
         return None
-
-    def prepare_export(self, config: dict[str, Any], assets: dict[str, Any]) -> None:
-        """Remove from these copies what inference does not need, such as training text."""
-
-    def export_files(self, out: Path) -> None:
-        """Write what an export needs beside its weights."""
 
     def export_as(self, file_format: str, tensors: Mapping[str, Tensor], out: Path) -> None:
-        """Write the stored tensors in one of `export_formats`."""
+        """Write the stored tensors into the folder `out`, in one of `export_formats`."""
         raise NotImplementedError
-
-    def inspect(self, split: SplitName) -> Inspection | None:
-        """For `steadytrain check`. Override it to list each problem, not only the first."""
-        dataset = self.dataset(split)
-        return None if dataset is None else Inspection(len(dataset))
-
-    def score(self, records: list[dict[str, Any]]) -> Scores:
-        """Metrics beyond the loss, from the records of a whole split."""
-        return Scores()
-
-    def score_by_chance(self, scores: Scores) -> float | None:
-        """The monitored score that a model has to beat to show that it uses its input."""
-        return None
-
-    def score_model(
-        self, model: nn.Module, dataset: Dataset, indices: np.ndarray
-    ) -> dict[str, float]:
-        """Metrics that need the model again, such as of its samples. One process computes them."""
-        return {}
-
-    def preview(self, model: nn.Module, stem: Path) -> Path | None:
-        """At each validation, write `stem` with the suffix .png or .wav, and return that path."""
-        return None
-
-    def try_preview(self, model: nn.Module, stem: Path) -> None:
-        """Before training, so that memory runs out now. Override it if less work needs as much."""
-        self.preview(model, stem)
-
-    def next_command(self, run: str) -> list[str]:
-        """The arguments of the command to suggest when the run ends."""
-        return ["eval", run]
-
-
-@runtime_checkable
-class Transcriber(Protocol):
-    """A recipe with this method works with `steadytrain transcribe`."""
-
-    def transcribe(self, model: nn.Module, audio: Recording) -> Iterator[Word]: ...
-
-
-@runtime_checkable
-class Sampler(Protocol):
-    """A recipe with this method works with `steadytrain sample`. No classes means all."""
-
-    def sample(
-        self, model: nn.Module, per_class: int, classes: Sequence[str] = ()
-    ) -> Iterator[tuple[str, Image]]: ...
-
-
-@runtime_checkable
-class PromptSampler(Protocol):
-    """A recipe with this method works with `steadytrain sample --prompt`.
-
-    It yields each image with its prompt. No prompts means those of the config.
-    """
-
-    def generate(self, model: nn.Module, prompts: Sequence[str]) -> Iterator[tuple[str, Image]]: ...
-
-
-@runtime_checkable
-class Speaker(Protocol):
-    """A recipe with this method works with `steadytrain sample --text`."""
-
-    def speak(self, model: nn.Module, text: str) -> Speech: ...
 
 
 def recipe_class(values: Mapping[str, Any]) -> type[Recipe[Any]]:

@@ -1,5 +1,7 @@
 """The whole config. A recipe subclasses `Config` to type its model, data and own sections."""
 
+import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -7,6 +9,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import (
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     SerializeAsAny,
@@ -19,14 +22,11 @@ from steadytrain._util.outputs import paths_in
 from steadytrain.batching.config import DataConfig
 from steadytrain.config import secrets
 from steadytrain.config.section import Section
-from steadytrain.distributed.config import ParallelConfig
-from steadytrain.distributed.device import best_precision, best_workers, pick_device
+from steadytrain.distributed.device import ParallelConfig, best_precision, best_workers, pick_device
 from steadytrain.distributed.ranks import ALONE, Ranks
 from steadytrain.doctor.budget import DoctorConfig
-from steadytrain.fields import AbsolutePath
-from steadytrain.optim.ema import EmaConfig
+from steadytrain.fields import AbsolutePath, Share
 from steadytrain.optim.optimizers import AdamWConfig, OptimizerConfig
-from steadytrain.optim.schedule import ScheduleConfig
 from steadytrain.stability.flags import Stability
 from steadytrain.stability.precision import LossScaleConfig
 
@@ -40,7 +40,8 @@ class RecipeChoice(Section):
 
 class RunConfig(Section):
     dir: AbsolutePath | None = None
-    """Null: a new folder under runs/. A folder that holds a run resumes it."""
+    """The run's folder. If it already holds a run, that run resumes. Null: a new folder under
+    runs/."""
     init_from: AbsolutePath | None = None
     """A run, checkpoint or export whose weights a new run starts from. It also takes over the
     keys that those weights depend on, unless you override them."""
@@ -64,12 +65,14 @@ class EarlyStoppingConfig(Section):
 
 class TrainerConfig(ParallelConfig):
     max_steps: PositiveInt | None = None
-    """Drives the schedule. A skipped step counts."""
+    """The run ends after this many steps, including skipped ones. The learning rate schedule
+    follows this limit."""
     max_epochs: PositiveFloat | None = None
-    """Drives the schedule if `max_steps` is null, and otherwise only stops the run."""
+    """The run ends after this many epochs. The schedule follows this limit if `max_steps` is
+    null."""
     max_minutes: PositiveFloat | None = None
-    """Drives the schedule if the other two are null, and otherwise only stops the run. Minutes add
-    up over resumes, and leave out start-up and the final evaluation."""
+    """The run ends after this many minutes. The schedule follows this limit if the other two are
+    null. Minutes add up over resumes, and leave out start-up and the final evaluation."""
     accumulate: PositiveInt = 1
     """Gradient accumulation: split each batch into this many micro-batches, to save memory. Except
     for dropout, the loss and gradient stay the same. For a larger batch, raise the batch size."""
@@ -78,11 +81,12 @@ class TrainerConfig(ParallelConfig):
     validate_every: PositiveInt = 500
     """Steps between validations. The last step has one too."""
     decode_every: PositiveInt | None = None
-    """Steps between the validations that also decode, such as transcripts. The others give only
-    the loss. The last step decodes too. Null: all do."""
+    """Steps between the validations that also decode, such as transcripts. Other validations give
+    only the loss, and cannot give the best checkpoint. The last step always decodes. Null: every
+    validation decodes."""
     decode_samples: PositiveInt | None = None
-    """The most validation samples to decode during training, and always the same ones. Test data
-    and `eval` have no limit."""
+    """The most validation samples to decode during training. They are always the same samples, and
+    `valid/decoded_samples` shows when the limit applies. Test data and `eval` have no limit."""
     early_stopping: EarlyStoppingConfig = EarlyStoppingConfig()
     loss_scale: LossScaleConfig = LossScaleConfig()
 
@@ -97,22 +101,64 @@ class CheckpointConfig(Section):
     every_steps: PositiveInt = 500
     """Steps between checkpoints."""
     keep: PositiveInt = 2
-    """How many of the newest to keep, beside the best and the one that a rollback would need."""
+    """How many of the newest checkpoints to keep, beside the best one and the one that a rollback
+    would need."""
     keep_previewed: bool | None = None
-    """Also keep one for each preview, to choose from by eye. Null: if they hold only adapters."""
+    """Also keep the checkpoint of each preview, to choose from by eye. Null: keep them if they hold
+    only adapters."""
     average_best: PositiveInt | None = None
     """The final weights are the mean of this many best checkpoints. Null: the last step's."""
 
 
+class EmaConfig(Section):
+    decay: Share | None = None
+    """The decay of an fp32 EMA of the weights, which validation and inference use. Update n uses
+    at most n / (n + 9). Null turns the EMA off."""
+
+
+class ScheduleConfig(Section):
+    warmup: Share = 0.05
+    """The fraction of the run (in steps, epochs or minutes) spent on learning rate warm-up."""
+    warmup_steps: NonNegativeInt | None = None
+    """The warm-up as a number of steps, which overrides `warmup`."""
+    decay: Literal["cosine", "linear"] = "cosine"
+    """How the learning rate decays after the warm-up."""
+    final: float = Field(0.0, ge=0, le=1)
+    """The final learning rate, as a fraction of `optim.lr`. 1 keeps it constant."""
+
+    @field_validator("warmup", mode="before")
+    @classmethod
+    def _not_steps(cls, value: Any) -> Any:
+        if type(value) in (int, float) and 1 <= value < math.inf:
+            raise ValueError(
+                f"it is a fraction of the run, under 1. Write schedule.warmup_steps={value:.0f}"
+            )
+        return value
+
+    @field_validator("warmup_steps", mode="before")
+    @classmethod
+    def _not_a_share(cls, value: Any) -> Any:
+        if type(value) is float and 0 < value < 1:
+            raise ValueError(f"for a fraction of the run, write schedule.warmup={value}")
+        return value
+
+    @field_validator("decay", mode="before")
+    @classmethod
+    def _not_constant(cls, value: Any) -> Any:
+        if re.match(r"const|no(ne)?$|false$|off$|flat$|fixed$", str(value), re.IGNORECASE):
+            raise ValueError("for a constant learning rate, write schedule.final=1")
+        return value
+
+
 class WandbConfig(Section):
     project: str | None = None
-    """Naming one turns Weights & Biases on."""
+    """The Weights & Biases project. Setting it turns the mirror on."""
     entity: str | None = None
-    """The team or user. Null: that of your login."""
+    """The team or user. Null: your login's."""
     name: str | None = None
-    """Null: the name of the run folder."""
+    """The run's name there. Null: the name of the run folder."""
     mode: Literal["online", "offline"] | None = None
-    """Null: as WANDB_MODE says, and otherwise online."""
+    """Whether to upload. Null: follow WANDB_MODE, or else `online`."""
 
 
 class Config(Section):
@@ -134,10 +180,10 @@ class Config(Section):
     under `data`."""
 
     format_version: Literal[1] = 1
-    """Of the stored config."""
+    """The format version of the stored config."""
     recipe: RecipeChoice
     seed: int = Field(0, ge=0, lt=2**63)
-    """Of the initial weights, the data order, augmentation, noise and dropout."""
+    """The seed of the initial weights, the data order, augmentation, noise and dropout."""
     run: RunConfig = RunConfig()
     trainer: TrainerConfig
     data: DataConfig = DataConfig()
@@ -149,7 +195,8 @@ class Config(Section):
     doctor: DoctorConfig = DoctorConfig()
     wandb: WandbConfig = WandbConfig()
     hooks: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
-    """By a name of your choice: `_target_`, a `Hook` subclass, and its arguments."""
+    """Callbacks, each under a name of your choice. Give `_target_`, a `Hook` subclass, and its
+    arguments."""
 
     @field_validator("optim", mode="before")
     @classmethod

@@ -14,6 +14,7 @@ from helpers import REPO, read_rows, write_manifest
 from steadytrain import DataConfig, InputError
 from steadytrain.batching.splits import load_splits
 from steadytrain.data import Dataset
+from steadytrain.store import migrations
 
 
 class Named(Dataset):
@@ -60,7 +61,7 @@ def test_no_sample_changes_sides(shuffled, removed, added):
 def test_a_run_of_the_first_release_keeps_its_split_and_then_finds_it_by_name():
     names = NAMES[::-1]
     drawn = {names[index] for index in np.random.default_rng(0).permutation(100)[:5]}
-    assets = {"training_samples": 100}
+    assets = migrations.assets({"training_samples": 100})
     assert split(Named(names), assets, max_held_out=2)[1] == drawn
     assert split(Named(NAMES), assets)[1] == drawn
 

@@ -22,7 +22,7 @@ from steadytrain.batching.identity import Identities
 from steadytrain.batching.loading import Loader, Position
 from steadytrain.batching.order import Split
 from steadytrain.data import Batch, Dataset, SpeechDataConfig, read_audio, read_speech
-from steadytrain.data.formats.shards import row_groups
+from steadytrain.data.formats.shards import members as row_groups
 from steadytrain.report.samples import _sound
 
 

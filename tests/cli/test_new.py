@@ -1,6 +1,7 @@
 """steadytrain new, and how a project's configs are found."""
 
 import json
+import re
 import runpy
 import zipfile
 from pathlib import Path
@@ -8,6 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from hatchling.builders.wheel import WheelBuilder
+from safetensors.torch import load_file
+
+from helpers import assert_same, small
+from steadytrain.config.groups import SHIPPED_CONF, group_options
 
 
 @pytest.fixture
@@ -99,3 +104,33 @@ def test_nothing_is_overwritten(cli, tmp_path):
     Path("README.md").write_text("mine")
     assert "README.md exists" in cli("new", "task", "--dir", ".").err
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("source", ["asr_ctc", "dit", "speech_dit"])
+def test_a_copy_of_a_shipped_recipe_trains_as_the_original(cli, tones, source):
+    original = cli.train(source, steps=2)
+    assert cli("new", "mine", "--from", source, "--dir", ".").status == 0
+    settings = [*small(source, tones)[1:], "trainer.max_steps=2", "run.dir=copy"]
+    copy = cli("train", "recipe=mine", *settings)
+    assert (copy.status, "ignored" in copy.err) == (0, False)
+    assert_same(load_file("copy/model.safetensors"), original.weights)
+    assert "steadytrain_recipes" not in Path("copy/config.yaml").read_text()
+
+
+@pytest.mark.parametrize("source", group_options(SHIPPED_CONF)["recipe"])
+def test_a_copy_uses_nothing_of_its_original(cli, source):
+    assert "steadytrain train recipe=mine" in cli("new", "mine", "--from", source, "--dir=.").out
+    texts = (file.read_text() for file in Path("mine").rglob("*.py"))
+    assert not any(re.search(rf"steadytrain_recipes\.{source}\b", text) for text in texts)
+    needed = ["model.pretrained=a/b", "data.train=."] * (source == "text_to_image")
+    assert "_target_: mine." in cli("train", "recipe=mine", *needed, "-c", "job").out
+
+
+def test_edits_to_a_copy_take_effect_in_it_alone(cli):
+    cli("new", "mine", "--from", "dit", "--dir", ".")
+    file = Path("mine/conf/model/dit_mini.yaml")
+    file.write_text(file.read_text().replace("width: 128", "width: 64"))
+    assert "width: 64" in cli("train", "recipe=mine", "model=dit_mini", "-c", "job").out
+    original = cli("train", "recipe=dit", "model=dit_mini", "-c", "job")
+    assert "width: 128" in original.out and not original.err
+    assert "Did you mean 'dit'" in cli("new", "other", "--from", "ditt").err

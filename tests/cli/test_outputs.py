@@ -51,8 +51,7 @@ def test_eval(cli, asr, tones):
     assert_refused(cli, "eval", asr, "data.test=data", "--out", "data", "--force", naming="inputs")
     put("mine/test.jsonl", '{"id": "a", "reference": "b"}\n')
     assert_refused(cli, *scoring, "--out", "mine", naming="--force")
-    put("earlier/test.jsonl", (RELEASED / "asr_ctc/results/test.jsonl").read_text())
-    for out in (["mine", "--force"], ["mine"], ["earlier"]):
+    for out in (["mine", "--force"], ["mine"]):
         assert cli(*scoring, "--out", *out).status == 0
         assert len(Path(out[0], "test.jsonl").read_text().splitlines()) == 40
 
@@ -63,10 +62,8 @@ def test_sample(cli, dit):
     Image.new("L", (8, 8), 3).save("out/7/0000.png")
     assert_refused(cli, *sampling, naming="out/7/0000.png")
     assert [cli(*sampling, *more).status for more in (["--force"], ["--seed", "1"], [])] == [0] * 3
-    for file in Path("out").glob("*/*.png"):  # as 0.1.0 wrote them
-        Image.open(file).copy().save(file)
-    assert_refused(cli, *sampling, "--seed", "1", naming="--force")
-    assert cli(*sampling).status == 0
+    Image.new("L", (8, 8), 3).save("out/3/0000.png")
+    assert_refused(cli, *sampling, "--seed", "1", naming="out/3/0000.png")
 
 
 def test_report(cli, dit):
@@ -97,7 +94,7 @@ def test_export(cli, asr, name):
 @pytest.mark.parametrize(
     "name",
     [
-        *("events.jsonl", "launches.json", "report.html", "summary.json", "config.yaml", ".lock"),
+        *("events.jsonl", "launches.json", "report.html", "summary.json", "config.yaml"),
         *("results/valid.jsonl", "previews/step-00000004.png", "checkpoints/best"),
     ],
 )

@@ -10,7 +10,7 @@ import soundfile
 from PIL import Image
 
 from steadytrain import InputError
-from steadytrain.config.stored import read_yaml
+from steadytrain._util.text import whole_text
 from steadytrain.data import ImageDataConfig, SpeechDataConfig, read_images, read_speech
 
 
@@ -65,7 +65,7 @@ def test_an_only_accent_far_down_or_in_yaml(table, tmp_path, encoding):
     listing = "audio,text\n" + f"a.wav,{'one two ' * 100}\n" * 400 + "a.wav,café\n"
     assert table(listing, saved_as=encoding)[-1].text == "café"
     (tmp_path / "a.yaml").write_bytes("name: Müller café\n".encode(encoding))
-    assert read_yaml(tmp_path / "a.yaml") == {"name": "Müller café"}
+    assert whole_text(tmp_path / "a.yaml") == "name: Müller café\n"
 
 
 def test_the_key_takes_the_place_of_detection_and_check_shows_its_words(table, cli):

@@ -69,6 +69,7 @@ FINE_TUNING = {
         *(*FINE_TUNE, "model.massive=30000", "trainer.precision=fp16", "stability=none"),
         *("stability.heal=true", "trainer.activation_checkpointing=true"),
     ],
+    "taught": ["recipe=own", "recipe._target_=new_recipes.Taught", "trainer.max_steps=3"],
     "fp8_base": [*FINE_TUNE, "model.frozen=fp8", "model.trainable=bf16"],
 }
 
@@ -206,7 +207,7 @@ def test_a_new_project_needs_no_code_for_it(cli, on_two, device, tmp_path):
 
 
 @pytest.mark.parametrize("name", FINE_TUNING)
-def test_a_frozen_narrow_base_trains_as_on_one_rank(cli, on_two, device, tmp_path, name):
+def test_a_model_with_frozen_parts_trains_as_on_one_rank(cli, on_two, device, tmp_path, name):
     cli("new", "own", "--dir", ".")
     cli("train", *FINE_TUNING[name], f"trainer.device={device}", "run.dir=run")
     two, one = on_two("own", name), Result(0, "", "", tmp_path / "run")

@@ -12,8 +12,7 @@ import steadytrain
 from steadytrain import schema
 from steadytrain.config.compose import compose
 from steadytrain.distributed import device as hardware
-from steadytrain.distributed.config import ParallelConfig
-from steadytrain.distributed.device import pick_device
+from steadytrain.distributed.device import ParallelConfig, pick_device
 from steadytrain.recipe import load_recipe
 
 AUTO = ["trainer.precision=auto", "data.workers=auto"]

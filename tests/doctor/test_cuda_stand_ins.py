@@ -18,7 +18,7 @@ from helpers import hook
 from steadytrain.doctor.diagnosis import Diagnosis
 from steadytrain.doctor.replay.case import Case
 from steadytrain.doctor.replay.preservation import RandomTape
-from steadytrain.stability.backends import tf32
+from steadytrain.stability.kernels import tf32
 
 
 def test_the_stand_in_has_cudas_lists_and_leaves_the_cpus():

@@ -2,7 +2,6 @@
 
 import json
 import math
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +16,7 @@ def verdicts(losses, sizes=lambda step: 1, heal=True, every=None, matrices=8, lr
     state, found = None, []
     for step, loss in enumerate(losses, 1):
         policy = Policy(Stability(heal=heal, spike_factor=None, **flags))
-        policy.allow_rollbacks(SimpleNamespace(is_intact=lambda step: heal or step > 0))
+        policy.allow_rollbacks(has_start=heal)
         if state:
             policy.load_state_dict(json.loads(state))
         norms, rates = [sizes(step)] * matrices, Rates(lr, lr)

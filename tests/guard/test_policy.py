@@ -2,7 +2,6 @@
 
 import json
 import math
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,12 +21,16 @@ class Fed:
             0,
             {},
         )
+        self.intact = intact
         if intact is not None:
-            self.policy.allow_rollbacks(SimpleNamespace(is_intact=lambda step: intact))
+            self.policy.allow_rollbacks(has_start=True)
 
     def __call__(self, loss=1.0, norm=1.0, **facts):
         self.step += 1
         verdict = self.policy.decide(self.step, loss, norm, **facts)
+        if verdict.action is Action.ROLL_BACK and not self.intact:
+            self.policy.forget_checkpoint(verdict.rollback_to)
+            return self(loss, norm, **facts)
         if verdict.action is Action.ROLL_BACK:
             self.step = verdict.rollback_to
             self.policy.note_rollback(self.saved[self.step], self.step)

@@ -113,7 +113,7 @@ def test_an_fp16_graph_is_right_with_fp32_norm_and_wrong_without(cli, tmp_path):
         settings = ["trainer.device=cpu", "trainer.precision=fp16", f"stability.fp32_norm={flag}"]
         model = steadytrain.load(tmp_path, *settings)
         (out := tmp_path / str(flag)).mkdir()
-        file = str(exporting.write_model(model, model.recipe.signature(), out, "onnx"))
+        file = str(exporting.write_model(model, out, "onnx")[0])
         graph = TypedGraph(file)
         plus_epsilon = [graph.makers[root.input[0]] for root in graph.nodes("Sqrt")]
         plus_epsilon = [node for node in plus_epsilon if node.op_type == "Add"]

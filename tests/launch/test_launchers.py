@@ -11,10 +11,10 @@ import pytest
 
 from helpers import REPO, Result, assert_same, hook, small, write_files
 from launching import finished, on_loopback, torchrun
-from steadytrain.distributed.config import ParallelConfig
-from steadytrain.distributed.requeueing import hydra_job
-from steadytrain.distributed.slurm import task_variables
+from steadytrain.distributed.device import ParallelConfig
+from steadytrain.distributed.ranks import Ranks
 from steadytrain.errors import MachineError
+from steadytrain.launch.slurm import job_ranks, requeue, task_variables
 
 STEP = {
     "SLURM_JOB_ID": "41",
@@ -47,7 +47,7 @@ def test_joblib_runs_jobs_in_other_processes_as_the_command_would(cli):
         get_reusable_executor().shutdown()
     assert sweep.status == 3
     assert "Job 0 failed" in sweep.err and "Best: job 1" in sweep.err
-    assert f"process {os.getpid()} " not in (sweep.dir / "1/.lock").read_text()
+    assert f"process {os.getpid()} " not in (sweep.dir / "1/.steadytrain.lock").read_text()
     assert_same(Result(0, "", "", sweep.dir / "1").weights, cli.train("dit", *settings).weights)
 
 
@@ -110,13 +110,7 @@ def in_slurm_job(cli, monkeypatch, tmp_path):
 )
 def test_only_a_job_that_slurm_is_not_ending_requeues_itself(in_slurm_job, received, state, status):
     in_slurm_job(state)
-    ended_with = None
-    try:
-        with hydra_job(ParallelConfig()) as job:
-            job.requeue_after(received)
-    except SystemExit as ending:
-        ended_with = ending.code
-    assert ended_with == status
+    assert requeue(received, Ranks()) == status
 
 
 def test_a_job_that_submitit_no_longer_requeues_fails(in_slurm_job):
@@ -127,8 +121,8 @@ def test_a_job_that_submitit_no_longer_requeues_fails(in_slurm_job):
 
     in_slurm_job("RUNNING")
     signal.signal(signal.SIGUSR2, refuse)
-    with pytest.raises(MachineError, match="max_num_timeout"), hydra_job(ParallelConfig()) as job:
-        job.requeue_after("SIGUSR2")
+    with pytest.raises(MachineError, match="max_num_timeout"):
+        requeue("SIGUSR2", Ranks())
 
 
 @pytest.mark.parametrize(
@@ -136,7 +130,7 @@ def test_a_job_that_submitit_no_longer_requeues_fails(in_slurm_job):
 )
 def test_losing_a_rank_is_no_result_while_slurm_ends_the_job(in_slurm_job, state, raised):
     in_slurm_job(state)
-    with pytest.raises(raised), hydra_job(ParallelConfig()):
+    with pytest.raises(raised), job_ranks(ParallelConfig()):
         raise MachineError("Another process of the run ended")
 
 

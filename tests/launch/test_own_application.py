@@ -1,7 +1,7 @@
 """A user's own @hydra.main script, which hands its config to steadytrain.train."""
 
 import os
-import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,16 +12,14 @@ import yaml
 from safetensors.torch import load_file
 
 import steadytrain
-from helpers import REPO, assert_same, hook, small, write_files
+from helpers import REPO, assert_same, hook, small
 from steadytrain.starter.recipe import Classifier
 
 
 @pytest.fixture
 def script(cli, tones):
-    """Writes the script and config of the docs. Returns overrides as plain Hydra needs them."""
-    page = (REPO / "docs/configuration.md").read_text()
-    files = re.findall(r"^```\w+\n# (my_app/\S+)\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
-    write_files(dict(files))
+    """Copies the shipped example. Returns overrides as plain Hydra needs them."""
+    shutil.copytree(REPO / "examples/hydra_app", "my_app")
     return [f"++{text}" for text in [*small("dit", tones)[1:], "trainer.max_steps=4"]]
 
 

@@ -13,9 +13,10 @@ from helpers import relative_error
 from launches import Launches
 from steadytrain import Stability
 from steadytrain.nn import DiTBlock, GroupNorm, RMSNorm, length_mask, rotary_angles
-from steadytrain.stability.backends import tf32
+from steadytrain.stability.kernels import tf32
 from steadytrain.stability.precision import autocast, unfused
-from steadytrain_recipes.asr_ctc.conformer import ConformerBlock, ConformerConfig
+from steadytrain_recipes.asr.conformer import ConformerBlock
+from steadytrain_recipes.asr_ctc import ConformerConfig
 
 CPU = torch.device("cpu")
 MASK, ANGLES = length_mask(torch.tensor([9, 5, 1]), 9), rotary_angles(9, 8, CPU)

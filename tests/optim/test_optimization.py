@@ -1,15 +1,20 @@
 """Optimizers, the schedule and the EMA."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 
+import steadytrain
 from helpers import CPU, assert_same, build, relative_error
 from steadytrain import Config
-from steadytrain.distributed.parallel_model import ParallelModel
-from steadytrain.optim.ema import Ema, EmaConfig
+from steadytrain.distributed.parallel_model import ParallelModel, wrap_blocks
 from steadytrain.optim.muon import Muon
-from steadytrain.optim.schedule import ScheduleConfig
+from steadytrain.optim.optimizers import MuonConfig
+from steadytrain.optim.update import Ema
+from steadytrain.schema import ScheduleConfig
+from steadytrain.training.progress import lr_factor
 
 
 def test_muon_agrees_with_torchs_to_its_bf16_rounding():
@@ -44,18 +49,18 @@ def test_muon_takes_the_blocks_linear_layers_and_adamw_all_the_rest(recipe, tone
 
 @pytest.mark.parametrize(("decay", "at_a_quarter"), [("cosine", 0.85355), ("linear", 0.75)])
 def test_schedule(decay, at_a_quarter):
-    factor = ScheduleConfig(warmup=0.2, decay=decay).factor
+    factor = partial(lr_factor, ScheduleConfig(decay=decay), warmup=0.2)
     expected = [0, 0.5, 1, at_a_quarter, 0, 0]
     assert [factor(done) for done in (0, 0.1, 0.2, 0.4, 1, 1.1)] == pytest.approx(
         expected, abs=1e-5
     )
-    assert ScheduleConfig(decay=decay, final=0.1).factor(1) == pytest.approx(0.1)
+    assert lr_factor(ScheduleConfig(decay=decay, final=0.1), 1, 0.05) == pytest.approx(0.1)
 
 
 def test_ema_of_bf16_weights_is_fp32_and_keeps_moving():
     model = nn.Linear(1, 1, bias=False).bfloat16()
     nn.init.ones_(model.weight)
-    ema = Ema(EmaConfig(decay=0.9999), model)
+    ema = Ema(0.9999, model)
     ema.load_state_dict(ema.state_dict() | {"updates": 10**6})
     nn.init.constant_(model.weight, 2)
     for _ in range(100):
@@ -65,7 +70,7 @@ def test_ema_of_bf16_weights_is_fp32_and_keeps_moving():
 
 def test_ema_warms_up_and_gives_the_weights_back():
     model = nn.Linear(1, 1, bias=False)
-    ema = Ema(EmaConfig(decay=0.9999), model)
+    ema = Ema(0.9999, model)
     for value in range(1, 51):
         nn.init.constant_(model.weight, value)
         ema.update()
@@ -73,3 +78,14 @@ def test_ema_warms_up_and_gives_the_weights_back():
     with ParallelModel(model, config.trainer, config.stability, CPU).gathered(ema.average):
         assert 40 < model.weight.item() < 50
     assert_same(model.weight.data, torch.tensor([[50.0]]))
+
+
+def test_muon_and_activation_checkpointing_take_the_blocks_of_a_layout():
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(4, 4) for name in ("encoder", "head")})
+    with pytest.raises(steadytrain.InputError, match="ModelLayout"):
+        MuonConfig().build(model)
+    model.layout = steadytrain.ModelLayout(blocks=["encoder"])
+    muon, _ = MuonConfig().build(model)
+    assert [id(p) for p in muon.param_groups[0]["params"]] == [id(model.encoder.weight)]
+    wrap_blocks(model, steadytrain.Stability(), compiled=False, recomputed=True)
+    assert ["forward" in vars(part) for part in model.values()] == [True, False]

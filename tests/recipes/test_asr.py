@@ -17,8 +17,8 @@ from steadytrain.data import Clip
 from steadytrain.data.speech.utterances import Listed, Utterances, packed
 from steadytrain.recipe import load_recipe
 from steadytrain_recipes import SPOKEN_DIGITS
-from steadytrain_recipes.asr_ctc.tokenizer_config import TokenizerConfig
-from steadytrain_recipes.asr_ctc.tokenizers import BLANK, load_tokenizer
+from steadytrain_recipes.asr.tokenizer_config import TokenizerConfig
+from steadytrain_recipes.asr.tokenizers import BLANK, load_tokenizer
 
 TEXTS = ["naïve café", "the cat sat", "你好 世界", "the café"]
 

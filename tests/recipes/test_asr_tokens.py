@@ -10,8 +10,8 @@ import yaml
 
 import steadytrain
 from helpers import decoded, read_rows, renamed, write_files
-from steadytrain_recipes.asr_ctc.tokenizer_files import read_tokenizer
-from steadytrain_recipes.asr_ctc.tokenizers import load_tokenizer
+from steadytrain_recipes.asr.tokenizer_files import read_tokenizer
+from steadytrain_recipes.asr.tokenizers import load_tokenizer
 
 EXPERIMENT = "defaults: [{override /recipe: asr_ctc}]\nmodel: {dropout: 0.3}"
 

@@ -85,6 +85,6 @@ def test_model_sizes_match_the_papers(size, millions):
 def test_sample_draws_only_the_classes_that_are_asked_for(cli, tmp_path):
     run = cli.train("dit", steps=1)
     assert cli("sample", run.dir, "--class", "3", "--class=7", "--out", "some").status == 0
-    assert sorted(folder.name for folder in (tmp_path / "some").iterdir()) == ["3", "7"]
+    assert sorted(folder.name for folder in (tmp_path / "some").glob("[!.]*")) == ["3", "7"]
     assert "has no class 'cat'" in cli("sample", run.dir, "--class", "cat", "--out", "some").err
     assert "does not take a prompt" in cli("sample", run.dir, "--prompt", "3", "--out", "some").err

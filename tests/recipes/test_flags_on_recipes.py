@@ -42,7 +42,7 @@ def step(tones, autocast_list):
         stepper = stepper_for(built, model)
         verdict = stepper.step(micro_batches, 1)
         gradient = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
-        state = stepper.update.optimizers.state_dict()
+        state = stepper.optimizers.state_dict()
         return SimpleNamespace(**vars(verdict), gradient=gradient, optimizer=state)
 
     return take

@@ -14,7 +14,7 @@ import steadytrain
 from steadytrain.config.compose import compose
 from steadytrain.data import to_pixels
 from steadytrain.recipe import load_recipe
-from steadytrain_recipes.dit import latents
+from steadytrain_recipes.images import latents
 
 LATENT = ["data.train=pictures", "vae.pretrained=vae"]
 

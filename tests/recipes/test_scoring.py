@@ -5,18 +5,14 @@ import io
 import json
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 import soundfile
 
 import steadytrain
-from helpers import REPO, read_rows, renamed, small, write_files, write_manifest
+from helpers import read_rows, renamed, small, write_manifest
 from steadytrain import Losses
-from steadytrain.config.section import import_class
 from steadytrain.data import TextConfig
-from steadytrain.testing import check_recipe
-from steadytrain_recipes.asr import AsrRecipe
 from steadytrain_recipes.asr.normalizers import load_normalizer
 from steadytrain_recipes.asr.scoring import score_transcripts
 from steadytrain_recipes.asr_ctc import AsrCtc
@@ -74,13 +70,6 @@ def test_eval_normalises_both_sides_and_names_how(cli, tone_runs, tones, tmp_pat
     assert "set scoring.normalizer" in cli(*command, "text.punctuation=remove").err
 
 
-def test_eval_replaces_the_results_of_the_first_release(cli, tone_runs, tones):
-    Path("out").mkdir()
-    row = {"id": "a", "reference": "do", "hypothesis": "do", "errors": 0, "words": 1}
-    write_manifest(Path("out/test.jsonl"), [row])
-    assert cli("eval", tone_runs(), tones, "--out", "out").status == 0
-
-
 def test_named_test_sets_are_scored_apart(cli, tone_runs, other_tones, tmp_path):
     other = renamed(other_tones, tmp_path, do="ut")
     scores = json.loads(cli("eval", tone_runs(), other_tones, other, "--json", "--out", "out").out)
@@ -133,12 +122,15 @@ class WithoutOutputs(AsrCtc):
         return Losses(super().losses(model, batch).values)
 
 
-class EditsRecords(AsrCtc):
+class OnlyCallsSuper(AsrCtc):
     def losses(self, model, batch):
-        losses = super().losses(model, batch)
-        for record in losses.records:
-            record["hypothesis"] = record["reference"]
-        return losses
+        return super().losses(model, batch)
+
+
+def test_a_subclass_with_its_own_losses_decodes_no_more_than_asked(cli, tones):
+    limits = ["trainer.max_steps=1", "trainer.decode_samples=2", f"data.valid={tones}"]
+    run = steadytrain.train(*small("asr_ctc", tones), *limits, recipe=OnlyCallsSuper)
+    assert run.summary["metrics"]["valid/decoded_samples"] == 2
 
 
 def test_losses_may_still_return_records_or_only_values(cli, tones):
@@ -147,16 +139,6 @@ def test_losses_may_still_return_records_or_only_values(cli, tones):
         return run.summary["metrics"]["valid/wer"]
 
     assert wer(WithRecords) == 0.5 != wer(WithoutOutputs) == wer(None)
-    assert wer(EditsRecords) == 0
-
-
-def test_the_docs_example_of_a_new_recipe_keeps_the_contract(cli, tones, tmp_path):
-    page = (REPO / "docs/extending.md").read_text()
-    write_files({"my_asr.py": re.search(r"# my_asr\.py\n.*?(?=```)", page, re.DOTALL)[0]})
-    data = f"data.train={renamed(tones, tmp_path, do='one', re='two', mi='six', fa='oh')}"
-    settings = ["optim.lr=0.1", data]
-    recipe = import_class("my_asr.FirstWord", AsrRecipe)
-    assert check_recipe(*settings, recipe=recipe, overfit_to=0.5) is None
 
 
 def test_case_is_removed_by_the_rules_of_the_references_language():

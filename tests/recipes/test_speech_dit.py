@@ -46,7 +46,7 @@ def test_it_learns_to_say_a_text(cli, tmp_path):
 def test_previews_export_and_the_options_of_sample(cli, tmp_path):
     run = cli.train("speech_dit", "trainer.precision=bf16", steps=10)
     assert "previews/step-00000010.wav" in run.out
-    assert '<audio controls src="data:audio/wav' in (run.dir / "report.html").read_text()
+    assert '<audio controls src="data:audio/' in (run.dir / "report.html").read_text()
 
     def sampled(*options):
         return cli("sample", run.dir, "--out", "out", *options)
@@ -59,7 +59,7 @@ def test_previews_export_and_the_options_of_sample(cli, tmp_path):
     assert np.array_equal(first, again)
     assert not np.array_equal(first, other)
     for options, message in [
-        ([], "Give it --text"),
+        ([], "sample RUN --text"),
         (["--text", "do 4"], "was not trained on '4'"),
         (["--text", " "], "This has 0"),
         (["--text", "do " * 100], "twice the longest"),

@@ -17,10 +17,10 @@ import steadytrain
 from helpers import PITCHES, arpa, decoded, needs_flashlight, read_rows, tone_words, write_manifest
 from steadytrain.data import Clip, Recording, read_audio
 from steadytrain_recipes.asr.scoring import bootstrap
+from steadytrain_recipes.asr.tokenizers import load_tokenizer
 from steadytrain_recipes.asr_ctc import long_audio
 from steadytrain_recipes.asr_ctc.beam_search import BeamSearch
 from steadytrain_recipes.asr_ctc.decoding import DecodingConfig, greedy, words_of
-from steadytrain_recipes.asr_ctc.tokenizers import load_tokenizer
 
 KINDS = ["word", "char", "sentencepiece"]
 

@@ -97,3 +97,20 @@ def test_weights_and_biases_offline_across_a_resume(cli, monkeypatch, tmp_path):
     stored = b"".join(file.read_bytes() for file in files)
     assert json.dumps(run.metrics[-1]["train/loss"]).encode() in stored and b"valid/loss" in stored
     assert list(run.dir.glob("wandb/offline-run-*/files/media/images/*.png"))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "shown"),
+    [
+        (".gif", '<img src="data:image/gif'),
+        (".mp4", "<video"),
+        (".txt", "&lt;b&gt;"),
+        (".xyz1", ".xyz1"),
+    ],
+)
+def test_a_preview_of_any_type_is_in_the_report(cli, suffix, shown):
+    run = cli.train("dit", steps=1)
+    (grid,) = run.dir.glob("previews/*")
+    grid.rename(grid.with_suffix(suffix)).write_text("<b>")
+    assert cli("report", run.dir).status == 0
+    assert shown in (run.dir / "report.html").read_text()

@@ -9,7 +9,7 @@ from torch import nn
 
 from steadytrain import Guards, InputError, Stability, clamp_grad
 from steadytrain._util.tensors import map_tensors, tensors_in
-from steadytrain.stability.selection import blocks_and_output, select_modules
+from steadytrain.stability.layout import find_blocks, select_modules
 
 INF, NAN = float("inf"), float("nan")
 
@@ -62,7 +62,7 @@ def test_the_clamp_acts_during_backward_entering_and_leaving():
 def test_default_clamp_modules_are_the_blocks_and_the_output():
     layer = nn.TransformerEncoderLayer(4, 1, 4, batch_first=True)
     model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
-    assert list(blocks_and_output(model)) == ["", "layers.0", "layers.1"]
+    assert list(find_blocks(model)) == ["layers.0", "layers.1"]
     assert list(select_modules(model, ["layers"], "f")) == ["layers.0", "layers.1"]
     assert list(select_modules(model, ["layers.*"], "f")) == ["layers.0", "layers.1"]
     assert list(select_modules(model, ["*.norm1"], "f")) == ["layers.0.norm1", "layers.1.norm1"]

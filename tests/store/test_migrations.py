@@ -6,7 +6,7 @@ import torch
 
 from helpers import REPO
 from steadytrain import StepGuard
-from steadytrain.store.migrations import migrated
+from steadytrain.store import migrations
 
 STATE = REPO / "tests/released/0.1.0/dit/checkpoints/step-00000006/state.json"
 
@@ -17,7 +17,7 @@ def test_counts_cures_budgets_and_the_loss_scale_carry_over():
     old["ledger"] |= {"window": {"loss": [1.5, 2]}, "unreadable": ["a.png is empty"]}
     old["clinic"]["healed"] = [{"step": 3, "cure": ["stability.fp32_modules=[0]"]}]
     old["loss_scale"]["value"], old["recovery"] = 256.0, {"bad_in_a_row": 4, "steps": [2, 6]}
-    new = migrated(old)
+    new = migrations.state(old)
     model = torch.nn.Sequential(torch.nn.Linear(1, 1))
     guard = StepGuard(model, torch.optim.SGD(model.parameters()), "fp16")
     guard.load_state_dict(new["guard"])
@@ -32,4 +32,4 @@ def test_counts_cures_budgets_and_the_loss_scale_carry_over():
     assert state["policy"] == policy | {"rollbacks": 2}
     assert new["recorder"]["window"] == old["ledger"]["window"]
     assert new["unreadable"] == {"problems": ["a.png is empty"]}
-    assert migrated(new) == new
+    assert migrations.state(new) == new

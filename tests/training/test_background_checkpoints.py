@@ -10,9 +10,8 @@ from safetensors.torch import load_file
 import rigs
 from helpers import assert_same, hook
 from steadytrain._util.files import load_state
-from steadytrain.store.background import HostCopies
 from steadytrain.store.checkpoints import Checkpoints
-from steadytrain.training.checkpointing import Checkpointer
+from steadytrain.training.checkpointing import Checkpointer, HostCopies
 
 SETTINGS = ["checkpoint.every_steps=3", "checkpoint.keep=5", "ema.decay=0.9", *hook("LossSum")]
 

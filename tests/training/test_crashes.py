@@ -14,7 +14,7 @@ from PIL import Image
 import kills
 import rigs
 from helpers import Forked, assert_same, hook, read_rows, small, write_manifest
-from steadytrain.training import trainer
+from steadytrain.training import loop as trainer
 from steadytrain_recipes.dit.dataset import ImageDataset
 
 CADENCE = ["trainer.log_every=3", "checkpoint.every_steps=4", "model.depth=1"]

@@ -10,10 +10,12 @@ import torch
 from PIL import Image
 
 import steadytrain
-from helpers import assert_same, hook, read_rows, small, write_manifest
+from helpers import REPO, assert_same, hook, read_rows, small, write_manifest
 from steadytrain.data import Clip, read_audio
 from steadytrain.store.weights import Weights
 from steadytrain_recipes.dit import DiTModelConfig
+
+RELEASED_DIT = REPO / "tests/released/0.2.0/dit"
 
 
 @pytest.mark.parametrize(
@@ -109,8 +111,8 @@ def test_warmup_steps_equal_their_share(cli):
         ("train recipe=dit vae.pretrained=s3://bucket/vae", "is a URL"),
         ("train run.dir=s3://bucket/run", "is a URL"),
         ("eval s3://bucket/run", "is a URL"),
-        ("sample run --out s3://bucket/out", "is a URL"),
-        ("sample run --out out --per-class 1000000000", "at most 1,000,000"),
+        (f"sample {RELEASED_DIT} --out s3://bucket/out", "is a URL"),
+        (f"sample {RELEASED_DIT} --out out --per-class 1000000000", "at most 1,000,000"),
         ("check recipe=dit data.train=~nobody-at-all/a", "There is no"),
     ],
     ids=lambda value: value[:50],

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import rigs
 from helpers import Forked, assert_same, hook, read_rows, small, write_manifest
-from steadytrain.training import trainer
+from steadytrain.training import loop as trainer
 
 
 def test_the_run_folder(cli, recipe):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from helpers import assert_same, build, relative_error, stepper_for
-from steadytrain import Config, InputError, Losses, Recipe, StepResult
+from steadytrain import Config, InputError, Losses, Recipe
 from steadytrain.config.validation import validate
 from steadytrain.data import Batch
 
@@ -41,7 +41,7 @@ def batches(x=None, zeroed=False):
 
 
 def everything(model, stepper):
-    parts = [model, stepper.update.optimizers, stepper.update.ema]
+    parts = [model, stepper.optimizers, stepper.ema]
     return copy.deepcopy([part.state_dict() for part in parts])
 
 
@@ -54,7 +54,7 @@ def test_a_skipped_step_leaves_weights_buffers_optimizer_and_ema_alone(bad):
     model, stepper = regression()
     assert stepper.step(batches(), 1).updated
     before = everything(model, stepper)
-    result = StepResult.of(stepper.step(batches(**bad), 2))
+    result = stepper.step(batches(**bad), 2)
     assert not result.updated
     assert (result.fault is None) == result.was_finite == ("zeroed" in bad)
     assert_same(everything(model, stepper), before)
@@ -76,7 +76,7 @@ def one_step(recipe, tones, *overrides, change=lambda micro_batches: micro_batch
     built, model, micro_batches = build(
         recipe, tones, "stability.clip_norm=null", *quiet, *overrides
     )
-    result = StepResult.of(stepper_for(built, model).step(change(micro_batches), 1))
+    result = stepper_for(built, model).step(change(micro_batches), 1)
     return result, gradient(model), micro_batches
 
 

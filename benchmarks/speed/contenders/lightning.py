@@ -17,7 +17,7 @@ from steadytrain._util.seeding import order_rng
 from steadytrain.batching.splits import load_splits
 from steadytrain.data import read_speech
 from steadytrain.recipe import load_recipe
-from steadytrain.stability.backends import without_cudnn_attention
+from steadytrain.stability.kernels import without_cudnn_attention
 from steadytrain_recipes.asr_ctc import AsrCtc
 
 RATE = 16_000

@@ -17,9 +17,9 @@ from steadytrain.data import Batch
 from steadytrain.distributed.cpu import tune_layers, tune_process
 from steadytrain.distributed.device import pick_device, using_device
 from steadytrain.distributed.parallel_model import ParallelModel
-from steadytrain.optim.ema import Ema
+from steadytrain.optim.update import Ema
 from steadytrain.recipe import load_recipe
-from steadytrain.stability.backends import without_cudnn_attention
+from steadytrain.stability.kernels import without_cudnn_attention
 from steadytrain.stability.precision import autocast, fast_matmuls
 from steadytrain.training.step import RecipeStepper
 
@@ -69,7 +69,7 @@ def plain_loop(recipe: Recipe[Any], steps: int, settings: ExitStack, is_guarded:
             stopwatch(size)
         return
     parameters, optimizers = list(model.parameters()), config.optim.build(model)
-    ema = Ema(config.ema, model)
+    ema = Ema(config.ema.decay, model)
     for batch, size in zip(batches, amounts, strict=True):
         with fast_matmuls(device, precision):
             with autocast(device, precision):

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import re
+import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -20,6 +21,8 @@ from steadytrain.errors import InputError
 FORMAT_VERSION = 1
 WITHOUT_BASE_VERSION = 2
 """Of weights and training state that leave out a frozen base. Other files keep version 1."""
+WITH_GRAPHS_VERSION = 3
+"""Of an export whose submodules are ONNX files."""
 _TENSOR_MARK = "$tensor"
 
 
@@ -132,17 +135,22 @@ def save_tensors(
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A reader sees the old file or the new one, never a part, even after a power cut."""
-    draft = path.with_name(f".{path.name}.part")
+def replacing(path: Path, syncs: bool = True) -> Iterator[Path]:
+    """Yields a draft to write. A reader sees the old file or the new one, and never a part.
+
+    If it `syncs`, that also holds after a power cut.
+    """
+    draft = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")  # others may be writing it too
     try:
         yield draft
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
+        if syncs:
+            with draft.open("r+b") as file:
+                os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-    sync_folder(path.parent)
+    if syncs:
+        sync_folder(path.parent)
 
 
 @contextmanager
@@ -158,9 +166,9 @@ def reading(path: Path) -> Iterator[Path]:
 
 
 def versioned(values: dict[str, Any], path: Path) -> dict[str, Any]:
-    if values["format_version"] not in (FORMAT_VERSION, WITHOUT_BASE_VERSION):
+    if values["format_version"] not in (FORMAT_VERSION, WITHOUT_BASE_VERSION, WITH_GRAPHS_VERSION):
         raise InputError(
             f"{path} has format version {values['format_version']}, and this steadytrain reads "
-            f"versions up to {WITHOUT_BASE_VERSION}. Upgrade steadytrain."
+            f"versions up to {WITH_GRAPHS_VERSION}. Upgrade steadytrain."
         )
     return values

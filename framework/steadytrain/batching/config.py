@@ -27,8 +27,13 @@ Corpora = _Paths | None
 
 
 class DataConfig(Section):
-    only_for_new_runs: ClassVar[tuple[str, ...]] = ("max_held_out",)
-    """Keys that do not apply to a run that was stored without them."""
+    free_on_resume: ClassVar[tuple[str, ...]] = (
+        *("test", "test_sets", "workers", "cache_mb", "max_unreadable", "max_held_out"),
+        *("ignore_columns", "skip_bad_samples"),
+    )
+    """The keys that may change when a run resumes. A subclass lists only the keys that it adds."""
+    size_limit: ClassVar[str | None] = None
+    """The key that leaves large samples out of training, to suggest when memory runs out."""
 
     train: Corpora = None
     """The training data: a file, a folder or a glob, or a list of them. The format is detected."""
@@ -41,15 +46,17 @@ class DataConfig(Section):
     test_sets: dict[str, _Paths] | None = None
     """More test data by name, as in `data.test_sets.clean=PATH`. Each is scored apart."""
     root: AbsolutePath | None = None
-    """A corpus with its own splits. If `train` is set, the base of its relative paths instead."""
+    """A corpus that has its own splits. If `train` is set, this is instead the folder that relative
+    paths start from."""
     old_prefix: str | None = None
     """This prefix of the paths in a manifest is replaced by `new_prefix`."""
     new_prefix: AbsolutePath | None = None
-    """See `old_prefix`. Without that, the one folder that all relative paths start from."""
+    """The replacement for `old_prefix`. Without `old_prefix`, the one folder that all relative
+    paths start from."""
     encoding: str | None = None
     """The encoding of text files that are not UTF-8, such as `cp1251`. Null: it is detected."""
     ignore_columns: Names = []  # noqa: RUF012 (pydantic copies defaults)
-    """Table columns to ignore, because they look like times or a split but are not."""
+    """Table columns to ignore, because they only look like times, a split or a language."""
     skip_bad_samples: bool = False
     """Skip and name the samples found missing or bad at start-up, instead of stopping."""
     valid_share: float = Field(0.05, gt=0, lt=1)
@@ -74,6 +81,10 @@ class DataConfig(Section):
     def chosen_workers(self) -> int:
         assert self.workers != "auto", "call Config.resolve_auto first"
         return self.workers
+
+    def fixed_on_resume(self) -> set[str]:
+        free = (key for kind in type(self).mro() for key in vars(kind).get("free_on_resume", ()))
+        return set(type(self).model_fields).difference(free)
 
     def is_beside_training_data(self, place: Path) -> bool:
         """Whether this is one of the folders of `train`, or a file in one."""

@@ -1,6 +1,5 @@
 """What the trainer asks of data."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,17 +17,11 @@ LEAST_DISTINCT = 0.3
 """Samples of one name are held out together, unless under this share of the names differ."""
 MANY_SAMPLES = 20_000
 """Above this, start-up does no work for each sample that it can cache or avoid."""
-# What corpora call each split, in the names of files and folders.
-_SPLIT_OF = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["valid", "val", "validation", "dev"], "valid"),
-    **dict.fromkeys(["test", "testing", "t10k"], "test"),
-}
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Samples with all their random draws made. Every field has one row for each id."""
+    """Samples with all their random draws made. Each list and tensor has a row for each id."""
 
     ids: list[str]
     tensors: dict[str, Tensor]
@@ -40,7 +33,9 @@ class Batch:
     on_host: Sequence[str] = ()
     """Tensors that stay on the CPU, such as lengths, so that reading them waits for no device."""
     indices: list[int] | None = None
-    """Internal. Each sample's in its dataset, which the loader notes."""
+    """Internal. The index of each sample in its dataset. The loader sets it."""
+    step: int = 0
+    """The number of the training step, from 1, as for a loss that warms up. 0 in evaluation."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -61,6 +56,7 @@ class Batch:
             None if self.files is None else [self.files[row] for row in rows],
             self.on_host,
             None if self.indices is None else [self.indices[row] for row in rows],
+            self.step,
         )
 
     def to(self, device: torch.device) -> "Batch":
@@ -171,16 +167,6 @@ def corpus_paths(data: DataConfig, split: SplitName, embedded: Path) -> tuple[li
     if data.train is not None:
         return [], False
     return [data.root or embedded], split == "train"
-
-
-def splits_named_in(name: str) -> set[str]:
-    """As in train-clean-100, or cuts_dev.jsonl."""
-    words = re.findall(r"t10k|[a-z]+", name.lower())
-    return {_SPLIT_OF[word] for word in words if word in _SPLIT_OF}
-
-
-def split_named(name: str) -> str | None:
-    return _SPLIT_OF.get(name.lower())
 
 
 def _stacked(values: list[Any]) -> np.ndarray:

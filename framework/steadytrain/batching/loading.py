@@ -40,7 +40,9 @@ class RankBatch(NamedTuple):
     unreadable: list[str]
     """What is wrong with each sample that was left out."""
     epochs: float = 0.0
-    """How many are done after this batch."""
+    """How many epochs are done after this batch."""
+    total_weight: float | None = None
+    """With several ranks, the sum of all their samples' weights."""
 
 
 class Filler(Batch):

@@ -4,10 +4,8 @@ import logging
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any, NamedTuple
 
-from steadytrain.batching.order import Split
 from steadytrain.errors import InputError, abridge
 
 log = logging.getLogger(__name__)
@@ -99,13 +97,13 @@ def too_many_unreadable(
 class UnreadableSamples:
     """Of the training split."""
 
-    def __init__(self, split: Split, limit: int) -> None:
-        self._samples, self._limit = len(split.indices), limit
+    def __init__(self, samples: int, limit: int) -> None:
+        self._samples, self._limit = samples, limit
         self._problems: list[str] = []
 
-    def add(self, by_rank: Iterable[list[str]]) -> list[str]:
+    def add(self, problems: Iterable[str]) -> list[str]:
         """Returns those that are new."""
-        new = [p for p in dict.fromkeys(chain(*by_rank)) if p not in self._problems]
+        new = [p for p in dict.fromkeys(problems) if p not in self._problems]
         self._problems += new
         return new
 

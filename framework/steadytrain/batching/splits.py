@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from itertools import combinations
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -14,8 +15,8 @@ from steadytrain.batching.identity import Groups, Identities, among
 from steadytrain.batching.mixing import by_corpus
 from steadytrain.batching.order import Split
 from steadytrain.batching.overlap import without_overlap
-from steadytrain.batching.problems import Inspection
-from steadytrain.errors import InputError
+from steadytrain.batching.problems import Inspection, Problem, too_many_unreadable
+from steadytrain.errors import InputError, warnings_hidden
 
 log = logging.getLogger(__name__)
 
@@ -86,9 +87,9 @@ def inherit_split(recipe: DataSource, config: Mapping[str, Any], assets: Mapping
         source |= {"held_out": earlier["held_out"], "is_grouped": earlier["settings"][2]}
     is_same_path = _SIZE in assets and all(data.get(k) == now[k] for k in ("train", "root"))
     keys = ("valid", "valid_share", "split_seed", "hold_out")
-    is_old = earlier.get("by_position", True)  # as in release 0.1.0
-    if (is_old or "depth" not in earlier) and all(data.get(k) == now.get(k) for k in keys):
-        source |= {"size_by_position": assets.get(_SIZE), "is_old": is_old}
+    by_position = earlier.get("by_position", True)
+    if (by_position or "depth" not in earlier) and all(data.get(k) == now.get(k) for k in keys):
+        source |= {"size_by_position": assets.get(_SIZE), "by_position": by_position}
     recipe.assets[_SOURCE] = source | {"is_same_path": is_same_path}
 
 
@@ -115,18 +116,16 @@ def assets_for_export(assets: dict[str, Any], keeps_data: bool) -> dict[str, Any
 def _of_training_data(
     recipe: DataSource, dataset: Dataset, holds_out: bool
 ) -> tuple[dict[str, Split], Identities | None]:
-    # A run of release 0.1.0 has only the size. It drew its split and its noise by position.
     is_trained = not recipe.assets.keys().isdisjoint(DATA_ASSETS)
     source = recipe.assets.pop(_SOURCE, None)
-    is_old = is_trained and _RECORD not in recipe.assets
-    record = recipe.assets.setdefault(_RECORD, {"by_position": is_old, "noise_by_name": not is_old})
+    record = recipe.assets.setdefault(_RECORD, {"by_position": False, "noise_by_name": True})
     whole, identities = _whole(recipe, dataset), Identities.of(dataset, record.get("depth"))
     if source and holds_out:
         identities = _follow_source(source, record, dataset, identities, recipe.config.data)
     _note_changes(recipe, dataset, identities, holds_out)
     if not holds_out:
         return {"train": whole}, identities
-    if is_old:
+    if is_trained and record["by_position"] and "held_out" not in record:
         log.info(
             "This run holds out by position, as release 0.1.0 did. That is fair only while "
             "data.train has the order that it was trained in, and data.valid was never set."
@@ -151,7 +150,7 @@ def _follow_source(
     """A warm start holds out what its source did, or else nothing that its source has seen."""
     has_seen = source["is_same_path"]
     if has_seen and source.get("size_by_position") == len(dataset):  # so it is drawn as it was then
-        record["by_position"] = source["is_old"]
+        record["by_position"] = source["by_position"]
         return identities
     if identities:
         as_then = Identities.of(dataset, source.get("depth")) or identities
@@ -248,3 +247,42 @@ def _note_changes(
     if identities:  # the same few in any corpus that has them, by which a warm start knows this one
         marks, count = identities.marks(), min(_WITNESSES, size)
         record["witnesses"] = packed(np.sort(np.partition(marks, count - 1)[:count]))
+
+
+def check_data(recipe: DataSource) -> dict[str, Inspection]:
+    found: dict[str, Inspection] = {}
+    for split in split_names(recipe.config.data):
+        try:
+            if inspection := ask_for(recipe.inspect, recipe.config.data, split):
+                found[split] = inspection
+        except InputError as error:
+            _refuse(found.setdefault(split, Inspection()), error)
+    for (name, earlier), (_, later) in combinations(found.items(), 2):
+        for content, source in later.contents.items():
+            if content in earlier.contents:
+                message = f"the same sample is in {name}, at {earlier.contents[content]}."
+                message += " Training leaves that one out." * (name == "train")
+                later.problems.add(Problem(source, "overlap", message))
+    if not any(inspection.problems.refusals for inspection in found.values()):
+        try:
+            with warnings_hidden():  # all of those are among the problems
+                _try_splits(recipe, found)
+        except InputError as error:
+            _refuse(found.setdefault("train", Inspection()), error)
+    return found
+
+
+def _try_splits(recipe: DataSource, found: dict[str, Inspection]) -> None:
+    """As training does. It stops at a split of which too much turns out unreadable."""
+    limit = recipe.config.data.max_unreadable
+    for name, split in load_splits(recipe, split_names(recipe.config.data)).items():
+        inspection = found.get(name) or found.get("train")  # of which it is held out
+        lost = {} if inspection is None else inspection.unreadable
+        indices = set(split.indices.tolist()) if lost else set()
+        problems = [problem for index, problem in lost.items() if index in indices]
+        if inspection and (error := too_many_unreadable(problems, len(split.indices), limit, name)):
+            _refuse(inspection, error)
+
+
+def _refuse(inspection: Inspection, error: InputError) -> None:
+    inspection.problems.add(Problem("", "refused", str(error), refuses=True))

@@ -3,14 +3,17 @@
 import json
 import logging
 import re
+import tempfile
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from steadytrain.cli.options import add_config_options, config_options
 from steadytrain.errors import InputError, printable
 
 if TYPE_CHECKING:
+    from steadytrain import Recipe, Report
     from steadytrain.batching.problems import Inspection, Problem
 
 log = logging.getLogger(__name__)
@@ -31,16 +34,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from steadytrain.batching.checking import check_data
-    from steadytrain.jobs import JobLoader
+    from steadytrain.batching.splits import check_data
+    from steadytrain.launch.composer import Composer
     from steadytrain.training.warm_start import inherit
 
-    jobs = JobLoader(args.overrides, config_options(args), resumes=False)
-    recipe = jobs.load(args.overrides).recipe
+    recipe = Composer(config_options(args)).job(args.overrides).recipe
     if args.model:
-        from steadytrain.training.model_check import check_model
-
-        report = check_model(recipe)
+        report = _check_model(recipe)
         print(json.dumps(report.to_dict()) if args.json else report)
         return 0
     inherit(recipe)
@@ -55,6 +55,18 @@ def run(args: Namespace) -> int:
         raise InputError(f"Training would be refused. The first reason: {refused[0]}")
     log.info("Training would take this data.")
     return 0
+
+
+def _check_model(recipe: "Recipe[Any]") -> "Report":
+    """The model is built as for a new run, with its hooks and starting weights."""
+    from steadytrain.distributed.device import using_device
+    from steadytrain.distributed.ranks import ALONE
+    from steadytrain.store.run_folder import RunFolder
+    from steadytrain.training.loop import TrainingLoop
+
+    recipe.config.resolve_auto()
+    with tempfile.TemporaryDirectory() as scratch, using_device(recipe.config.trainer):
+        return TrainingLoop(recipe, RunFolder(Path(scratch)), ALONE).examine_first_step()
 
 
 def _as_json(inspection: "Inspection") -> dict[str, Any]:

@@ -63,20 +63,22 @@ def _incident(path: Path) -> Path | None:
 
 
 def _diagnose(incident: Path, overrides: list[str]) -> "Report":
-    from steadytrain._util.files import read_json
+    from steadytrain._util.files import load_state, read_json
     from steadytrain.distributed.device import using_device
     from steadytrain.distributed.parallel_model import wrap_blocks
     from steadytrain.doctor.diagnosis import Diagnosis
     from steadytrain.doctor.report import Report
     from steadytrain.guard.incidents import BATCH_STEM, FIRST_BATCH, REPORT_FILE
     from steadytrain.inference.trained_model import TrainedModel
-    from steadytrain.stability.backends import without_cudnn_attention
-    from steadytrain.training.recipe_loss import RecipeLoss
+    from steadytrain.stability.kernels import without_cudnn_attention
+    from steadytrain.store import migrations
+    from steadytrain.training.step import RecipeLoss
 
+    stored = migrations.incident_report(read_json(incident / REPORT_FILE))
     if (incident / f"{BATCH_STEM}.json").is_file():
         log.info("This incident is from a loop of your own, so its stored report is not replayed.")
-        return Report.from_dict(read_json(incident / REPORT_FILE))
-    if (stored := read_json(incident / REPORT_FILE)).get("signature") == FIRST_BATCH:
+        return Report.from_dict(stored)
+    if stored.get("signature") == FIRST_BATCH:
         log.info("This is the stored check of the first batch. 'check --model' makes it again.")
         return Report.from_dict(stored)
     if not (incident / "step.json").is_file():
@@ -84,12 +86,14 @@ def _diagnose(incident: Path, overrides: list[str]) -> "Report":
             f"{incident} holds only report.json, and no step to replay. Raise doctor.max_disk_mb."
         )
     trained = TrainedModel(incident, overrides)
-    case = RecipeLoss(trained.recipe).stored_case(incident, trained.model, trained.device)
+    trained.add_helpers()
+    step = migrations.incident_step(load_state(incident / "step"))
+    case = RecipeLoss(trained.recipe).stored_case(step, trained.model, trained.device)
     config = trained.config
     if config.trainer.compile and not config.stability.disable_compile:
         wrap_blocks(trained.model, config.stability, compiled=True, recomputed=False)
         case.is_compiled = True
     # The replay needs the kernels that the step had.
-    had_cudnn = read_json(incident / "step.json").get("cudnn_attention", True)
+    had_cudnn = step["cudnn_attention"]
     with using_device(config.trainer), nullcontext() if had_cudnn else without_cudnn_attention():
         return Diagnosis(case, config.doctor.max_replays).report_failure()

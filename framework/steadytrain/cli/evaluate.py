@@ -5,24 +5,16 @@ import logging
 import os
 import re
 from argparse import ArgumentParser, Namespace
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from steadytrain._util.outputs import Outputs
 from steadytrain.cli.model_options import load_with_options
 from steadytrain.cli.options import RUN_OR_HUB_NAME, add_force, path_argument
-from steadytrain.errors import InputError, is_out_of_memory, printable
-
-if TYPE_CHECKING:
-    from steadytrain.inference.trained_model import TrainedModel
+from steadytrain.errors import InputError, printable
 
 log = logging.getLogger(__name__)
 
-Records = list[dict[str, Any]]
 
 _SUFFIX = re.compile(r"(?<=[^./])\.\w+(\.gz)?$")
-_KEYS_OF_FIRST_RELEASE = ("id", "reference", "hypothesis", "errors", "words")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -44,42 +36,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from steadytrain.batching.loading import Loader
-    from steadytrain.batching.splits import load_splits
+    from steadytrain._util.files import write_records
+    from steadytrain._util.outputs import OutputFolder, Outputs
     from steadytrain.report.metrics import finite
     from steadytrain.store.run_folder import results_file
-    from steadytrain.training.evaluation import evaluate
-    from steadytrain.training.failures import memory_advice
 
-    overrides = _as_overrides(args.overrides)
-    trained = load_with_options(args, "eval", overrides)
-    config, args.memory_advice = trained.recipe.config, None
-    given = _given(overrides)
-    others = [value for key, value in given.items() if key.startswith(("data.test", "data.valid"))]
-    config.data.forget_corpus(map(Path, _texts_in(others)), given)
-    splits = load_splits(trained.recipe, _split_names(trained, given))
-    if not splits:
-        raise InputError("There is no data to score. Give a manifest, or set data.test.")
-    accumulate, workers = config.trainer.accumulate, config.data.chosen_workers
-    loader = Loader(config.seed, accumulate, workers, trained.device)
-    out = args.out or (args.run if args.run.is_dir() else args.run.parent) / "eval"
-    metrics: dict[str, float] = {}
-    intervals: dict[str, tuple[float, float]] = {}
-    notes: dict[str, str] = {}
-    results: dict[Path, Records] = {}
-    for name, split in splits.items():
-        try:
-            split.dataset.prepare(trained.device)
-            with trained.running():
-                scores = evaluate(trained.recipe, trained.model, loader, split, name)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            raise memory_advice(error, config, trains=False) from None
-        metrics, intervals = metrics | finite(scores.metrics), intervals | scores.intervals
-        notes |= scores.notes
-        if scores.records and (args.out or not trained.is_pretrained):
-            results[out / results_file(name)] = scores.records
+    trained = load_with_options(args, _as_overrides(args.overrides))
+    by_split = trained.evaluate()
+    scores = list(by_split.values())
+    metrics = finite({key: value for each in scores for key, value in each.metrics.items()})
+    intervals = {key: ends for each in scores for key, ends in each.intervals.items()}
+    notes = {key: note for each in scores for key, note in each.notes.items()}
     if args.json:
         for key, (low, high) in intervals.items():
             metrics |= {f"{key}_low": low, f"{key}_high": high}
@@ -89,10 +56,17 @@ def run(args: Namespace) -> int:
         shown = {key: f"{round(v, 4)}{ranges.get(key, '')}" for key, v in metrics.items()} | notes
         width = max([20, *map(len, shown)])
         lines = [f"{key:<{width}} {value}" for key, value in shown.items()]
-        print(printable("\n".join([*lines, "", *scores.examples]).rstrip()))
-    outputs = Outputs(trained.input_paths(), args.force)
+        print(printable("\n".join([*lines, "", *scores[-1].examples]).rstrip()))
+
+    results = {results_file(name): each.records for name, each in by_split.items() if each.records}
+    if not results or (trained.is_pretrained and not args.out):
+        return 0
+    out = args.out or (args.run if args.run.is_dir() else args.run.parent) / "eval"
     try:
-        _store(results, outputs)
+        with OutputFolder(out, Outputs(trained.input_paths(), args.force)).draft() as draft:
+            for name, records in results.items():
+                write_records(records, draft / name)
+        log.info("Each sample's result: %s", ", ".join(str(out / name) for name in results))
     except OSError as error:
         message = f"Cannot write to {out}: {error.strerror}. Give another --out."
         if args.out:
@@ -115,57 +89,3 @@ def _as_overrides(arguments: list[str]) -> list[str]:
     else:
         names = [f"set{number}" for number, _ in enumerate(paths, 1)]
     return [*overrides, *map("data.test_sets.{}={}".format, names, paths)]
-
-
-def _given(overrides: list[str]) -> dict[str, Any]:
-    from steadytrain.config.changes import flatten
-    from steadytrain.config.overrides import parse
-
-    values = {override.key_or_group: override.value() for override in map(parse, overrides)}
-    return {key: None if value == "null" else value for key, value in flatten(values)}
-
-
-def _texts_in(values: list[Any]) -> list[str]:
-    listed = (item for value in values for item in (value if isinstance(value, list) else [value]))
-    return [item for item in listed if isinstance(item, str)]
-
-
-def _split_names(trained: "TrainedModel", given: dict[str, Any]) -> list[str]:
-    """Those whose data the command gives, or else the run's own."""
-    from steadytrain.batching.splits import knows_its_data, split_names
-
-    data = trained.config.data
-    names = split_names(data)[1:]
-    named = [name for name in names if given.get(f"data.{name.replace('/', '_sets.')}")]
-    if trained.is_pretrained and not named:  # it has no data of its own, and none is held out
-        return ["test"] if data.root else []
-    if not (named or knows_its_data(trained.recipe.assets) or data.train or data.root):
-        return []
-    return named or names
-
-
-def _store(results: dict[Path, Records], outputs: Outputs) -> None:
-    from steadytrain._util.files import write_records
-
-    for path, records in results.items():
-        outputs.check(path, partial(_is_earlier_result, records))
-    for path, records in results.items():
-        write_records(records, path)
-        log.info("Each sample's result: %s", path)
-
-
-def _is_earlier_result(records: Records, file: Path) -> bool:
-    """Each of its rows has the keys of ours. Training's own results have them too."""
-    from steadytrain.store.run_folder import RunFolder
-
-    folder = file.absolute().parent
-    if (run := RunFolder(folder.parent)).results == folder and run.launches.exists():
-        return False
-    layouts = {_KEYS_OF_FIRST_RELEASE, *map(tuple, records)}
-    with file.open("rb") as lines:
-        try:
-            return all(
-                type(row) is dict and tuple(row) in layouts for row in map(json.loads, lines)
-            )
-        except ValueError:  # it is not JSON
-            return False

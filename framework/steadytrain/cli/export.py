@@ -33,13 +33,15 @@ def run(args: Namespace) -> int:
 
 
 def _in_own_format(args: Namespace, overrides: list[str]) -> None:
-    from steadytrain.inference.export import export
+    from steadytrain.inference.export import export, signatures_of
     from steadytrain.inference.trained_model import load
 
     trained = load(args.run, *overrides)
     with writing_to(args.out):
         error = export(trained, args.out, args.format, args.force)
-    print(printable(f"Wrote {args.out / 'model'}.{args.format} in {args.precision}."))
+    parts = [name for name in signatures_of(trained) if name and args.format == "onnx"]
+    for part in parts or ["model"]:
+        print(printable(f"Wrote {args.out / part}.{args.format} in {args.precision}."))
     if trained.recipe.signature():
         print(f"At each shape tried, it is within {error:.1e} of the fp32 model (relative L2).")
 

@@ -3,7 +3,6 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from steadytrain._util.outputs import Outputs
 from steadytrain.cli.options import add_force, path_argument
 from steadytrain.errors import InputError, printable
 
@@ -25,6 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    from steadytrain._util.outputs import Outputs
     from steadytrain.report.history import run_folders
     from steadytrain.report.page import write_report
     from steadytrain.store.run_folder import RunFolder, is_report
@@ -34,7 +34,7 @@ def run(args: Namespace) -> int:
     out = out / "report.html" if out.is_dir() else out
     inputs = [path for folder in folders for path in RunFolder(folder).contents()]
     try:
-        Outputs(inputs, args.force).check(out, is_report)
+        Outputs(inputs, args.force).check(out, is_report(out))
         write_report(folders, out, args.audio)
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Give another --out.") from None

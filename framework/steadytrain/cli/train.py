@@ -51,18 +51,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 @outliving_the_console()
 def run(args: Namespace) -> int:
-    from steadytrain.hydra_app.application import Application
-    from steadytrain.hydra_app.showing import show_config, show_info
+    from steadytrain.launch.command import Command
 
     if (args.resolve or args.package) and not args.cfg:
         raise InputError("--resolve and --package go with --cfg. Add --cfg job.")
     if args.cfg and args.info:
         raise InputError("Give --cfg or --info, not both.")
-    application = Application(args.overrides, config_options(args), args.multirun, args.force)
+    command = Command(args.overrides, config_options(args), args.multirun, args.force)
     if args.info:
-        show_info(application, args.info)
+        command.show_info(args.info)
     elif args.cfg:
-        show_config(application, args.cfg, args.package, args.resolve)
+        command.show_config(args.cfg, args.package, args.resolve)
     else:
-        return application.run()
+        return command.run()
     return 0

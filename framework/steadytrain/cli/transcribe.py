@@ -8,7 +8,6 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from steadytrain._util.outputs import Outputs
 from steadytrain._util.paths import local_path
 from steadytrain.cli.model_options import OVERRIDE, load_with_options
 from steadytrain.cli.options import (
@@ -22,7 +21,7 @@ from steadytrain.errors import InputError, printable
 
 if TYPE_CHECKING:
     from steadytrain.inference.audio_inputs import AudioInput
-    from steadytrain.recipe import Word
+    from steadytrain.recipe_extras import Word
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +35,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help='print JSON lines: {"path", "text"}')
     parser.add_argument("--timestamps", action="store_true", help="give each word's start and end")
+    parser.add_argument("--format", metavar="srt|vtt", help="write subtitles")
+    parser.add_argument("--out", metavar="DIR", help="gets a subtitle file for each audio file")
     parser.add_argument("--device", help="auto, cpu, cuda or cuda:N")
     add_force(parser)
 
@@ -49,12 +50,12 @@ def run(args: Namespace) -> int:
     from steadytrain.inference.subtitles import subtitles
 
     overrides = [a for a in args.audio if OVERRIDE.match(a) and not os.path.lexists(a)]
-    trained = load_with_options(args, "transcribe", [*overrides, *as_overrides(args, _KEYS)])
+    trained = load_with_options(args, [*overrides, *as_overrides(args, _KEYS)])
     given = [argument for argument in args.audio if argument not in overrides]
     trained.config.data.forget_corpus(map(Path, given), list(map(key_of, overrides)))
     if not (inputs := [each for a in given for each in audio_inputs(a, trained.config.data)]):
         raise InputError("Give the audio files, folders or manifests to transcribe.")
-    file_format = next(reversed(args.lists["--format"]), None)
+    file_format = args.format
     files = _subtitle_files(args, inputs, file_format, trained.input_paths())
     if len(inputs) > 1:  # so that a fault of the model or the language model is reported once
         trained.words(torch.arange(1600).sin(), 16_000)
@@ -82,9 +83,10 @@ def _subtitle_files(
     args: Namespace, inputs: "list[AudioInput]", file_format: str | None, model_files: list[Path]
 ) -> list[Path | None]:
     """For each input. None stands for the terminal."""
+    from steadytrain._util.outputs import Outputs
     from steadytrain.inference.subtitles import FORMATS
 
-    out = next(reversed(args.lists["--out"]), None)
+    out = args.out
     if file_format not in (None, *FORMATS) or (out and not file_format):
         raise InputError("For subtitles, give --format srt or --format vtt.")
     if file_format and (args.json or args.timestamps):
@@ -103,7 +105,7 @@ def _subtitle_files(
         )
     outputs = Outputs([*model_files, *(Path(audio.path) for audio in inputs)], args.force)
     for file in files:  # subtitles are often corrected by hand, so none counts as ours
-        outputs.check(file, lambda _: False, f"{file} exists")
+        outputs.check(file, clash=f"{file} exists")
     return [*files]
 
 

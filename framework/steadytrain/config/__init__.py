@@ -1,1 +1,1 @@
-"""Composition and validation. Hydra only composes; pydantic checks the result."""
+"""The config's sections, its validation, and its composition from files and overrides."""

@@ -63,9 +63,7 @@ def _in_section(
 ) -> Iterator[tuple[str, Any, Any]]:
     """A key that the schema has gained since is taken to have had its default."""
     for name, field in type(section).model_fields.items():
-        if (key := field.alias or name) not in values or (
-            key not in stored and key in getattr(section, "only_for_new_runs", ())
-        ):
+        if (key := field.alias or name) not in values:
             continue
         if key in stored or field.is_required():
             before = stored.get(key)

@@ -3,35 +3,32 @@
 import copy
 import difflib
 import logging
-import os
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import yaml
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
+from hydra.core.config_loader import ConfigLoader
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import DictConfig
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from steadytrain._util.text import whole_text
+from steadytrain.config import overrides as grammar
 from steadytrain.config.changes import flatten
-from steadytrain.config.groups import SHIPPED_CONF, group_options
-from steadytrain.config.hydra_state import hydra_1_3
+from steadytrain.config.groups import SHIPPED_CONF, WHOLE_RUN_GROUPS, group_options
 from steadytrain.config.projects import project_folders
-from steadytrain.config.sources import Repository
-from steadytrain.errors import InputError, install_advice
+from steadytrain.config.search_path import hydra_reading, unresolved
+from steadytrain.errors import InputError, install_advice, suggest
 
 log = logging.getLogger(__name__)
 
 _FAILURES = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError)
 _USUAL_FOLDER = Path("conf")
+_HYDRA_GROUPS = ("launcher", "sweeper", "job_logging", "hydra_logging", "output", "callbacks")
 _EXTRAS = {
     "hydra/launcher/joblib": "joblib",
     "hydra/launcher/submitit_local": "submitit",
@@ -54,147 +51,188 @@ class ConfigOptions:
                 raise InputError(f"--config-{option} {folder} is not a folder.")
 
     @property
+    def primary(self) -> str:
+        return _file_name(self.config_name)
+
+    @property
     def has_own_primary(self) -> bool:
-        name = f"{self.config_name.removesuffix('.yaml')}.yaml"
-        return name != "config.yaml" or bool(
-            self.config_path and (self.config_path / name).exists()
-        )
+        is_replaced = self.config_path and (self.config_path / self.primary).exists()
+        return self.primary != "config.yaml" or bool(is_replaced)
 
 
 class ConfigFiles:
-    """Of two files with one name, the first wins: config_path, shipped, config_dir, projects."""
+    """Of two files with one name, the first wins: config_path, shipped, config_dir, projects.
 
-    def __init__(self, options: ConfigOptions | None = None, chosen: Sequence[str] = ()) -> None:
-        """Of the projects, those that hold a `chosen` file come first."""
-        self._options = options = options or ConfigOptions()
-        projects = project_folders()
-        projects.sort(key=lambda conf: not any(os.path.lexists(conf / name) for name in chosen))
-        first = [*filter(None, [options.config_path])]
-        later = [*filter(None, [options.config_dir]), *projects]
-        self.groups = group_options(*first, SHIPPED_CONF, *later)
-        self._own: dict[Path, Path] = {}
-        for folder in [*first, *later]:
-            for file in sorted(folder.glob("**/[!.]*.yaml")):
-                self._add(file.relative_to(folder), file, replaces_shipped=folder in first)
-        self._reads_usual_folder = _USUAL_FOLDER.resolve() in map(Path.resolve, [*first, *later])
-        with hydra_1_3():
-            self.loader = ConfigLoaderImpl(search_path := _search_path(options, projects))
-            self.loader.repository = Repository(search_path, chosen)
-        self._listed: dict[tuple[str, ...], list[str]] = {}
-        self._merged: dict[tuple[str, ...], tuple[DictConfig, list[str]]] = {}
+    If the picked recipe is a project's, the shipped files come after that project's.
+    A *pick* is an override that chooses a group's file, or sets one of Hydra's own keys.
+    """
 
-    def options(self, group: str, searchpath: Sequence[str] = ()) -> list[str]:
-        """Empty if it is no group. `searchpath` has any override of hydra.searchpath."""
+    def __init__(self, options: ConfigOptions | None = None) -> None:
+        self.options = options = options or ConfigOptions()
+        self._first = [f for f in (options.config_path, SHIPPED_CONF, options.config_dir) if f]
+        self._projects = project_folders()
+        self.groups = group_options(*self._first, *self._projects)
+        self._merged: dict[tuple[str, ...], DictConfig] = {}
+        self._ignored: set[Path] = set()
+
+    def split(self, texts: Sequence[str]) -> tuple[list[str], list[str]]:
+        """The picks, checked and in Hydra's grammar, and the overrides that set a job's keys."""
+        picks, settings = [], []
+        for text in texts:
+            override = grammar.parse(text)
+            group, is_section = override.key_or_group, isinstance(override.value(), dict)
+            if not is_section and (options := self.group_options(group, texts)):
+                picks.append(self._checked(text, options))
+            elif group.startswith("hydra/"):
+                known = [f"hydra/{name}" for name in _HYDRA_GROUPS]
+                raise InputError(f"There is no config group '{group}'. {suggest(group, known)}")
+            elif grammar.is_for_hydra(text):
+                picks.append(str(grammar.parse_checked(text).input_line))
+            else:
+                settings.append(text)
+        return picks, settings
+
+    def group_options(self, group: str, texts: Sequence[str] = ()) -> list[str]:
+        """Empty if it is no group. One of `texts` may set hydra.searchpath."""
         if "." in group:
             return []
-        if (key := (group, *searchpath)) not in self._listed:
-            with hydra_1_3(), _explained():
-                self._listed[key] = self.loader.get_group_options(
-                    group, config_name=self._options.config_name, overrides=list(searchpath)
-                )
-        return sorted({*self._listed[key], *self.groups.get(group, ())})
+        with self.hydra() as loader:
+            name, searchpath = self.options.config_name, searchpath_among(texts)
+            found = loader.get_group_options(group, config_name=name, overrides=searchpath)
+        return sorted({*found, *self.groups.get(group, ())})
 
-    def contents(self, name: str) -> dict[str, Any]:
-        """Of one file, such as optim/adamw, without those that it includes."""
-        with hydra_1_3(), _explained():
-            loaded = self.loader.repository.load_config(name)
-        values: Any = OmegaConf.to_container(loaded.config) if loaded else {}
-        return values if isinstance(values, dict) else {}
+    def options_naming(self, group: str, target: str) -> list[str]:
+        """The options of a group whose own file names this class."""
+        pattern = re.compile(rf"_target_:\W*{re.escape(target)}\b")
+        folders = [*self._first, *self._projects]
+        files = {o: [f / group / f"{o}.yaml" for f in folders] for o in self.groups.get(group, ())}
+        texts = {option: map(whole_text, filter(Path.is_file, files[option])) for option in files}
+        return [option for option in files if any(map(pattern.search, texts[option]))]
 
-    def unread(self, group: str, option: str) -> Path | None:
-        """The file in ./conf that a user may expect this option to be, though it is not."""
-        name = Path(group, f"{option.removesuffix('.yaml')}.yaml")
-        file = _USUAL_FOLDER / name
-        if self._reads_usual_folder or not file.is_file():
-            return None
-        return None if _are_alike(file, self._own.get(name, SHIPPED_CONF / name)) else file
-
-    def merge(self, picks: Sequence[str]) -> tuple[DictConfig, list[str]]:
-        """The config with its `hydra` node, and the picks as Hydra wants them written.
-
-        A queued job gets this object with its results, so later edits to files do not change it.
-        """
+    def merge(self, picks: Sequence[str]) -> DictConfig:
+        """The config with its `hydra` node. Later edits to the files do not change the result."""
         if (key := tuple(picks)) not in self._merged:
-            with hydra_1_3(), _explained():
-                self._merged[key] = _composed(self.loader, self._options.config_name, list(picks))
-        for group in ("launcher", "sweeper"):
-            if not isinstance(value := self._merged[key][0].hydra[group], DictConfig):
-                raise InputError(
-                    f"hydra.{group} is a section. Pick one as hydra/{group}={value}, or in a "
-                    f"defaults list as 'override /hydra/{group}: {value}'."
-                )
+            self._merged[key] = config = self._load(picks)
+            for group in ("launcher", "sweeper"):
+                if not isinstance(value := config.hydra[group], DictConfig):
+                    raise InputError(
+                        f"hydra.{group} is a section. Pick one as hydra/{group}={value}, or in a "
+                        f"defaults list as 'override /hydra/{group}: {value}'."
+                    )
         return copy.deepcopy(self._merged[key])
 
-    def _add(self, name: Path, file: Path, replaces_shipped: bool) -> None:
-        shipped = SHIPPED_CONF / name
-        is_shipped = shipped.exists() and not replaces_shipped and name not in self._own
-        winner = shipped if is_shipped else self._own.setdefault(name, file)
-        if not _are_alike(file, winner):
-            whose = "a shipped config" if winner == shipped else winner
-            log.warning("%s is ignored: %s has the same name. Rename it.", file, whose)
+    def with_plus(self, picks: Sequence[str], loader: ConfigLoader) -> list[str]:
+        """Hydra wants a + before a group that the defaults list lacks, and before no other."""
+        groups = {text: grammar.key_of(text) for text in picks if _is_choice(text)}
+        whole_run = [text for text, group in groups.items() if group in WHOLE_RUN_GROUPS]
+        written = {text: text for text in picks}
+        # The files for the whole run come first, since they bring groups of their own.
+        for stage, earlier in (
+            (whole_run if self.options.has_own_primary else [], []),
+            ([text for text in groups if text not in whole_run], whole_run),
+        ):
+            if stage:
+                given = [*searchpath_among(picks), *(written[text] for text in earlier)]
+                found = loader.compute_defaults_list(self.options.config_name, given, RunMode.RUN)
+            for text in stage:
+                is_nested = groups[text].rpartition("/")[0] in groups.values()
+                if not (is_nested or groups[text] in found.overrides.known_choices):
+                    written[text] = f"+{text}"
+        return list(written.values())
+
+    @contextmanager
+    def hydra(self, picks: Sequence[str] = ()) -> Iterator[ConfigLoader]:
+        choices = (text.partition("=") for text in picks)
+        chosen = [_file_name(f"{g}/{name}") for g, _, name in choices if g in WHOLE_RUN_GROUPS]
+        folders = [*self._first, *self._projects]
+        homes = [next((f for f in folders if (f / name).exists()), None) for name in chosen]
+        if own := [folder for folder in self._projects if folder in homes]:
+            folders.sort(key=lambda f: f == SHIPPED_CONF or (f in self._projects and f not in own))
+        if picks:
+            self._warn_of_ignored_files(folders)
+        try:
+            with hydra_reading(folders, self.options.primary, chosen) as loader:
+                yield loader
+        except InputError:
+            raise
+        except _FAILURES as error:
+            if isinstance(error, MissingConfigException):
+                _refuse_missing_plugin(error.missing_cfg_file)
+            reason = str(error).partition("Config search path")[0].strip()
+            cause = error.__cause__ or error.__context__
+            if isinstance(cause, OmegaConfBaseException) and "\n" not in reason:
+                reason = ": ".join(filter(None, [reason, str(cause).splitlines()[0]]))
+            raise InputError(f"Cannot compose the config: {reason}") from None
+
+    def _load(self, picks: Sequence[str]) -> DictConfig:
+        with self.hydra(picks) as loader:
+            written = self.with_plus(picks, loader)
+            try:
+                return loader.load_configuration(self.options.config_name, written, RunMode.RUN)
+            except HydraException as error:
+                if not isinstance(cause := error.__cause__, ConfigAttributeError | ConfigKeyError):
+                    raise
+                key = str(cause.full_key)
+                if not (typed := [text for text in picks if text.startswith(key)]):
+                    raise
+        known = dict(flatten(unresolved(self.merge([t for t in picks if t not in typed]))))
+        key = grammar.key_of(typed[0])
+        advice = f"Pick the launcher or sweeper that has it or, to add a key, write +{key}=..."
+        if nearest := difflib.get_close_matches(key, known, n=1, cutoff=0.9):
+            advice = f"Did you mean '{nearest[0]}'?"
+        raise InputError(f"Unknown config key '{key}'. {advice}")
+
+    def _checked(self, text: str, options: Sequence[str]) -> str:
+        override = grammar.parse_checked(text)
+        group, value = override.key_or_group, override.value()
+        if override.is_delete():
+            return str(override.input_line)
+        for option in map(str, value if isinstance(value, list) else [value]):
+            name = _file_name(f"{group}/{option}")
+            if option.removesuffix(".yaml") not in options:
+                _refuse_missing_plugin(f"{group}/{option}")
+                advice = suggest(option, options)
+                if (_USUAL_FOLDER / name).is_file():
+                    advice = f"To read {_USUAL_FOLDER / name}, add --config-dir conf."
+                raise InputError(f"There is no {group}={option}. {advice}")
+            # ./conf is not read, though a user may expect it to be.
+            found = [f for f in (*self._first, *self._projects) if (f / name).is_file()]
+            if _USUAL_FOLDER.resolve() not in map(Path.resolve, found):
+                self._warn_if_ignored(name, [*found[:1], _USUAL_FOLDER])
+        package = f"@{override.package}" if override.package not in (None, "_global_") else ""
+        return f"{group}{package}={override.get_value_element_as_str()}"
+
+    def _warn_of_ignored_files(self, folders: Sequence[Path]) -> None:
+        for folder in set(folders) - {SHIPPED_CONF}:
+            for file in sorted(folder.glob("**/[!.]*.yaml")):
+                # A project's other files are used when its recipe is picked.
+                if folder in self._first or file.parent.name in WHOLE_RUN_GROUPS:
+                    self._warn_if_ignored(file.relative_to(folder).as_posix(), folders)
+
+    def _warn_if_ignored(self, name: str, folders: Sequence[Path]) -> None:
+        files = [folder / name for folder in folders if (folder / name).is_file()]
+        for file in files[1:]:
+            is_known = file.resolve() in self._ignored or file == SHIPPED_CONF / name
+            if not is_known and file.read_bytes() != files[0].read_bytes():
+                self._ignored.add(file.resolve())
+                whose = "a shipped config" if files[0] == SHIPPED_CONF / name else files[0]
+                log.warning("%s is ignored: %s has the same name. Rename it.", file, whose)
 
 
-def refuse_missing_plugin(name: str | None) -> None:
+def searchpath_among(texts: Sequence[str]) -> list[str]:
+    return [text for text in texts if text.startswith("hydra.searchpath=")]
+
+
+def _is_choice(pick: str) -> bool:
+    return not (pick.startswith("~") or "." in grammar.key_of(pick).partition("@")[0])
+
+
+def _file_name(name: str) -> str:
+    return f"{name.removesuffix('.yaml')}.yaml"
+
+
+def _refuse_missing_plugin(name: str | None) -> None:
     """`name`, such as hydra/sweeper/optuna, is a config that was not found."""
     if name in _EXTRAS:
         pick = "=".join(name.rsplit("/", 1))
         raise InputError(f"{pick} needs its Hydra plugin. {install_advice(_EXTRAS[name])}")
-
-
-def _are_alike(file: Path, other: Path) -> bool:
-    return file == other or (other.is_file() and file.read_bytes() == other.read_bytes())
-
-
-def _search_path(options: ConfigOptions, projects: Sequence[Path]) -> ConfigSearchPath:
-    path = create_config_search_path(f"file://{(options.config_path or SHIPPED_CONF).absolute()}")
-    later = [("steadytrain", options.config_path and SHIPPED_CONF)]
-    later += [("command-line", options.config_dir), *(("project", conf) for conf in projects)]
-    for provider, folder in later:
-        if folder:
-            path.prepend(provider, f"file://{folder.absolute()}", SearchPathQuery("schema"))
-    return path
-
-
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    except InputError:
-        raise
-    except _FAILURES as error:
-        if isinstance(error, MissingConfigException):
-            refuse_missing_plugin(error.missing_cfg_file)
-        reason = str(error).partition("Config search path")[0].strip()
-        cause = error.__cause__ or error.__context__
-        if isinstance(cause, OmegaConfBaseException) and "\n" not in reason:
-            reason = ": ".join(filter(None, [reason, str(cause).splitlines()[0]]))
-        raise InputError(f"Cannot compose the config: {reason}") from None
-
-
-def _composed(
-    loader: ConfigLoaderImpl, name: str, picks: list[str]
-) -> tuple[DictConfig, list[str]]:
-    try:
-        return loader.load_configuration(name, picks, RunMode.RUN), picks
-    except HydraException as error:
-        if unknown := re.match(r"Could not override '(hydra\.[^']+)'", str(error)):
-            raise InputError(_unknown_key(loader, name, picks, unknown[1])) from None
-        # Hydra wants a + before a group that the defaults list lacks.
-        unlisted = re.match(r"Could not override '([^'.]+)'\. No match", str(error))
-        fixed = [f"+{p}" if unlisted and p.startswith(f"{unlisted[1]}=") else p for p in picks]
-        if fixed == picks:
-            raise
-        return _composed(loader, name, fixed)
-
-
-def _unknown_key(loader: ConfigLoaderImpl, name: str, picks: list[str], key: str) -> str:
-    others = [pick for pick in picks if not pick.startswith(f"{key}=")]
-    values: Any = OmegaConf.to_container(_composed(loader, name, others)[0])
-    known = [known for known, _ in flatten(values)]
-    if nearest := difflib.get_close_matches(key, known, n=1, cutoff=0.9):
-        return f"Unknown config key '{key}'. Did you mean '{nearest[0]}'?"
-    return (
-        f"Unknown config key '{key}'. Pick the hydra/launcher or hydra/sweeper that has it or, to "
-        f"add a key, write +{key}=..."
-    )

@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 
 from steadytrain.config.groups import SHIPPED_CONF
 from steadytrain.config.section import Component, import_class
-from steadytrain.errors import InputError, abridge, suggest
+from steadytrain.errors import InputError, NotWholeNumberError, abridge, suggest
 
 S = TypeVar("S", bound=BaseModel)
 
@@ -26,7 +26,8 @@ def validate(schema: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
         # Each member of a union has an error. A validator's own message says the most.
         worded = (e for e in others if e["type"] == "value_error" and _key(e) == _key(first))
         telling = first if first["type"] == "value_error" else next(worded, first)
-        raise InputError(_explain(telling, schema, prefix)) from None
+        kind = NotWholeNumberError if telling["type"] == "int_from_float" else InputError
+        raise kind(_explain(telling, schema, prefix)) from None
 
 
 def _key(error: ErrorDetails) -> str:

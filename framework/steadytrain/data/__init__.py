@@ -5,12 +5,12 @@ from steadytrain.batching.dataset import Batch, Contents, Dataset, SplitName, co
 from steadytrain.batching.problems import Inspection, Problem, Problems
 from steadytrain.data.audio.reading import (
     Clip,
+    Recording,
     audio_files,
     import_torchaudio,
     read_audio,
     resample,
 )
-from steadytrain.data.audio.recording import Recording
 from steadytrain.data.cache import ArrayCache, MemoryCache, TensorCache
 from steadytrain.data.images.captions import CaptionDataConfig, CaptionedImages, read_captioned
 from steadytrain.data.images.corpus import (
@@ -20,11 +20,10 @@ from steadytrain.data.images.corpus import (
     read_images,
 )
 from steadytrain.data.images.files import ImageCorpus, to_picture, to_pixels
-from steadytrain.data.speech.config import SpeechDataConfig
+from steadytrain.data.speech.config import SpeechDataConfig, TextConfig, is_punctuation, is_turkic
 from steadytrain.data.speech.corpus import read_speech
 from steadytrain.data.speech.dataset import SpeechDataset
 from steadytrain.data.speech.inspection import inspect_speech
-from steadytrain.data.speech.normalization import TextConfig, is_punctuation, is_turkic
 from steadytrain.data.speech.utterances import Utterance, Utterances
 
 __all__ = [

@@ -5,7 +5,6 @@ import logging
 import math
 import os
 import time
-import uuid
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save
 from torch import Tensor
 
+from steadytrain._util.files import replacing
 from steadytrain._util.paths import cache_folder
 from steadytrain._util.signals import interruptible
 from steadytrain.errors import InputError, MachineError
@@ -135,14 +135,10 @@ def _is_whole(file: Path) -> bool:
 
 @contextmanager
 def drafted(file: Path) -> Iterator[Path]:
-    draft = file.with_name(f".{uuid.uuid4().hex}{file.suffix}")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with replacing(file, syncs=False) as draft:
             yield draft
-            draft.replace(file)
-        finally:
-            draft.unlink(missing_ok=True)
     except OSError as error:
         raise cannot_write(file.parent, error) from None
 

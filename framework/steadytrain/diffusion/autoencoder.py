@@ -15,7 +15,7 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 from steadytrain._util.seeding import random_state_kept, seed_torch
 from steadytrain.errors import InputError, shortened
 from steadytrain.pretrained import import_quietly, loading
-from steadytrain.pretrained.leftovers import check_unused
+from steadytrain.pretrained.model_files import check_unused
 
 _PIXELS_AT_ONCE = 4 * 256 * 256
 _PROBED_SIDE = 64

@@ -19,11 +19,12 @@ TIMESTEPS = 1000
 
 class DiffusionConfig(Section):
     objective: Literal["flow", "epsilon", "v"] = "flow"
-    """Flow matching, or DDPM that predicts the noise or the velocity."""
+    """What the model predicts. `flow` is noise minus image, on a straight path. `epsilon` and `v`
+    are the noise and the velocity of DDPM with 1,000 steps."""
     betas: Literal["linear", "cosine"] = "linear"
     """The noise schedule of DDPM."""
     timesteps: Literal["uniform", "logit_normal"] = "uniform"
-    """How flow matching draws them. `logit_normal` favours the middle of the path."""
+    """How flow matching draws timesteps. `logit_normal` favours the middle of the path."""
 
     def build(self) -> "Objective":
         if self.objective == "flow":

@@ -16,16 +16,19 @@ class SamplingConfig(Section):
     sampler: Annotated[Literal["ode", "ddim", "multistep"], Option("sample", metavar="NAME")] = (
         "ode"
     )
-    """`ddim` is Euler's method on a flow. `multistep` is second-order at the same cost. `ode` is
-    Heun's method, with two model calls a step."""
+    """`multistep` is second-order Adams-Bashforth, with one model call a step. `ddim` makes one
+    call too, and is Euler's method on a flow. `ode` is Heun's method, with two calls. All work with
+    any objective."""
     steps: Annotated[int, Option("sample", metavar="N")] = Field(16, ge=1, le=TIMESTEPS)
     """The number of sampler steps."""
     guidance: Annotated[NonNegativeFloat, Option("sample", metavar="G")] = 1.0
-    """Classifier-free guidance. 1 is unguided."""
+    """Classifier-free guidance. 1 is unguided, and any other value doubles the model calls of a
+    guided step."""
     guidance_below: Annotated[float, Option("sample", metavar="T")] = Field(
         TIMESTEPS, ge=0, le=TIMESTEPS
     )
-    """Guide only at timesteps up to this. Guiding nearly pure noise costs variety."""
+    """Guide only at timesteps up to this one, where 1,000 is pure noise. Guiding the noisiest steps
+    reduces variety."""
 
 
 def sample(

@@ -8,19 +8,54 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
+from typing import Literal
 
 import torch
+from pydantic import PositiveFloat, field_validator
 
 from steadytrain._util.seeding import random_state_kept
-from steadytrain.distributed.config import ParallelConfig
+from steadytrain.config.section import Section
 from steadytrain.errors import InputError
-from steadytrain.stability.backends import tf32
+from steadytrain.stability.kernels import tf32
 from steadytrain.stability.precision import Precision, is_emulated
 
 log = logging.getLogger(__name__)
 
 _MOST_WORKERS = 8
 _TENSOR_CORES = (7, 0)  # the first compute capability that has them
+
+
+class ParallelConfig(Section):
+    precision: Literal[Precision, "auto"] = "fp32"
+    """bf16 and fp16 are mixed precision: trainable weights stay fp32. They run on a CPU too. `auto`
+    is bf16 where the hardware has units for it, else fp16 on tensor cores, else fp32."""
+    tf32: bool = False
+    """On CUDA, let fp32 matmuls and convolutions round their operands to TF32's 10-bit mantissa."""
+    device: str = "auto"
+    """`auto`, `cpu`, `cuda` or `cuda:N`."""
+    compile: bool = False
+    """Run each block through `torch.compile`. Resuming may then not be bit-exact."""
+    activation_checkpointing: bool = False
+    """Compute each block again in backward, to save memory."""
+    strategy: Literal["ddp", "fsdp"] = "ddp"
+    """With several processes, `ddp` gives each one the whole training state, and `fsdp` shards it
+    with FSDP2."""
+    find_unused_parameters: bool = False
+    """DDP needs this if a step can leave a parameter without a gradient."""
+    timeout_minutes: PositiveFloat = 30.0
+    """How long processes wait for each other. A diagnosis may take half of this time."""
+
+    @property
+    def chosen_precision(self) -> Precision:
+        assert self.precision != "auto", "call Config.resolve_auto first"
+        return self.precision
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", device):
+            raise ValueError("write auto, cpu, cuda or cuda:N")
+        return device
 
 
 def pick_device(config: ParallelConfig) -> torch.device:

@@ -12,17 +12,17 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from steadytrain._util.tensors import unsharded
-from steadytrain.distributed.config import ParallelConfig
 from steadytrain.distributed.cpu import on_a_trimmed_heap
+from steadytrain.distributed.device import ParallelConfig
 from steadytrain.distributed.ranks import ALONE, Ranks
 from steadytrain.distributed.wrapped_model import WrappedModel
 from steadytrain.errors import InputError
 from steadytrain.stability.applying import RunGuards
 from steadytrain.stability.cures import stabilize
 from steadytrain.stability.flags import Stability
+from steadytrain.stability.layout import BLOCKS_ADVICE, find_blocks
 from steadytrain.stability.patching import PatchedForward
 from steadytrain.stability.precision import FP8_DTYPES
-from steadytrain.stability.selection import blocks_and_output
 
 _BLOCKS_BETWEEN_TRIMS = 6  # each trim costs the next block its page faults
 
@@ -54,6 +54,10 @@ class ParallelModel(WrappedModel):
             with _fp8_as_bytes(model):
                 unused = config.find_unused_parameters
                 self._ddps = [DistributedDataParallel(self._root, find_unused_parameters=unused)]
+        if ranks.size > 1:
+            self.call = self._ddps[0] if self._ddps else self._root
+        self.inference_weights: Mapping[str, Tensor] = {}
+        """The weights that inference uses in place of the model's own, such as an EMA."""
         self._flags = self._plain_flags = RunGuards(model, stability)
         if self.plain is not model:
             wrap_blocks(self.plain, stability, False, config.activation_checkpointing)
@@ -64,16 +68,9 @@ class ParallelModel(WrappedModel):
             return str(self.device)
         return f"{self.ranks.size} {self.device.type} processes under {self._config.strategy}"
 
-    def follow_device(self, batch: Any) -> None:
-        """The trainer has chosen it."""
-
     def apply_cure(self, cure: list[str]) -> None:
         super().apply_cure(cure)
         stabilize(self.plain, cure, self._flags.stability)
-
-    def forward(self, loss: Callable[[], Tensor]) -> Tensor:
-        """Inside the root module's call, as DDP and FSDP need."""
-        return (self._ddps[0] if self._ddps else self._root)(loss)
 
     def run_eagerly(self, forward: Callable[[], Any]) -> None:
         """Of the live model, with no backward pass. Under FSDP it gathers one block at a time."""
@@ -129,12 +126,8 @@ class _Root(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, loss: Callable[[], Tensor]) -> Tensor:
-        return loss()
-
-
-def _blocks(model: nn.Module) -> list[nn.Module]:
-    return list(dict.fromkeys(block for name, block in blocks_and_output(model).items() if name))
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()
 
 
 def _hollow_copy(model: nn.Module) -> nn.Module:
@@ -154,11 +147,10 @@ def wrap_blocks(model: nn.Module, stability: Stability, compiled: bool, recomput
     """Only `forward`, so that hooks stay outside. The flags' wrappers go inside, also later."""
     if not (compiled or recomputed):
         return
-    if recomputed and not _blocks(model):
-        raise InputError(
-            "trainer.activation_checkpointing found no blocks. Keep them in an nn.ModuleList."
-        )
-    for number, block in enumerate(_blocks(model) or [model], 1):
+    blocks = find_blocks(model).values()
+    if recomputed and not blocks:
+        raise InputError(f"trainer.activation_checkpointing found no blocks. {BLOCKS_ADVICE}")
+    for number, block in enumerate(blocks or [model], 1):
         PatchedForward.of(block)
         forward = _compiled(block.forward, stability) if compiled else block.forward
         if recomputed and number % _BLOCKS_BETWEEN_TRIMS == 0:
@@ -204,5 +196,5 @@ def _shard(root: _Root, device: torch.device, ranks: Ranks) -> None:
     # Casting parameters or inputs would undo the flags, so autocast alone sets the precision.
     policy = MixedPrecisionPolicy(cast_forward_inputs=False)
     in_fp8 = {p for p in root.parameters() if p.dtype in FP8_DTYPES}  # gloo cannot gather them
-    for module in (*_blocks(root.model), root):
+    for module in (*find_blocks(root.model).values(), root):
         fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=in_fp8)

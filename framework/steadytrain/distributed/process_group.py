@@ -9,8 +9,7 @@ from datetime import timedelta
 import torch
 from torch import distributed
 
-from steadytrain.distributed.config import ParallelConfig
-from steadytrain.distributed.device import pick_device
+from steadytrain.distributed.device import ParallelConfig, pick_device
 from steadytrain.distributed.ranks import ALONE, Ranks, in_contact
 from steadytrain.errors import MachineError
 
@@ -44,7 +43,7 @@ def joined(config: ParallelConfig) -> Iterator[Ranks]:
         ) from None
     ranks = Ranks(rank, size)
     yield ranks
-    ranks.gather(None)  # torchrun may end the main process as soon as another exits
+    ranks.sync()  # torchrun may end the main process as soon as another exits
     distributed.destroy_process_group()
     # FSDP keeps gloo's threads alive. One that frees the last message while Python exits aborts
     # the process (pytorch issue 190489), and torch offers no way to wait for it.

@@ -1,7 +1,7 @@
 """The processes of a run, and the messages between them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -18,11 +18,10 @@ from steadytrain.errors import InputError, MachineError, describe
 FAILURES = (Exception, SystemExit, Stopped)
 """What one rank tells the others of, so that they stop too."""
 _USUAL_MESSAGE_BYTES = 4096
-_SHARED = "is_on_all_ranks"
 _CPU = torch.device("cpu")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ranks:
     """Every rank must make the same calls in the same order. Values are as in checkpoints."""
 
@@ -32,6 +31,14 @@ class Ranks:
     """None: all processes."""
     device: torch.device = _CPU
     """Where messages are exchanged."""
+    own_news: Callable[[], Any] = lambda: None
+    """Gives a value to send along with every message, which saves a message of its own."""
+    news: Sequence[Any] = ()
+    """Each rank's `own_news`, as of the last message."""
+    held_failure: BaseException | None = None
+    """What `holding` has caught, and the next message will raise."""
+    shared_failure: BaseException | None = None
+    """What was raised on all ranks at once. After it, they can still exchange messages."""
 
     @classmethod
     def of(cls, group: Any, device: torch.device) -> "Ranks":
@@ -48,14 +55,22 @@ class Ranks:
         """Each rank's value, on every rank. torch's `all_gather_object` would unpickle."""
         if self.size == 1:
             return [value]
-        message = _encode(value)
+        message = _encode([value, self.own_news(), failure_message(self.held_failure)])
         # The length leads, so one exchange is enough unless some message is long.
         framed = len(message).to_bytes(8) + message
         received = self._exchange(framed, _USUAL_MESSAGE_BYTES)
         ends = [8 + int.from_bytes(frame[:8]) for frame in received]
         if max(ends) > _USUAL_MESSAGE_BYTES:
             received = self._exchange(framed, max(ends))
-        return [_decode(frame[8:end]) for frame, end in zip(received, ends, strict=True)]
+        parts = [_decode(frame[8:end]) for frame, end in zip(received, ends, strict=True)]
+        values, self.news, failures = zip(*parts, strict=True)
+        mine, self.held_failure = self.held_failure, None
+        self.raise_on_all(mine, failures)
+        return list(values)
+
+    def sync(self) -> None:
+        """Exchange the news, and raise any failure that a rank holds."""
+        self.gather(None)
 
     def share(self, value: Any, source: int = 0) -> Any:
         """One rank's value, on every rank."""
@@ -68,14 +83,33 @@ class Ranks:
         return _decode(payload.cpu().numpy().tobytes())
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """For work with no messages in it. If it fails on one rank, it fails on all."""
-        mine: BaseException | None = None
+    def holding(self) -> Iterator[None]:
+        """For work with no messages in it. If it fails, so do all ranks, at their next message."""
         try:
             yield
         except FAILURES as error:
-            mine = error
-        raise_on_all(mine, self.gather(failure_message(mine)))
+            if self.size == 1:
+                raise
+            self.held_failure = self.held_failure or error
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """For work with no messages in it. If it fails on one rank, it fails on all."""
+        with self.holding():
+            yield
+        self.sync()
+
+    def raise_on_all(self, mine: BaseException | None, failures: Sequence[Any]) -> None:
+        """`failures` holds each rank's `failure_message`. Raises the gravest, if there is one."""
+        if not any(failures):
+            return
+        rank = max((r for r in range(self.size) if failures[r]), key=lambda r: failures[r][0])
+        status, text = failures[rank]
+        if mine is None or (isinstance(mine, Stopped) and status):
+            kind = InputError if status == InputError.exit_status else MachineError
+            mine = kind(f"On rank {rank}: {text}") if status else Stopped(text)
+        self.shared_failure = mine
+        raise mine
 
     def _exchange(self, message: bytes, length: int) -> list[bytes]:
         mine = _padded(message, length).to(self.device)
@@ -86,11 +120,6 @@ class Ranks:
 
 
 ALONE = Ranks()
-
-
-def is_on_all_ranks(error: BaseException) -> bool:
-    """Then the ranks can still exchange messages."""
-    return _SHARED in vars(error)
 
 
 @contextmanager
@@ -111,19 +140,6 @@ def failure_message(error: BaseException | None) -> tuple[int, str] | None:
     if isinstance(error, Stopped):
         return 0, str(error)
     return getattr(error, "exit_status", MachineError.exit_status), describe(error)
-
-
-def raise_on_all(mine: BaseException | None, failures: list[Any]) -> None:
-    """`failures` holds each rank's `failure_message`. Raises the gravest, if there is one."""
-    if not any(failures):
-        return
-    rank = max((r for r, failure in enumerate(failures) if failure), key=lambda r: failures[r][0])
-    status, text = failures[rank]
-    if mine is None or (isinstance(mine, Stopped) and status):
-        kind = InputError if status == InputError.exit_status else MachineError
-        mine = kind(f"On rank {rank}: {text}") if status else Stopped(text)
-    vars(mine)[_SHARED] = True
-    raise mine
 
 
 def _padded(message: bytes, length: int) -> Tensor:

@@ -1,6 +1,7 @@
 """A model as the guard sees it, whatever it is wrapped in."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -8,7 +9,7 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from steadytrain._util.tensors import is_sharded, tensors_in
@@ -50,6 +51,8 @@ class WrappedModel:
             self.ranks = Ranks.of(self._ddps[0].process_group if self._ddps else None, self.device)
         self.diagnosis_seconds = _DIAGNOSIS_SECONDS if self.ranks.size > 1 else math.inf
         """How long the other ranks may be kept waiting."""
+        self.call: Callable[[Callable[[], Any]], Any] = operator.call
+        """Calls a function that runs the model. The trainer's DDP and FSDP have to see that."""
 
     @property
     def flags(self) -> Guards:
@@ -72,10 +75,6 @@ class WrappedModel:
 
     def runs_compiled(self) -> bool:
         return self._is_compiled() and not self.flags.stability.disable_compile
-
-    def forward(self, loss: Callable[[], Tensor]) -> Tensor:
-        """Call `loss`, which may use the model in any way."""
-        return loss()
 
     @contextmanager
     def accumulating(self, is_last: bool) -> Iterator[None]:

@@ -14,15 +14,16 @@ Resource = Literal["replays", "time", "memory"]
 
 class DoctorConfig(Section):
     enabled: bool = True
-    """Diagnose and store bad steps. `stability.heal` does so whatever this says."""
+    """Diagnose and store bad steps. `stability.heal` turns this on too."""
     check_first_batch: bool = True
     """Replay the first step, to find faults that leave it finite. It needs `enabled` or `heal`."""
     max_replays: PositiveInt = MAX_REPLAYS
-    """For one diagnosis. Most replays take part of the batch, or stop after forward."""
+    """The most replays in one diagnosis. Most replays take part of the batch, or stop after the
+    forward pass."""
     max_incidents: NonNegativeInt = 10
-    """Further kinds of bad step are not stored."""
+    """The most kinds of bad step to store."""
     max_disk_mb: NonNegativeFloat = 5000.0
-    """For all incidents together. Past it, a new incident keeps only its report."""
+    """Disk space for all incidents together. Beyond it, a new incident keeps only its report."""
     watch_every: PositiveInt | None = 200
     """Steps between measurements of the headroom to fp16's limit. Null: never."""
 

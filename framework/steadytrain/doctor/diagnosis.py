@@ -22,15 +22,15 @@ from steadytrain.doctor.causes.isolation import (
 from steadytrain.doctor.causes.wording import NOT_AGAIN
 from steadytrain.doctor.cures import containment
 from steadytrain.doctor.cures.containment import contain
-from steadytrain.doctor.cures.proof import PrecisionProof
+from steadytrain.doctor.cures.search import PrecisionProof
 from steadytrain.doctor.cures.trial import Trial
 from steadytrain.doctor.probes.silent_faults import SilentFaults
 from steadytrain.doctor.probes.updates import checked_optimizers, held_by
 from steadytrain.doctor.replay.case import Case
-from steadytrain.doctor.replay.findings import Finding
 from steadytrain.doctor.replay.outcome import Outcome
 from steadytrain.doctor.replay.replayer import Replayer
 from steadytrain.doctor.replay.tensors import summary
+from steadytrain.doctor.replay.trace import Finding
 from steadytrain.doctor.report import Cause, Origin, Report
 from steadytrain.errors import InputError, suggest
 from steadytrain.stability.cures import Proven, as_overrides, parse_overrides

@@ -107,8 +107,6 @@ class Report:
     def from_dict(cls, values: Mapping[str, Any]) -> "Report":
         """From `to_dict`, or from an incident's report.json, which holds more."""
         report = cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
-        if report.samples:  # release 0.1.0 stored no `blame`
-            report.blame = "samples"
         if origin := values["origin"]:
             report.origin = Origin(**origin | {"inputs": tuple(origin["inputs"])})
         return report

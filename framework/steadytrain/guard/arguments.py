@@ -64,8 +64,8 @@ def micro_batches(given: Iterable[Any]) -> list[Any]:
     return found
 
 
-def shares(weights: Iterable[float], count: int) -> list[float]:
-    values = [float(weight) for weight in weights]
+def shares(weights: Iterable[float] | None, count: int) -> list[float]:
+    values = [1.0] * count if weights is None else list(map(float, weights))
     if len(values) != count or min(values) < 0 or not 0 < sum(values) < math.inf:
         raise InputError(
             f"weights is {values}. Give one number for each of the {count} micro-batches, none "

@@ -1,8 +1,8 @@
-"""Forward and backward over a step, and the measurement of what they left."""
+"""The parameters that train, and the measurement of the gradients that a pass has left."""
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
@@ -11,16 +11,15 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 
 from steadytrain._util.tensors import local_shard, unsharded
 from steadytrain.distributed.wrapped_model import WrappedModel
-from steadytrain.doctor.budget import Budget
 from steadytrain.doctor.probes.updates import held_by
-from steadytrain.doctor.replay.replayer import Replayer
-from steadytrain.errors import InputError, abridge, shortened
+from steadytrain.errors import InputError, abridge
 from steadytrain.guard.blow_ups import Rates, is_measured
 from steadytrain.guard.step import LossTally, Step
-from steadytrain.stability.precision import Precision, fast_matmuls, is_narrow
+from steadytrain.stability.precision import is_narrow
 
 log = logging.getLogger(__name__)
 
@@ -107,14 +106,19 @@ class TrainedParameters:
         """`whole_model` adds those that no optimizer holds, for a loop that clips them too."""
         self._model, self._optimizers, self._whole_model = model, optimizers, whole_model
         self._all: list[Tensor] = []
+        self._frozen: Collection[Tensor] = ()
         self._listed: int | None = None
         self._dtypes_checked = {torch.float32}
         self._follow_optimizers()
 
-    def clear_gradients(self) -> None:
+    def zero_grad(self) -> None:
         self._follow_optimizers()
         for parameter in self._all:
             parameter.grad = None
+
+    def set_frozen(self, parameters: Collection[Tensor]) -> None:
+        """Their gradients are dropped after each backward pass, before any norm or update."""
+        self._frozen = parameters
 
     def have_gradients(self) -> bool:
         return any(parameter.grad is not None for parameter in self._all)
@@ -122,6 +126,8 @@ class TrainedParameters:
     def local_gradients(self) -> list[Tensor]:
         """Dense tensors that share the gradients' memory."""
         self._follow_optimizers()
+        for parameter in self._frozen:
+            parameter.grad = None
         found = []
         for parameter in self._all:
             if (gradient := parameter.grad) is None:
@@ -152,12 +158,11 @@ class TrainedParameters:
         stride = len(matrices) // _MATRICES_WATCHED | 1
         return [local_shard(matrix.detach()) for matrix in matrices[::stride]]
 
-    def rates(self) -> Rates:
-        """A torch scheduler notes the peak in each group, and our trainer on its optimizer."""
+    def rates(self, peak_lr: float) -> Rates:
+        """A torch scheduler notes the peak in each group."""
         groups = self._groups()
         now = max(float(group.get("lr") or 0) for group in groups)
-        peaks = [float(group.get("initial_lr") or 0) for group in groups]
-        return Rates(now, max(now, *peaks, *(getattr(o, "peak_lr", 0) for o in self._optimizers)))
+        return Rates(now, max(now, peak_lr, *(float(g.get("initial_lr") or 0) for g in groups)))
 
     def update_is_safe(self) -> bool:
         """Whether the next update stays in fp32's range. At usual rates this reads no tensor."""
@@ -214,147 +219,99 @@ class TrainedParameters:
         self._dtypes_checked |= dtypes
 
 
-class GradientPass:
-    """Each rank passes its own micro-batches."""
+@torch.no_grad()
+def measure(step: Step, model: WrappedModel, parameters: TrainedParameters) -> Gradients:
+    """After a pass. It waits for the device once, and sends one message between the ranks."""
+    if not step.micro_batches:
+        return Gradients([], LossTally())
+    matrices = parameters.some_matrices() if is_measured(step.number) else []
+    weight_norms = _norms(matrices, model.device)
+    if step.error:
+        failed = LossTally(non_finite=["the batch"])
+        return Gradients([], failed, weight_norms=tuple(weight_norms.tolist()))
+    tensors = parameters.local_gradients()
+    parts = model.ranks.gather(_measure_this_rank(step, model, tensors, weight_norms))
+    samples = LossTally.merged(part["samples"] for part in parts)
+    # Zeroed samples show only after forward, so they leave the denominator here.
+    kept = (samples.weight + samples.zeroed_weight) / samples.weight if samples.weight else 1
+    unscale, norms = kept / step.loss_scale, [part["norm"] for part in parts]
+    is_alike = not model.is_sharded and all(map(math.isfinite, norms))
+    sharing = parts if model.is_sharded else parts[:1]
+    return Gradients(
+        tensors,
+        samples,
+        unscale,
+        norm=(norms[0] if is_alike else math.hypot(*norms)) * unscale,
+        clamped=tuple(tuple(row) for part in parts for row in part["clamped"]),
+        buffers_spoiled=any(part["spoiled"] for part in parts),
+        weight_norms=tuple(map(math.hypot, *(part["weights"] for part in sharing))),
+    )
 
-    def __init__(
-        self, model: WrappedModel, parameters: TrainedParameters, precision: Precision
-    ) -> None:
-        self._model, self._parameters, self._precision = model, parameters, precision
-        self._ranks = model.ranks
 
-    @property
-    def _device(self) -> torch.device:
-        return self._model.device
+def describe_fault(gradients: Gradients, step: Step, model: WrappedModel) -> str | None:
+    """Say what is not finite. Ask before any replay, which clears what `inf_check` has seen."""
+    if gradients.is_finite:
+        return None
+    if step.error:
+        return f"a value that is not finite caused {step.error}"
+    if culprits := gradients.samples.non_finite:
+        fault = f"the loss is not finite for {abridge(culprits, 3)}"
+    elif gradients.buffers_spoiled:
+        fault = "a buffer, such as a running statistic, is not finite"
+    else:
+        fault = "the gradient's norm is not finite"
+    is_here = not culprits or not all(loss.values.isfinite().all() for loss in step.losses)
+    found = model.flags.first_producer(not culprits) if is_here else None
+    producer = next(filter(None, model.ranks.gather(found)), None)
+    return f"{fault}; inf_check: {producer}" if producer else fault
 
-    def prepare(self, step: Step, loss_scale: float) -> None:
-        """Before each pass, whoever runs it."""
-        flags = self._model.flags
-        flags.begin_step(loss_scale * self._ranks.size)  # the ranks' gradients are averaged
-        step.loss_scale, step.losses, step.zeroed_before = loss_scale, [], flags.zeroed_samples
-        step.error = None
 
-    def run(self, step: Step) -> None:
-        """Forward and backward for each micro-batch."""
-        self._parameters.clear_gradients()
-        try:
-            self._run(step)
-        except Exception as error:
-            if not self._is_caused_by_nan(error, step):
-                raise
-            step.error = shortened(error)
+def _measure_this_rank(
+    step: Step, model: WrappedModel, gradients: list[Tensor], weight_norms: Tensor
+) -> dict[str, Any]:
+    flags, device = model.flags, model.device
+    clamped = flags.clamp_counts()
+    norms = [vector_norm(_norms(each, device)) for each in (gradients, step.buffers.floating_now())]
+    wanted = [*norms, weight_norms, *(loss.values for loss in step.losses), *clamped.values()]
+    norm, buffer_norm, weights, *rest = _to_host(wanted, device)
+    losses, counts = rest[: len(step.losses)], rest[len(step.losses) :]
 
-    def _is_caused_by_nan(self, error: Exception, step: Step) -> bool:
-        """With several ranks, the others would wait for ever for this one's backward pass."""
-        if self._ranks.size > 1:
-            return False
-        step.buffers.restore()
-        with self._model.gathered() as model:
-            case = step.loss.case(step, model, self._precision)
-            return Replayer(case, Budget(2)).is_caused_by_nan(error)
-
-    def _run(self, step: Step) -> None:
-        for number in range(len(step.micro_batches)):
-            step.start_micro_batch(number, self._device)
-            with (
-                fast_matmuls(self._device, self._precision),
-                self._model.accumulating(is_last=number + 1 == len(step.micro_batches)),
-            ):
-                loss = step.loss.forward_and_backward(step, number, self._model, self._precision)
-            step.losses.append(loss)
-
-    def again(self, step: Step, loss_scale: float) -> Gradients:
-        step.buffers.restore()
-        self.prepare(step, loss_scale)
-        self.run(step)
-        return self.measure(step)
-
-    def measure(self, step: Step) -> Gradients:
-        if not step.micro_batches:
-            return Gradients([], LossTally())
-        if step.error:
-            weights = tuple(self._weight_norms(step).tolist())
-            return Gradients([], LossTally(non_finite=["the batch"]), weight_norms=weights)
-        tensors = self._parameters.local_gradients()
-        parts = (step.gather or self._ranks.gather)(self._measure_here(step, tensors))
-        samples = LossTally.merged(part["samples"] for part in parts)
-        # Zeroed samples show only after forward, so they leave the denominator here.
-        kept = (samples.weight + samples.zeroed_weight) / samples.weight if samples.weight else 1
-        unscale, norms = kept / step.loss_scale, [part["norm"] for part in parts]
-        is_alike = not self._model.is_sharded and all(map(math.isfinite, norms))
-        sharing = parts if self._model.is_sharded else parts[:1]
-        return Gradients(
-            tensors,
-            samples,
-            unscale,
-            norm=(norms[0] if is_alike else math.hypot(*norms)) * unscale,
-            clamped=tuple(tuple(row) for part in parts for row in part["clamped"]),
-            buffers_spoiled=any(part["spoiled"] for part in parts),
-            weight_norms=tuple(map(math.hypot, *(part["weights"] for part in sharing))),
-        )
-
-    def describe_fault(self, gradients: Gradients, step: Step) -> str | None:
-        """What is not finite. Ask before any replay, which clears what `inf_check` has seen."""
-        if gradients.is_finite:
-            return None
-        if step.error:
-            return f"a value that is not finite caused {step.error}"
-        if culprits := gradients.samples.non_finite:
-            fault = f"the loss is not finite for {abridge(culprits, 3)}"
-        elif gradients.buffers_spoiled:
-            fault = "a buffer, such as a running statistic, is not finite"
+    tally, place = LossTally(), f" of rank {model.ranks.rank}" * (model.ranks.size > 1)
+    for number, (loss, values) in enumerate(zip(step.losses, losses, strict=True)):
+        if not (share := step.factors[number]):  # a filler, or the mean over no tokens
+            continue
+        if loss.ids:
+            tally.add_batch(loss, values)
         else:
-            fault = "the gradient's norm is not finite"
-        is_here = not culprits or not all(loss.values.isfinite().all() for loss in step.losses)
-        found = self._model.flags.first_producer(not culprits) if is_here else None
-        producer = next(filter(None, self._ranks.gather(found)), None)
-        return f"{fault}; inf_check: {producer}" if producer else fault
+            name = f"micro-batch {number}" if len(losses) > 1 else "the batch"
+            tally.add_sample(name + place, share, share * values.item())
+    zeroed_rows = flags.zeroed_samples - step.zeroed_before
+    tally.zeroed += [f"a row of step {step.number}{place}"] * zeroed_rows
+    rows = ([name, *map(int, pair)] for name, pair in zip(clamped, counts, strict=True))
+    return {
+        "samples": vars(tally),
+        "norm": float(norm),
+        "weights": weights.tolist(),
+        "clamped": [row for row in rows if row[1]],
+        # A mask may have held infinities all along, which takes a closer look to tell.
+        "spoiled": not math.isfinite(buffer_norm) and bool(step.buffers.spoiled_names()),
+    }
 
-    @torch.no_grad()
-    def _measure_here(self, step: Step, tensors: list[Tensor]) -> dict[str, Any]:
-        flags = self._model.flags
-        clamped = flags.clamp_counts()
-        norm, buffer_norm, weight_norms, *rest = self._to_host(
-            [
-                self._norm(tensors),
-                self._norm(step.buffers.floating_now()),
-                self._weight_norms(step),
-                *(loss.values for loss in step.losses),
-                *clamped.values(),
-            ]
-        )
-        losses, counts = rest[: len(step.losses)], rest[len(step.losses) :]
-        rows = ([name, *map(int, pair)] for name, pair in zip(clamped, counts, strict=True))
-        zeroed_rows = flags.zeroed_samples - step.zeroed_before
-        return {
-            "samples": vars(step.loss.tally(step, losses, zeroed_rows)),
-            "norm": float(norm),
-            "weights": weight_norms.tolist(),
-            "clamped": [row for row in rows if row[1]],
-            # A mask may have held infinities all along, which takes a closer look to tell.
-            "spoiled": not math.isfinite(buffer_norm) and bool(step.buffers.spoiled_names()),
-        }
 
-    def _weight_norms(self, step: Step) -> Tensor:
-        return self._norms(self._parameters.some_matrices() if is_measured(step.number) else [])
+def _norms(tensors: list[Tensor], device: torch.device) -> Tensor:
+    if not tensors:
+        return torch.empty(0, device=device)
+    norms = (torch.stack(torch._foreach_norm(group)) for group in _by_device(tensors))
+    return torch.cat([each.to(device) for each in norms])
 
-    def _norm(self, tensors: list[Tensor]) -> Tensor:
-        return torch.linalg.vector_norm(self._norms(tensors))
 
-    def _norms(self, tensors: list[Tensor]) -> Tensor:
-        if not tensors:
-            return torch.empty(0, device=self._device)
-        norms = (torch.stack(torch._foreach_norm(group)) for group in _by_device(tensors))
-        return torch.cat([each.to(self._device) for each in norms])
-
-    def _to_host(self, tensors: list[Tensor]) -> list[np.ndarray]:
-        """In one transfer, so that the step waits for the device once."""
-        flat = torch.cat([t.to(self._device).reshape(-1) for t in tensors])
-        values, found, start = flat.cpu().double().numpy(), [], 0
-        for tensor in tensors:
-            found.append(values[start : start + tensor.numel()].reshape(tensor.shape))
-            start += tensor.numel()
-        return found
+def _to_host(tensors: list[Tensor], device: torch.device) -> list[np.ndarray]:
+    """Moves them in one transfer."""
+    values = torch.cat([t.to(device).reshape(-1) for t in tensors]).cpu().double().numpy()
+    found, start = [], 0
+    for tensor in tensors:
+        found.append(values[start : (start := start + tensor.numel())].reshape(tensor.shape))
+    return found
 
 
 def _by_device(tensors: list[Tensor]) -> list[list[Tensor]]:

@@ -130,6 +130,13 @@ class IncidentHandler:
             after.restore()
         return self._shared(report, 0)
 
+    def is_caused_by_nan(self, error: Exception, step: Step) -> bool:
+        """Some operations, such as sampling from probabilities, raise on a value that is NaN."""
+        step.buffers.restore()
+        with self._model.gathered() as model:
+            case = step.loss.case(step, model, self._precision)
+            return Replayer(case, Budget(2)).is_caused_by_nan(error)
+
     def diagnose(
         self, step: Step, is_finite_again: Callable[[], bool], blow_up: BlowUp | None = None
     ) -> Report | None:

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from steadytrain.guard.blow_ups import WINDOW, BlowUp, BlowUpWatch, Rates, of_loss
 from steadytrain.guard.verdict import Action, StepKind, Verdict
@@ -16,18 +16,13 @@ _TREND_STEPS, _PROBATION_STEPS = 25, 5
 _MOST_SUSPECTS = 1000
 
 
-class Checkpoints(Protocol):
-    def is_intact(self, step: int) -> bool:
-        """Step 0 is the start."""
-
-
 class Policy:
     def __init__(self, stability: Stability) -> None:
         self._stability = stability
         self._spikes, self._divergence = SpikeDetector(stability), DivergenceWatch()
         self.blow_ups, self._rates = BlowUpWatch(), Rates()
         self._bad_in_a_row = self._rollbacks = 0
-        self._checkpoints: Checkpoints | None = None
+        self._rolls_back = self._has_start = False
         self.good_step: int | None = None
         """The newest checkpoint whose weights have since made a healthy update."""
         self._untried_step: int | None = None
@@ -96,11 +91,18 @@ class Policy:
                 self._after_healthy_step(step, loss)
         if blow_up:
             self._after_blow_up(verdict, blow_up)
+        verdict.max_norm = min(verdict.max_norm, self._stability.clip_norm or math.inf)
         return verdict
 
-    def allow_rollbacks(self, checkpoints: Checkpoints) -> None:
-        """By a loop that will carry out `Action.ROLL_BACK`, and then call `note_rollback`."""
-        self._checkpoints = checkpoints
+    def allow_rollbacks(self, has_start: bool) -> None:
+        """For a loop that carries out `Action.ROLL_BACK`. `has_start` if step 0 is saved."""
+        self._rolls_back, self._has_start = True, has_start
+
+    def forget_checkpoint(self, step: int) -> None:
+        """For a rollback's target that turned out damaged. The next step is judged anew."""
+        self._has_start &= step > 0
+        self.good_step = None if step == self.good_step else self.good_step
+        self.blow_ups.standing = None
 
     def note_checkpoint(self, step: int) -> None:
         """Not for one that a signal asked for, or stopping a run would change its course."""
@@ -189,14 +191,13 @@ class Policy:
         self._bad_in_a_row = 0  # a resumed run gets a fresh allowance
 
     def _can_roll_back(self, step: int | None) -> bool:
-        if self._checkpoints is None or step is None:
-            return False
-        return self._rollbacks < self._stability.max_rollbacks and self._checkpoints.is_intact(step)
+        is_saved = self._rolls_back and step is not None and (step > 0 or self._has_start)
+        return is_saved and self._rollbacks < self._stability.max_rollbacks
 
     def _load_history(self, state: dict[str, Any]) -> None:
         self._spikes.load_state_dict(state["spikes"])
         self._divergence.load_state_dict(state["divergence"])
-        self.blow_ups = BlowUpWatch.from_state(state.get("blow_ups", {}))
+        self.blow_ups = BlowUpWatch.from_state(state["blow_ups"])
 
 
 class Spike(NamedTuple):
@@ -261,8 +262,8 @@ class SpikeDetector:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._recent = {name: deque(state[name], _RANGE_STEPS) for name in self._recent}
-        self._first_loss, self._first_norm = state["first_loss"], state.get("first_norm")
-        self._suspects = state.get("suspects", [])
+        self._first_loss, self._first_norm = state["first_loss"], state["first_norm"]
+        self._suspects = state["suspects"]
 
 
 class DivergenceWatch:

@@ -17,7 +17,7 @@ from steadytrain.doctor.replay.case import Case, LossFunction
 from steadytrain.errors import InputError
 from steadytrain.guard.gradients import TrainedParameters
 from steadytrain.guard.incidents import BATCH_STEM
-from steadytrain.guard.step import BatchLoss, ForwardLoss, LossTally, Step, StepLoss
+from steadytrain.guard.step import BatchLoss, Step, StepLoss
 from steadytrain.stability.precision import Precision, widen
 
 _CALLS_WATCHED = 100
@@ -86,16 +86,6 @@ class MicroBatchLoss(StepLoss):
     def __init__(self, model: WrappedModel) -> None:
         self._model = model
 
-    def tally(self, step: Step, values: list[np.ndarray], zeroed_rows: int) -> LossTally:
-        ranks, tally = self._model.ranks, LossTally()
-        place = f" of rank {ranks.rank}" if ranks.size > 1 else ""
-        for number, loss in enumerate(values):
-            name = f"micro-batch {number}" if len(values) > 1 else "the batch"
-            if share := step.factor(number):  # the mean over no tokens is NaN
-                tally.add_sample(name + place, share, share * loss.item())
-        tally.zeroed = [f"a row of step {step.number}{place}"] * zeroed_rows
-        return tally
-
     def size_in_bytes(self, step: Step, model: nn.Module) -> int:
         return sum(tensor.nbytes for tensor in _dense_tensors(self._batches(step)).values())
 
@@ -108,7 +98,7 @@ class MicroBatchLoss(StepLoss):
         return step.micro_batches
 
 
-class ScalarLoss(MicroBatchLoss, ForwardLoss):
+class ScalarLoss(MicroBatchLoss):
     def __init__(
         self,
         loss_fn: LossFunction,
@@ -136,7 +126,7 @@ class ScalarLoss(MicroBatchLoss, ForwardLoss):
             precision,
             step.loss_scale,
             step.random_starts,
-            factors=[step.factor(number) for number in range(len(step.micro_batches))],
+            factors=step.factors,
             stability=self._model.flags.stability,
             can_scale_loss=precision == "fp16",
         )

@@ -1,8 +1,8 @@
-"""A step, with all that is needed to take it again, and what the guard asks of its loss."""
+"""A step, with all that is needed to run it again, and the losses that it gives."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,14 +13,82 @@ from torch import Tensor, nn
 
 from steadytrain._util.seeding import RandomStart, RandomState, start_from
 from steadytrain._util.tensors import tensors_in
-from steadytrain.distributed.wrapped_model import WrappedModel
 from steadytrain.doctor.replay.case import Case
 from steadytrain.stability.buffers import BufferSnapshot
-from steadytrain.stability.precision import Precision, autocast
+from steadytrain.stability.precision import Precision
+
+
+class BatchLoss(NamedTuple):
+    """What the guard keeps of one micro-batch's forward pass."""
+
+    values: Tensor
+    """The detached mean loss. With `ids`, a row each of losses, zeroed marks and metrics."""
+    ids: Sequence[str] = ()
+    weights: Sequence[float] = ()
+    metric_names: Sequence[str] = ()
+
+
+class StepLoss(ABC):
+    """The trainer's is a `RecipeLoss`, a plain loop's a `ScalarLoss`, and a host's a `HostLoss`.
+
+    A healthy step calls only `forward`. The other methods serve the doctor.
+    """
+
+    @abstractmethod
+    def forward(self, model: nn.Module, batch: Any) -> tuple[Tensor, BatchLoss]:
+        """The number to differentiate, and what to keep. It runs under the guard's autocast."""
+
+    @abstractmethod
+    def case(self, step: "Step", model: nn.Module, precision: Precision) -> Case:
+        """The step for the doctor to replay on `model`, which has no wrapper."""
+
+    @abstractmethod
+    def size_in_bytes(self, step: "Step", model: nn.Module) -> int:
+        """The size of what `save` would write."""
+
+    @abstractmethod
+    def save(self, step: "Step", model: nn.Module, folder: Path) -> None:
+        """Write the step into an incident's folder."""
+
+
+@dataclass
+class Step:
+    number: int
+    loss: StepLoss
+    micro_batches: list[Any]
+    factors: list[float]
+    """What each micro-batch's loss is multiplied by, so that the products add up to the mean."""
+    random_starts: list[RandomStart] = field(default_factory=list)
+    """Each micro-batch's seed. Without seeds, the first pass notes the random states here."""
+    peak_lr: float = 0.0
+    """The schedule's highest learning rate, if the optimizers do not hold it."""
+
+    # The guard sets the rest.
+    buffers: BufferSnapshot = field(init=False)
+    """The model's buffers before the step."""
+    loss_scale: float = field(default=1.0, init=False)
+    losses: list[BatchLoss] = field(default_factory=list, init=False)
+    """One for each micro-batch that the latest pass has finished."""
+    zeroed_before: int = field(default=0, init=False)
+    """`Guards.zeroed_samples` before the latest pass."""
+    error: str | None = field(default=None, init=False)
+    """The exception that a non-finite value caused in the latest pass."""
+    overflows: int = field(default=0, init=False)
+    """How often the loss scale was halved."""
+    has_begun_update: bool = field(default=False, init=False)
+
+    def seed(self, number: int, device: torch.device) -> None:
+        """Call it before a micro-batch's forward pass, so that every pass draws alike."""
+        if number < len(self.random_starts):
+            start_from(self.random_starts[number], device)
+        else:
+            self.random_starts.append(RandomState.now(device))
 
 
 @dataclass
 class LossTally:
+    """Sums of samples' losses, made in the same way in training and in evaluation."""
+
     weight: float = 0.0
     loss: float = 0.0
     counted: int = 0
@@ -40,9 +108,15 @@ class LossTally:
         else:
             self.non_finite.append(name)
 
-    def add_zeroed(self, name: str, weight: float) -> None:
-        self.zeroed.append(name)
-        self.zeroed_weight += weight
+    def add_batch(self, loss: BatchLoss, values: np.ndarray) -> None:
+        """`values` are `loss.values`, on the host."""
+        rows = zip(loss.ids, loss.weights, values.T.tolist(), strict=True)
+        for name, weight, (value, is_zeroed, *metrics) in rows:
+            if is_zeroed:
+                self.zeroed.append(name)
+                self.zeroed_weight += weight
+            else:
+                self.add_sample(name, weight, value, zip(loss.metric_names, metrics, strict=True))
 
     @classmethod
     def merged(cls, parts: Iterable[dict[str, Any]]) -> "LossTally":
@@ -71,102 +145,6 @@ class LossTally:
         self.counted += samples
         for name, value in metrics:
             self.metrics[name] = self.metrics.get(name, 0.0) + value
-
-
-class BatchLoss(NamedTuple):
-    """What is kept of a micro-batch's forward pass."""
-
-    values: Tensor
-    """Detached, and on the device until the whole step's are read."""
-    metric_names: tuple[str, ...] = ()
-
-
-@dataclass
-class Step:
-    number: int
-    loss: "StepLoss"
-    micro_batches: list[Any]
-    buffers: BufferSnapshot
-    """As they were before the step."""
-    factors: list[float] | None = None
-    """What each micro-batch's loss is multiplied by. None: their mean is taken."""
-    random_starts: list[RandomStart] = field(default_factory=list)
-    """For each micro-batch, its seed or the random state that its first forward pass met."""
-    loss_scale: float = 1.0
-    """That of the latest pass."""
-    losses: list[BatchLoss] = field(default_factory=list)
-    """Of the micro-batches that the latest pass has finished."""
-    zeroed_before: int = 0
-    """What `Guards.zeroed_samples` was before the latest pass."""
-    error: str | None = None
-    """The exception that a non-finite value caused in the latest pass, if one did."""
-    gather: Callable[[Any], list[Any]] | None = None
-    """In place of `Ranks.gather`, for a loop that sends news of its own with the measurements."""
-
-    def factor(self, number: int) -> float:
-        return 1 / len(self.micro_batches) if self.factors is None else self.factors[number]
-
-    def start_micro_batch(self, number: int, device: torch.device) -> None:
-        """Just before its forward pass, so that each pass draws the same random numbers."""
-        if number < len(self.random_starts):
-            start_from(self.random_starts[number], device)
-        else:
-            self.random_starts.append(RandomState.now(device))
-
-
-class StepLoss(ABC):
-    """A plain loop has a `ScalarLoss`, and another library's loop a `HostLoss`.
-
-    The trainer has a `RecipeLoss`, which knows the samples.
-    """
-
-    names_samples = False
-    """Whether its tally names the same sample alike in every step."""
-
-    @abstractmethod
-    def forward_and_backward(
-        self, step: Step, number: int, model: WrappedModel, precision: Precision
-    ) -> BatchLoss:
-        """For one micro-batch, at the step's loss scale."""
-
-    @abstractmethod
-    def tally(self, step: Step, values: list[np.ndarray], zeroed_rows: int) -> LossTally:
-        """From each `BatchLoss.values`, and the count of CTC rows that the flags have zeroed."""
-
-    @abstractmethod
-    def case(self, step: Step, model: nn.Module, precision: Precision) -> Case:
-        """The step for the doctor to replay on `model`, which has no wrapper."""
-
-    @abstractmethod
-    def size_in_bytes(self, step: Step, model: nn.Module) -> int:
-        """Of what `save` would write."""
-
-    @abstractmethod
-    def save(self, step: Step, model: nn.Module, folder: Path) -> None:
-        """Into an incident's folder."""
-
-
-class ForwardLoss(StepLoss):
-    """It is only a forward pass. Autocast, the loss scale and backward are the guard's."""
-
-    @abstractmethod
-    def forward(self, model: nn.Module, batch: Any) -> tuple[Tensor, BatchLoss]:
-        """The number to differentiate, and what to keep."""
-
-    def forward_and_backward(
-        self, step: Step, number: int, model: WrappedModel, precision: Precision
-    ) -> BatchLoss:
-        batch, factor = step.micro_batches[number], step.loss_scale * step.factor(number)
-        kept: list[BatchLoss] = []
-
-        def scaled_loss() -> Tensor:
-            with autocast(model.device, precision):
-                loss, batch_loss = self.forward(model.model, batch)
-            kept.append(batch_loss)
-            return loss if factor == 1 else loss * factor
-
-        model.forward(scaled_loss).backward(retain_graph=has_graph(batch))
-        return kept[0]
 
 
 def has_graph(batch: Any) -> bool:

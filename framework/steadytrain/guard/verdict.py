@@ -10,7 +10,7 @@ from steadytrain.doctor.report import Report, sample_names
 from steadytrain.errors import TrainingError, abridge, printable
 from steadytrain.guard.blow_ups import BlowUp
 from steadytrain.stability.flags import ClampBounds, Stability
-from steadytrain.stability.selection import describe
+from steadytrain.stability.layout import describe
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class Action(StrEnum):
 
 @dataclass
 class Verdict:
-    """It is the same on every rank."""
+    """What happened in a step. It is the same on every rank. Hooks know it as `StepResult`."""
 
     step: int
     """Counted from 1, skipped steps included."""
@@ -91,9 +91,9 @@ class Verdict:
     zeroed: list[str] = field(default_factory=list)
     """The samples that `zero_infinity` removed from the loss."""
     metrics: dict[str, float] = field(default_factory=dict)
-    """The means of a recipe's own metrics."""
+    """`loss`, `grad_norm` and the means of a recipe's own metrics. Empty without an update."""
     max_norm: float = math.inf
-    """Internal. In a spike, the bound on the gradient's norm."""
+    """Internal. The norm that the gradient is clipped to."""
     rollback_to: int | None = None
     limit: str = ""
     """With `Action.STOP`, the setting that calls for it."""
@@ -118,6 +118,21 @@ class Verdict:
         return not self.updated and self.kind not in blameless
 
     @property
+    def fault(self) -> str | None:
+        """What made the step bad, if it was."""
+        is_bad = not (self.updated or self.kind in (StepKind.SPIKE, StepKind.EMPTY))
+        return self.reason if is_bad else None
+
+    @property
+    def spike(self) -> str | None:
+        """What was far outside its recent range, if the step was a spike."""
+        return self.reason if self.kind is StepKind.SPIKE else None
+
+    @property
+    def was_finite(self) -> bool:
+        return self.kind is not StepKind.NON_FINITE
+
+    @property
     def is_usual(self) -> bool:
         """Internal. Healthy at the first attempt."""
         return self.kind is StepKind.HEALTHY and not (self.healed or self.overflows)
@@ -140,6 +155,9 @@ class Verdict:
         )
         error.cure, error.can_go_on = self.cure, not is_ruined
         return error
+
+
+StepResult = Verdict
 
 
 class StepCounters:

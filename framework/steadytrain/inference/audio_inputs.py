@@ -19,7 +19,7 @@ from steadytrain.data.speech.config import SpeechDataConfig
 from steadytrain.data.speech.corpus import read_speech
 from steadytrain.data.speech.utterances import Utterance
 from steadytrain.inference.trained_model import TrainedModel
-from steadytrain.recipe import Word
+from steadytrain.recipe_extras import Word
 
 
 class _AudioListing(SpeechDataConfig):

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from steadytrain._util.tensors import map_tensors
-from steadytrain.errors import InputError, import_extra, warnings_hidden
-from steadytrain.recipe import Signature
+from steadytrain.errors import InputError, import_extra, shortened, warnings_hidden
+from steadytrain.recipe_extras import Signature
 from steadytrain.stability.precision import Precision, autocast, widen
 
 OPSET = 18
@@ -72,7 +72,7 @@ class OnnxModel(nn.Module):
 
     def __init__(self, path: Path) -> None:
         super().__init__()
-        runtime = import_extra("onnxruntime", "onnx", "An ONNX model")
+        self._path, runtime = path, import_extra("onnxruntime", "onnx", "An ONNX model")
         options = runtime.SessionOptions()
         options.log_severity_level = 3
         options.intra_op_num_threads = torch.get_num_threads()
@@ -87,5 +87,11 @@ class OnnxModel(nn.Module):
         names = (argument.name for argument in self._session.get_inputs())
         given = dict(zip(names, args, strict=False)) | kwargs
         arrays = {name: t.cpu().numpy() for name, t in given.items() if t is not None}
-        outputs = tuple(map(torch.from_numpy, self._session.run(None, arrays)))
+        try:
+            outputs = tuple(map(torch.from_numpy, self._session.run(None, arrays)))
+        except Exception as error:
+            raise InputError(
+                f"{self._path} cannot take these arguments ({shortened(error)}). The examples in "
+                "the recipe's signature need the dtypes and dimensions that the recipe calls with."
+            ) from None
         return outputs if len(outputs) > 1 else outputs[0]

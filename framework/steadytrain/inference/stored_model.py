@@ -1,5 +1,8 @@
 """The files of a trained model, before any of its recipe's code is imported."""
 
+import json
+import os
+import re
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,14 +10,18 @@ from typing import Any
 
 from steadytrain.config import secrets
 from steadytrain.config.changes import changes, refuse_changes
-from steadytrain.config.stored import amend
+from steadytrain.config.compose import amend, compose
+from steadytrain.config.groups import SHIPPED_CONF, group_options
 from steadytrain.config.trust import refuse_bundled_code
-from steadytrain.inference.hub_models import is_pretrained, pretrained_config
+from steadytrain.errors import InputError
 from steadytrain.inference.onnx import OnnxModel
-from steadytrain.recipe import Recipe, load_recipe
+from steadytrain.pretrained import ModelFiles
+from steadytrain.recipe import Recipe, load_recipe, recipe_class
 from steadytrain.schema import Config
 from steadytrain.store.run_folder import RunFolder, opened_folder, weights_file
 from steadytrain.store.weights import WEIGHTS_FILE, Weights
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class StoredModel:
@@ -42,9 +49,22 @@ class StoredModel:
         launches = RunFolder(self.folder).stored_launches() if is_run else []
         return (launches and launches[-1].get("run_id")) or uuid.uuid4().hex
 
+    @property
+    def is_onnx(self) -> bool:
+        return bool(self.graph or self.weights.graphs)
+
+    def input_paths(self, config: Config) -> list[Path]:
+        """What no command on this model may replace."""
+        run = RunFolder(self.folder)
+        return [
+            self.path,
+            *config.input_paths(),
+            *(run.contents() if run.launches.exists() else []),
+        ]
+
     def config_values(self, overrides: Sequence[str]) -> dict[str, Any]:
         """The stored config with the overrides set. Refuses one that names untrusted code."""
-        stored, device = self.weights.config, "cpu" if self.graph else "auto"
+        stored, device = self.weights.config, "cpu" if self.is_onnx else "auto"
         values = amend(stored, [f"trainer.device={device}", *overrides], opened=self.folder)
         refuse_bundled_code(stored | {"hooks": {}}, values, self.folder)  # no hook runs
         return values
@@ -53,7 +73,7 @@ class StoredModel:
         recipe = load_recipe(values := self.config_values(overrides), self.weights.assets)
         if "${oc.env:" in str(values):
             recipe = load_recipe(_with_own_secrets(values, recipe.config), self.weights.assets)
-        recipe.home, config = self.path.parent, recipe.config
+        recipe.loaded_from, config = self.path.parent, recipe.config
         advice = "These keys are stored with the weights, so leave them out."
         for key, more in config.advice_at_inference.items():
             advice += f" {more}" if changes(self.weights.config, config, [key]) else ""
@@ -75,7 +95,35 @@ def _with_own_secrets(values: dict[str, Any], config: Config) -> dict[str, Any]:
     return values | {"run": run | {secrets.KEY: run.get(secrets.KEY, {}) | hidden}}
 
 
-def input_paths(file: Path, folder: Path, config: Config) -> list[Path]:
-    """What no command on the model in this file and folder may replace."""
-    run = RunFolder(folder)
-    return [file, *config.input_paths(), *(run.contents() if run.launches.exists() else [])]
+def is_pretrained(run: Path) -> bool:
+    """runs/typo is not sent to the hub, because runs/ is a folder."""
+    if not os.path.lexists(run):
+        return bool(_HUB_NAME.fullmatch(run.as_posix())) and not os.path.lexists(run.parent)
+    try:
+        settings = json.loads((run / "config.json").read_bytes())
+    except (OSError, ValueError):
+        return False
+    # Our own exports have a config.json too, and so may a run that was exported into.
+    is_ours = "format_version" in settings or (run / "launches.json").exists()
+    return "model_type" in settings and not is_ours
+
+
+def pretrained_config(run: Path) -> dict[str, Any]:
+    """The config of a run that would start from this checkpoint."""
+    files = ModelFiles("RUN", run.as_posix())
+    unknown = f"There is no folder {run}, so it was taken for a hub name"
+    try:
+        settings = files.json("config.json")
+    except InputError as error:
+        raise error if run.exists() else InputError(f"{unknown}. {error}") from None
+    if not settings:
+        raise InputError(f"{unknown}, but no such model was found. Fix the name.")
+    for name in group_options(SHIPPED_CONF)["recipe"]:
+        pick = f"recipe={name}"
+        if overrides := recipe_class(compose([pick])).overrides_for_pretrained(files):
+            values = load_recipe(compose([pick, *overrides])).config.to_values()
+            return {key: value for key, value in values.items() if key != "run"}
+    kind = settings.get("model_type")
+    raise InputError(
+        f"No recipe takes {run}, a model of type {kind}. See docs/guides/inference.md."
+    )

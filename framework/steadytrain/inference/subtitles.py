@@ -4,7 +4,7 @@ import html
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from steadytrain.recipe import Word
+from steadytrain.recipe_extras import Word
 
 FORMATS = ("srt", "vtt")
 _LINE_LENGTH, _LONGEST_SECONDS, _PAUSE_SECONDS, _SHORTEST_SECONDS = 42, 7.0, 0.8, 1.0

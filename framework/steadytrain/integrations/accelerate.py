@@ -87,7 +87,7 @@ class _AccelerateGuard(HostGuard):
     ) -> Verdict:
         """A whole step, whatever Accelerate's own accumulation is set to."""
         batches = arguments.micro_batches(micro_batches)
-        shares = arguments.shares([1] * len(batches) if weights is None else weights, len(batches))
+        shares = arguments.shares(weights, len(batches))
         divisor = self._accelerator.gradient_accumulation_steps
         self.drop_step()
         for number, (batch, share) in enumerate(zip(batches, shares, strict=True), 1):
@@ -111,13 +111,13 @@ class _AccelerateGuard(HostGuard):
 
         def forward_and_backward(batch: Any) -> Tensor:
             keeps_graph = has_graph(batch)
-            loss = checked_loss(loss_fn, model, batch, self._parameters)
+            loss = checked_loss(loss_fn, model, batch, self.parameters)
             accelerator.backward(loss if weight == 1 else loss * weight, retain_graph=keeps_graph)
             return loss
 
         if not self.recorded:
             self.drop_step()  # one whose first micro-batch raised
-            self._parameters.clear_gradients()
+            self.parameters.zero_grad()
         factor = weight / accelerator.gradient_accumulation_steps
         rerun = Rerun(partial(loss_fn, model), forward_and_backward, factor)
         syncs = is_last or accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
@@ -132,7 +132,7 @@ class _AccelerateGuard(HostGuard):
             setup.mark_skipped(optimizer, not host_updates(verdict))
             if host_updates(verdict):
                 optimizer.step()
-        self._parameters.clear_gradients()
+        self.parameters.zero_grad()
         if not verdict.is_usual or verdict.step % _STEPS_BETWEEN_LOGS == 1:
             self._log(verdict.step)
         return verdict

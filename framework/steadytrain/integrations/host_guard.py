@@ -16,7 +16,7 @@ from steadytrain._util.seeding import RandomState
 from steadytrain.distributed.wrapped_model import WrappedModel
 from steadytrain.doctor.replay.case import Case
 from steadytrain.errors import abridge
-from steadytrain.guard.gradients import Gradients, Optimizer
+from steadytrain.guard.gradients import Optimizer, measure
 from steadytrain.guard.scalar_loss import BatchCopier, MicroBatchLoss, with_new_containers
 from steadytrain.guard.step import BatchLoss, Step
 from steadytrain.guard.step_guard import StepGuard, raise_if_stopped
@@ -56,15 +56,16 @@ class HostLoss(MicroBatchLoss):
         dtype, is_on = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         self._reruns.append((rerun, partial(torch.autocast, device, dtype, is_on)))
 
-    def forward_and_backward(
-        self, step: Step, number: int, model: WrappedModel, precision: Precision
-    ) -> BatchLoss:
+    def forward(self, model: nn.Module, batch: Any) -> tuple[Tensor, BatchLoss]:
+        raise NotImplementedError("the host runs both passes itself, in `rerun`")
+
+    def rerun(self, step: Step, number: int) -> BatchLoss:
+        """The host's forward and backward pass over one micro-batch, at the step's loss scale."""
         self.has_run_again = True
         if self._scaler:
             self._scaler.update(step.loss_scale)
         batch = self._copier.for_another_pass(step.micro_batches[number])
-        rerun, _ = self._reruns[number]
-        return BatchLoss(rerun.forward_and_backward(batch).detach())
+        return BatchLoss(self._reruns[number][0].forward_and_backward(batch).detach())
 
     def case(self, step: Step, model: nn.Module, precision: Precision) -> Case:
         """The host's autocast is inside each loss, and a replay sees which precision it gives."""
@@ -138,13 +139,16 @@ class HostGuard(StepGuard):
         if self._open is None:
             self._loss_scale.value = self.loss_scale
             host_loss = HostLoss(self._model, self._scaler, self._copier)
-            self._open = self.begin(host_loss, [], []), host_loss
+            self._model.follow_device([])
+            step = Step(self._steps + 1, host_loss, [], [])
+            step.buffers = BufferSnapshot(self._model.module)
+            self._begin_pass(step, self.loss_scale)
+            self._open = step, host_loss
         step, host_loss = self._open
         start = RandomState.now(self._model.device)
         as_given = self._copier.before_use(with_new_containers(batch))
         if (loss := run()) is None:
             return None
-        assert step.factors is not None
         step.micro_batches.append(as_given())
         step.random_starts.append(start)
         step.losses.append(BatchLoss(loss.detach()))
@@ -175,34 +179,41 @@ class HostGuard(StepGuard):
         assert self._open
         (step, loss), self._open = self._open, None
         verdict = self._check(step)
+        self._count(verdict)
         if self._scaler and loss.has_run_again:  # perhaps at a scale that was only a trial
             self._scaler.update(step.loss_scale)
         if not host_updates(verdict):
-            self._parameters.clear_gradients()
+            self.parameters.zero_grad()
         raise_if_stopped(verdict)
         return verdict
 
     def _check(self, step: Step) -> Verdict:
-        gradients, scale = self._pass.measure(step), self._loss_scale
-        may_be_overflow = gradients.forward_is_finite and scale.value > scale.floor
-        if gradients.is_finite or not may_be_overflow:
-            return self._decide(step, *self._without_overflow(step, gradients))
-        at_floor = self._pass.again(step, scale.floor)
-        step.loss_scale = scale.value
-        if not at_floor.is_finite:
-            return self._decide(step, at_floor, 0)
-        # A scaler overflows now and then in a healthy run, so its own skip is the one to take.
-        for gradient in at_floor.tensors:
-            gradient.fill_(math.inf)
-        verdict = Verdict(step.number, StepKind.OVERFLOW, Action.SKIP, grad_norm=math.inf)
-        verdict.loss, verdict.overflows = gradients.loss or 0.0, 1
-        verdict.reason = f"the gradients overflow at a loss scale of {scale.value:g}"
-        self.counters.count(verdict)
-        self._steps = step.number
+        gradients, scale = measure(step, self._model, self.parameters), self._loss_scale
+        if not gradients.is_finite and gradients.forward_is_finite and scale.value > scale.floor:
+            loss, gradients = gradients.loss, self._recompute(step, scale.floor)
+            step.loss_scale = scale.value
+            if gradients.is_finite:
+                # A scaler overflows now and then in a healthy run, so its own skip is taken.
+                for gradient in gradients.tensors:
+                    gradient.fill_(math.inf)
+                reason = f"the gradients overflow at a loss scale of {scale.value:g}"
+                kind = StepKind.OVERFLOW
+                return Verdict(
+                    step.number, kind, Action.SKIP, loss or 0.0, math.inf, reason, overflows=1
+                )
+        else:
+            gradients = self._avoid_overflow(step, gradients)
+        verdict, gradients = self._judge(step, gradients)
+        verdict.clipped = verdict.updated and gradients.clip(verdict.max_norm)
         return verdict
 
-    def _prepare_update(self, gradients: Gradients, max_norm: float) -> bool:
-        return gradients.clip(max_norm)
+    def _backward(self, step: Step) -> None:
+        assert isinstance(step.loss, HostLoss)
+        self.parameters.zero_grad()
+        for number in range(len(step.micro_batches)):
+            step.seed(number, self._model.device)
+            with self._model.accumulating(is_last=number + 1 == len(step.micro_batches)):
+                step.losses.append(step.loss.rerun(step, number))
 
 
 def host_updates(verdict: Verdict) -> bool:

@@ -16,7 +16,7 @@ from steadytrain.doctor.budget import DoctorConfig
 from steadytrain.errors import InputError
 from steadytrain.guard import arguments
 from steadytrain.guard.gradients import Optimizer
-from steadytrain.guard.step_guard import check_version
+from steadytrain.guard.step_guard import upgraded_state
 from steadytrain.guard.verdict import StepCounters
 from steadytrain.integrations.host_guard import HostGuard, Scaler
 from steadytrain.stability.cures import apply_flags, stabilize
@@ -133,5 +133,4 @@ class HostRuns:
         return self.guard.state_dict() if self.guard else copy.deepcopy(self._state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        check_version(state)
-        self._state, self.guard = copy.deepcopy(dict(state)), None
+        self._state, self.guard = upgraded_state(state), None

@@ -16,6 +16,7 @@ from steadytrain.nn.layers import (
     length_mask,
     rotary_angles,
 )
+from steadytrain.stability.layout import find_blocks
 from steadytrain.stability.zero_infinity import ctc_frames_needed
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "ctc_frames_needed",
     "ctc_loss",
     "fast_inference",
+    "find_blocks",
     "length_mask",
     "modulate",
     "rotary_angles",

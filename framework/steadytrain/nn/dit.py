@@ -9,7 +9,7 @@ from torch.nn import functional
 from steadytrain.nn.fused import ScaleAndShift, cast_together
 from steadytrain.nn.layers import FeedForward, LayerNorm, Linear, ResidualAdd, SelfAttention
 from steadytrain.stability.flags import Stability
-from steadytrain.stability.fp32_modules import in_fp32
+from steadytrain.stability.fp32_flags import in_fp32
 from steadytrain.stability.precision import FP8_DTYPES, is_narrow, may_fuse, no_autocast, widen
 
 

@@ -1,36 +1,35 @@
-"""AdamW and Muon, and their state by parameter name."""
+"""The config of the optimizers: AdamW, Muon, and the base class for others."""
 
 from abc import abstractmethod
 from typing import Any, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from steadytrain._util.tensors import sharded_like
 from steadytrain.config.changes import flatten
 from steadytrain.config.section import Component
-from steadytrain.distributed.ranks import ALONE, Ranks
 from steadytrain.errors import InputError
 from steadytrain.fields import Names, Share
 from steadytrain.optim.muon import Muon
-from steadytrain.optim.selection import apply_lr_factors
-from steadytrain.optim.shared_state import SharedState
-from steadytrain.stability.selection import blocks_and_output
+from steadytrain.stability.layout import BLOCKS_ADVICE, find_blocks
 
 
 class OptimizerConfig(Component):
     lr: NonNegativeFloat | Literal["auto"] = 1e-3
     """The peak learning rate. `auto` leaves it to a recipe that chooses it from the data."""
     weight_decay: NonNegativeFloat = 0.01
-    """Decoupled, and not applied to biases and norms."""
+    """Decoupled weight decay. It is not applied to biases and norms."""
     lr_factors: dict[str, NonNegativeFloat] = {}  # noqa: RUF012 (pydantic copies defaults)
-    """Multipliers of `lr`, by the name or glob of a module or parameter. The last match wins."""
+    """Multipliers of `lr`, by the name or glob of a module or parameter. The last match wins, and 0
+    keeps a part as it is."""
     freeze: Names = []  # noqa: RUF012
-    """Names or globs of the modules and parameters not to train."""
+    """Names or globs of the modules and parameters not to train. Buffers, such as BatchNorm's
+    statistics, still change."""
     freeze_steps: PositiveInt | None = None
-    """Freeze them only for this many steps at the start. Null: for the whole run."""
+    """Apply `freeze` only for this many steps at the start. Under DDP and FSDP, the gradients are
+    still computed, and then dropped. Null: for the whole run."""
 
     @field_validator("lr_factors", mode="before")
     @classmethod
@@ -82,62 +81,14 @@ class MuonConfig(AdamWConfig):
     """Muon's momentum."""
 
     def build(self, model: nn.Module) -> list[Optimizer]:
-        blocks = [block for name, block in blocks_and_output(model).items() if name]
+        blocks = find_blocks(model).values()
         hidden = {m.weight for block in blocks for m in block.modules() if isinstance(m, nn.Linear)}
         trained = [p for p in model.parameters() if p.requires_grad]
         matrices = [p for p in trained if p in hidden]
         if not matrices:
-            raise InputError(
-                "optim=muon found no linear layer in a list of blocks. Use optim=adamw."
-            )
+            fix = f"{BLOCKS_ADVICE} Or use optim=adamw."
+            raise InputError(f"optim=muon found no blocks with linear layers. {fix}")
         return [
             Muon(matrices, self.chosen_lr, self.momentum, self.weight_decay),
             self._adamw([p for p in trained if p not in hidden]),
         ]
-
-
-class Optimizers:
-    """The optimizers of one model, driven as one."""
-
-    def __init__(self, config: OptimizerConfig, model: nn.Module, ranks: Ranks = ALONE) -> None:
-        _ = config.chosen_lr  # a subclass may read `lr` itself
-        self._all = config.build(model)
-        for optimizer in self._all:
-            if isinstance(optimizer, Muon):
-                optimizer.ranks = ranks
-        apply_lr_factors(self._all, model, config.lr_factors)
-        self._names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
-        self.peak_lrs = [group["lr"] for group in self.param_groups]
-        self.shared_state = SharedState(self._all)
-
-    def scale_learning_rates(self, factor: float) -> None:
-        for group, peak in zip(self.param_groups, self.peak_lrs, strict=True):
-            group["lr"] = peak * factor
-
-    def step(self) -> None:
-        for optimizer in self._all:
-            optimizer.step()
-
-    def state_dict(self) -> dict[str, Any]:
-        # Not torch's get_optimizer_state_dict and set_optimizer_state_dict: on an optimizer without
-        # state, both take a step on zero gradients, which shifts Adam's bias correction. They also
-        # fail on state that belongs to no parameter, and load `param_groups` over the config's.
-        states = (item for each in self._all for item in each.state.items())
-        return {self._names[p]: state for p, state in states if isinstance(p, Tensor)}
-
-    def load_state_dict(self, by_name: dict[str, Any]) -> None:
-        for optimizer in self._all:
-            parameters = [p for group in optimizer.param_groups for p in group["params"]]
-            state: dict[int | str, Any] = {
-                index: {key: sharded_like(value, p) for key, value in stored.items()}
-                for index, p in enumerate(parameters)
-                if (stored := by_name.get(self._names[p]))
-            }
-            now = optimizer.state_dict()
-            state |= {key: value for key, value in now["state"].items() if isinstance(key, str)}
-            optimizer.load_state_dict(now | {"state": state})
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        """Not cached, because loading a state replaces them."""
-        return [group for optimizer in self._all for group in optimizer.param_groups]

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -35,41 +34,6 @@ def to_freeze(model: nn.Module, patterns: Sequence[str], until: int | None) -> l
         span = f" for the first {until:,} steps" if until else ""
         log.info("Freezing %s parameters%s", _count(chosen), span)
     return chosen
-
-
-def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
-    for parameter in to_freeze(model, patterns, None):
-        parameter.requires_grad_(False)
-
-
-class InitialFreeze:
-    """Keeps some of an optimizer's parameters unchanged during the first steps."""
-
-    def __init__(self, parameters: Iterable[Tensor], steps: int, is_distributed: bool) -> None:
-        self._parameters, self._steps = set(parameters), steps
-        # DDP and FSDP fix at the start which gradients they exchange, so there they are computed.
-        self._skips_gradients = not is_distributed
-        self._is_on = False
-
-    def begin_step(self, step: int) -> bool:
-        """Returns whether they thaw at this step."""
-        was_on, self._is_on = self._is_on, step <= self._steps
-        self.drop_gradients(was_on)
-        if self._skips_gradients and was_on != self._is_on:
-            for parameter in self._parameters:
-                parameter.requires_grad_(not self._is_on)
-        return bool(self._parameters) and step == self._steps + 1
-
-    def drop_gradients(self, always: bool = False) -> None:
-        for parameter in self._parameters if always or self._is_on else ():
-            parameter.grad = None
-
-    def without_frozen(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """So that their gradients count in no norm."""
-        if not self._is_on:
-            return groups
-        frozen = self._parameters
-        return [g | {"params": [p for p in g["params"] if p not in frozen]} for g in groups]
 
 
 def apply_lr_factors(

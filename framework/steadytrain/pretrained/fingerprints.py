@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from steadytrain._util.files import write_text
 from steadytrain._util.paths import cache_folder
 
 log = logging.getLogger(__name__)
@@ -55,8 +56,7 @@ def _digest_of_tensors(file: Path) -> int:
             total += _digest(f"{name} {_digest(content)}".encode())
     with suppress(OSError):  # without the record, the next start is only slower
         record.parent.mkdir(parents=True, exist_ok=True)
-        (draft := record.with_suffix(f".{os.getpid()}")).write_text(str(total))
-        draft.replace(record)
+        write_text(str(total), record)
     return total
 
 

@@ -5,9 +5,34 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+from pydantic import NonNegativeInt, PositiveFloat
 from torch import nn
 
+from steadytrain.config.section import Section
 from steadytrain.errors import InputError, import_extra, suggest
+from steadytrain.fields import Names
+
+
+class LoraConfig(Section):
+    """The LoRA keys of a model's section. A subclass may give them other defaults."""
+
+    lora_rank: NonNegativeInt | None = None
+    """Train only low-rank adapters of this rank. Null or 0 trains all of the weights."""
+    lora_alpha: PositiveFloat | None = None
+    """An adapter's output is scaled by alpha over the rank. Null: the rank."""
+    lora_modules: Names = []  # noqa: RUF012 (pydantic copies defaults)
+    """The linear layers that get adapters: the ends of their names, or globs."""
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 1.0
+
+    def add_adapters(self, model: nn.Module, layers: Sequence[str] | None = None) -> None:
+        """To these layers, or else to those of `lora_modules`. Without a rank, to none."""
+        if self.lora_rank:
+            if layers is None:
+                layers = linear_layers(model, self.lora_modules, "model.lora_modules")
+            add_lora(model, layers, self.lora_rank, self.lora_alpha or self.lora_rank)
 
 
 def linear_layers(model: nn.Module, patterns: Sequence[str], key: str) -> list[str]:

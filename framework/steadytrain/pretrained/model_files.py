@@ -2,19 +2,23 @@
 
 import base64
 import json
+import logging
 import re
 import shlex
 import shutil
 import tempfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from steadytrain.errors import InputError
-from steadytrain.pretrained.leftovers import check_unused
+from torch import nn
+
+from steadytrain.errors import InputError, abridge
 from steadytrain.pretrained.libraries import import_quietly, loading
+
+log = logging.getLogger(__name__)
 
 _WEIGHTS, _PICKLED = "model.safetensors", "pytorch_model.bin"
 _CONVERT = (
@@ -127,3 +131,37 @@ def unpack_files(packed: Mapping[str, str]) -> dict[str, bytes]:
     """By file name. A run may be a stranger's, so only plain names of data files are returned."""
     names = filter(re.compile(r"\w+\.(json|txt|model)").fullmatch, packed)
     return {name: zlib.decompress(base64.b64decode(packed[name])) for name in names}
+
+
+def check_unused(names: Iterable[str], model: nn.Module, source: str, key: str) -> None:
+    """Refuses those that would change what the model computes, and names the others.
+
+    transformers' checkpoints often hold a head that another task needs. diffusers' hold no more
+    than their model. `key` is the config key that gave `source`.
+    """
+    if not (unused := sorted(names)):
+        return
+    inner = getattr(model, "base_model", None)
+    # Scales and adapters lie in a layer that is used, and further blocks in a list that is.
+    owners = {
+        name: module
+        for whole in (model, inner or model)
+        for name, module in whole.named_modules(remove_duplicate=False)
+    }
+
+    def matters(name: str) -> bool:
+        parts = name.split(".")
+        above = (".".join(parts[:end]) for end in range(len(parts) - 1, 0, -1))
+        nearest = next((owners[path] for path in above if path in owners), None)
+        is_layer = isinstance(nearest, nn.ModuleList) or hasattr(nearest, "weight")
+        return is_layer or "lora_" in name or "fp8" in name
+
+    if refused := [name for name in unused if inner is None or matters(name)]:
+        is_scaled = any("scale" in name or "quant" in name for name in refused)
+        cause = " They are the scales of quantised weights, which cannot be read." * is_scaled
+        raise InputError(
+            f"{source} has {len(refused):,} tensors that its model does not use: "
+            f"{abridge(refused, 3)}.{cause} Without them it would give wrong results. Set {key} to "
+            "the plain weights, in bf16, fp16 or fp32."
+        )
+    log.warning("%s has %d tensors that are not used: %s", source, len(unused), abridge(unused, 3))

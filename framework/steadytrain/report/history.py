@@ -14,7 +14,9 @@ from steadytrain.config.trust import is_known_code
 from steadytrain.errors import InputError
 from steadytrain.guard.incidents import REPORT_FILE, IncidentFolder
 from steadytrain.recipe import recipe_class
-from steadytrain.store.run_folder import RunFolder, badness
+from steadytrain.report.summary import badness
+from steadytrain.store import migrations
+from steadytrain.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +53,7 @@ class History:
 
     @property
     def outcome(self) -> str:
-        """Empty for a run that is not over, unless it has diverged, and for one of 0.1.0."""
+        """Empty for a run that is not over, unless it has diverged."""
         outcome = self.summary.get("outcome", "")
         return outcome if outcome == "diverged" or self.summary["status"] == "finished" else ""
 
@@ -64,7 +66,8 @@ class History:
 
     def incidents(self) -> list[dict[str, Any]]:
         return [
-            read_json(path / REPORT_FILE) for path in IncidentFolder(self.folder.incidents).paths()
+            migrations.incident_report(read_json(path / REPORT_FILE))
+            for path in IncidentFolder(self.folder.incidents).paths()
         ]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import mimetypes
 import mmap
 import os
 from collections.abc import Mapping
@@ -43,13 +44,15 @@ class MetricsWriter:
         append_record(self._path, {"step": step, **values})
         for name, value in values.items():
             self._board.add_scalar(name, value, step)
-        if preview and preview.suffix == ".png":
-            with Image.open(preview) as picture:
-                pixels = np.asarray(picture.convert("RGB"))
-            self._board.add_image("preview", pixels, step, dataformats="HWC")
-        elif preview and preview.suffix == ".wav":
-            samples, rate = soundfile.read(os.fsencode(preview), always_2d=True)
-            self._board.add_audio("preview", samples.mean(1), step, rate)
+        # TensorBoard shows a still image or a sound, if Pillow or libsndfile reads the format.
+        with suppress(OSError, soundfile.LibsndfileError):
+            if preview and (kind := media_type(preview)[0]) == "image":
+                with Image.open(preview) as picture:
+                    pixels = np.asarray(picture.convert("RGB"))
+                self._board.add_image("preview", pixels, step, dataformats="HWC")
+            elif preview and kind == "audio":
+                samples, rate = soundfile.read(os.fsencode(preview), always_2d=True)
+                self._board.add_audio("preview", samples.mean(1), step, rate)
 
 
 def append_record(path: Path, record: Mapping[str, Any]) -> None:
@@ -70,3 +73,9 @@ def _bytes_until(path: Path, step: int) -> int:
                     break
             end = start
         return end
+
+
+def media_type(file: Path | None) -> tuple[str, str]:
+    """Its kind, such as image, audio or video, and its MIME type."""
+    found = (file and mimetypes.guess_type(file)[0]) or "application/octet-stream"
+    return found.partition("/")[0], found

@@ -17,7 +17,7 @@ from steadytrain.errors import printable
 from steadytrain.report import samples
 from steadytrain.report.charts import Chart, Line, Scatter, colour
 from steadytrain.report.history import History, read_histories, recipe_charts
-from steadytrain.store.run_folder import badness, describe_outcome, monitored
+from steadytrain.report.summary import badness, describe_outcome, monitored
 
 _MARKS = {"skipped": "#d33030", "spike": "#e8a200", "healed": "#19a34a", "rollback": "#8a3ffc"}
 _MARKS |= {"diverged": "#1c2128"}
@@ -81,8 +81,7 @@ def _details(run: History, run_colour: str, with_audio: bool) -> dict[str, Any]:
         "shown_events": sorted(events[:_MOST_EVENTS], key=lambda event: event["step"]),
         "launches": run.folder.stored_launches(),
         "worst": samples.worst_utterances(run.folder.results, with_audio),
-        "grids": samples.grids(run.folder.previews),
-        "sounds": samples.sounds(run.folder.previews),
+        "previews": samples.previews(run.folder.previews),
         "config_text": yaml.safe_dump(run.config, sort_keys=False, allow_unicode=True),
     }
 

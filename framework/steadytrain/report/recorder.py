@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from rich.console import Console
 from rich.progress import (
@@ -23,31 +23,21 @@ from rich.progress import (
 
 from steadytrain.guard.verdict import StepKind, Verdict
 from steadytrain.report.metrics import MetricsWriter, append_record
+from steadytrain.report.wandb import WandbMirror
+from steadytrain.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 _ON_EACH_LINE = ("train/loss", "train/grad_norm", "train/lr", "train/loss_scale")
 
 
-class RecordPaths(Protocol):
-    metrics: Path
-    events: Path
-    tensorboard: Path
-
-
-class Mirror(Protocol):
-    def write(self, step: int, metrics: Mapping[str, float], preview: Path | None) -> None: ...
-
-
 class Recorder:
-    def __init__(self, paths: RecordPaths, max_steps: int | None, is_main: bool) -> None:
+    def __init__(self, paths: RunFolder, max_steps: int | None, is_main: bool) -> None:
         self._paths, self._max_steps, self._is_main = paths, max_steps, is_main
-        self._mirrors: list[Mirror] = []
+        self.mirrors: list[WandbMirror] = []
+        self._samples, self._seconds = 0, {"waiting": 0.0, "stepping": 0.0}
         self._window: dict[str, list[float]] = defaultdict(list)
         self._events_bytes = 0
-
-    def add_mirror(self, mirror: Mirror) -> None:
-        self._mirrors.append(mirror)
 
     @contextmanager
     def recording(self, recorded_step: int, share_done: float) -> Iterator[None]:
@@ -66,10 +56,20 @@ class Recorder:
             self._display.close()
             self._metrics.close()
 
-    def note_step(self, verdict: Verdict, metrics: Mapping[str, float]) -> None:
+    @contextmanager
+    def timing(self, activity: Literal["waiting", "stepping"]) -> Iterator[None]:
+        """For the throughput, which leaves out validation and saving."""
+        started = time.perf_counter()
+        yield
+        self._seconds[activity] += time.perf_counter() - started
+
+    def note_step(self, verdict: Verdict, share_done: float) -> None:
         """events.jsonl, unlike the log, leaves nothing out."""
-        for name, value in metrics.items():
+        for name, value in verdict.metrics.items():
             self._window[name].append(value)
+        self._samples += verdict.samples
+        if self._is_main:
+            self._display.advance(verdict.step, share_done, verdict.metrics.get("loss"))
         if verdict.healed:
             self.event(verdict.step, "healed", cure=verdict.healed)
         if verdict.zeroed:
@@ -96,20 +96,21 @@ class Recorder:
             append_record(self._paths.events, {"step": step, "kind": kind, **details})
             self._events_bytes = self._paths.events.stat().st_size
 
-    def show_progress(self, step: int, share_done: float, loss: float | None) -> None:
-        if self._is_main:
-            self._display.advance(step, share_done, loss)
-
-    def take_means(self) -> dict[str, float]:
-        """Over the updates since the last call."""
-        means = {name: sum(values) / len(values) for name, values in self._window.items()}
+    def take_metrics(self) -> dict[str, float]:
+        """The means and the throughput since the last call."""
+        metrics = {f"train/{name}": sum(v) / len(v) for name, v in self._window.items()}
+        total = sum(self._seconds.values())
+        metrics["time/samples_per_second"] = self._samples / total
+        metrics["time/data_wait_share"] = self._seconds["waiting"] / total
         self._window.clear()
-        return means
+        self._samples, self._seconds = 0, dict.fromkeys(self._seconds, 0.0)
+        return metrics
 
     def write_metrics(self, step: int, metrics: Mapping[str, float], preview: Path | None) -> None:
         if self._is_main:
-            for writer in (*self._mirrors, self._metrics):
-                writer.write(step, metrics, preview)
+            for mirror in self.mirrors:
+                mirror.write(step, metrics, preview)
+            self._metrics.write(step, metrics, preview)
             self._display.report(step, metrics)
 
     def sync(self) -> None:
@@ -170,30 +171,3 @@ class ProgressDisplay:
 
     def _step_text(self, step: int) -> str:
         return f"step {step}/{self._max_steps}" if self._max_steps else f"step {step}"
-
-
-class Throughput:
-    def __init__(self) -> None:
-        self._start_afresh()
-
-    @contextmanager
-    def timing(self, activity: Literal["waiting", "stepping"]) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self._seconds[activity] += time.perf_counter() - started
-
-    def add(self, samples: int) -> None:
-        self._samples += samples
-
-    def take_metrics(self) -> dict[str, float]:
-        """Since the last call."""
-        total = sum(self._seconds.values())
-        metrics = {
-            "time/samples_per_second": self._samples / total,
-            "time/data_wait_share": self._seconds["waiting"] / total,
-        }
-        self._start_afresh()
-        return metrics
-
-    def _start_afresh(self) -> None:
-        self._samples, self._seconds = 0, {"waiting": 0.0, "stepping": 0.0}

@@ -12,8 +12,10 @@ from PIL import Image
 from steadytrain.data.audio.reading import Clip, read_audio
 from steadytrain.errors import InputError, MachineError
 from steadytrain.report.history import read_records
+from steadytrain.report.metrics import media_type
 
 _WORST, _SHOWN, _GRID_WIDTH = 15, 6, 1000
+_MOST_BYTES, _TEXT_SHOWN = 2**23, 4000  # a larger preview is only linked
 _PLAYED_SECONDS, _PLAYED_RATE = 30.0, 16_000
 
 
@@ -43,33 +45,30 @@ def worst_utterances(results: Path, with_audio: bool) -> dict[str, list[dict[str
     return found
 
 
-def grids(previews: Path) -> dict[int, tuple[str, list[str]]]:
-    """By step: a data URL, and the lines of the PNG's description, such as its prompts."""
-    found = {}
-    for step, file in _spread(previews, ".png").items():
-        data = io.BytesIO()
-        try:
-            with Image.open(file) as picture:
-                lines = picture.info.get("Description", "").splitlines()
-                picture.thumbnail((_GRID_WIDTH, _GRID_WIDTH))
-                picture.save(data, "png")
-        except OSError:  # cut short by a crash
-            continue
-        found[step] = _url("image/png", data.getvalue()), lines
-    return found
-
-
-def sounds(previews: Path) -> dict[int, str]:
-    """By step, as data URLs."""
-    files = _spread(previews, ".wav")
-    return {step: _url("audio/wav", file.read_bytes()) for step, file in files.items()}
-
-
-def _spread(previews: Path, suffix: str) -> dict[int, Path]:
-    """A few, from the first to the last."""
-    files = sorted(previews.glob(f"step-[0-9]*[0-9]{suffix}"))
+def previews(folder: Path) -> list[dict[str, Any]]:
+    """A few, from the first to the last. Each has its `step`, `kind`, data `url` and `lines`."""
+    files = sorted(folder.glob("step-" + "[0-9]" * 8 + ".*"))
     picks = {number * (len(files) - 1) // (_SHOWN - 1) for number in range(_SHOWN)} if files else {}
-    return {int(files[pick].stem.removeprefix("step-")): files[pick] for pick in sorted(picks)}
+    found = []
+    for file in (files[pick] for pick in sorted(picks)):
+        (kind, mime), data, lines = media_type(file), file.read_bytes(), []
+        if kind == "text":
+            lines = data[:_TEXT_SHOWN].decode(errors="replace").splitlines()
+        elif file.suffix == ".png":  # its description may list the prompts
+            try:
+                with Image.open(file) as picture:
+                    lines = picture.info.get("Description", "").splitlines()
+                    picture.thumbnail((_GRID_WIDTH, _GRID_WIDTH))
+                    picture.save(smaller := io.BytesIO(), "png")
+            except OSError:  # cut short by a crash
+                continue
+            data = smaller.getvalue()
+        is_shown = kind in ("image", "audio", "video") and len(data) <= _MOST_BYTES
+        url = _url(mime, data) if is_shown else file.absolute().as_uri()
+        found.append(
+            {"step": int(file.name[5:13]), "kind": is_shown and kind, "url": url, "lines": lines}
+        )
+    return found
 
 
 def _url(kind: str, data: bytes) -> str:

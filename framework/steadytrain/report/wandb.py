@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from steadytrain._util.files import read_json
 from steadytrain.errors import InputError, import_extra
-from steadytrain.report.metrics import finite
+from steadytrain.report.metrics import finite, media_type
 from steadytrain.schema import WandbConfig
 
 
@@ -49,7 +49,6 @@ class WandbMirror:
 
     def write(self, step: int, metrics: Mapping[str, float], preview: Path | None) -> None:
         values: dict[str, Any] = {"step": step, **finite(metrics)}
-        kinds = {".png": self._wandb.Image, ".wav": self._wandb.Audio}
-        if preview and preview.suffix in kinds:
-            values["preview"] = kinds[preview.suffix](str(preview))
+        if (kind := media_type(preview)[0]) in ("image", "audio", "video"):
+            values["preview"] = getattr(self._wandb, kind.title())(str(preview))
         self._run.log(values)

@@ -13,14 +13,12 @@ from torch import Tensor, nn
 from steadytrain.errors import InputError, abridge
 from steadytrain.stability import fp32_flags, scopes
 from steadytrain.stability.flags import DTYPE_FLAGS, ClampBounds, Stability
-from steadytrain.stability.fp32_flags import FsdpInputs
-from steadytrain.stability.fp32_modules import run_in_fp32
+from steadytrain.stability.fp32_flags import FsdpInputs, run_in_fp32
 from steadytrain.stability.grad_clamp import GradClamp
 from steadytrain.stability.inf_check import InfCheck
 from steadytrain.stability.kernels import Uncompiled, use_attention_backend
-from steadytrain.stability.layout import Parts
+from steadytrain.stability.layout import Parts, find_blocks, select_modules
 from steadytrain.stability.precision import is_narrow
-from steadytrain.stability.selection import blocks_and_output, select_modules
 from steadytrain.stability.structure import own_flag
 from steadytrain.stability.zero_infinity import ModelCtcWatch
 
@@ -192,7 +190,7 @@ class Guards:
             self._handles += self._inf_check.attach()
             self._note("inf_check", model.modules())
         if flags.grad_clamp_modules is None:
-            clamped = blocks_and_output(model)
+            clamped = {"": model} | find_blocks(model)
         else:
             clamped = select_modules(
                 model, flags.grad_clamp_modules, "stability.grad_clamp_modules"

@@ -1,10 +1,10 @@
-"""`fp32_residual`, `fp32_modulation` and `fp32_norm`, on modules that know nothing of them.
+"""The flags that keep parts of a model in fp32, on modules that know nothing of them.
 
 Each wrapper depends only on its own module's inputs, so it does the same when activation
 checkpointing runs any part of the model again.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from steadytrain._util.tensors import map_tensors, tensors_in
-from steadytrain.stability.fp32_modules import in_fp32, run_in_fp32
 from steadytrain.stability.layout import Parts
 from steadytrain.stability.mixed_dtypes import (
+    call_mixed,
     is_mixing,
     kept_wide,
     outside_mode,
@@ -22,7 +22,7 @@ from steadytrain.stability.mixed_dtypes import (
     widened_branch,
 )
 from steadytrain.stability.patching import Forward, Patch, is_patchable, patch
-from steadytrain.stability.precision import HALF_DTYPES
+from steadytrain.stability.precision import HALF_DTYPES, device_type, is_narrow, widen
 from steadytrain.stability.structure import inline_attention, is_layer, layer_count, members
 
 
@@ -143,3 +143,28 @@ class FsdpInputs:
             if get_state and (state := get_state(module)) not in self._policies:
                 self._policies[state] = policy = state._mp_policy
                 state._mp_policy = replace(policy, cast_forward_inputs=False, output_dtype=None)
+
+
+def run_in_fp32(modules: Iterable[nn.Module]) -> list[Patch]:
+    """Patches their submodules too, as activation checkpointing or `encode` may call them."""
+    parts = dict.fromkeys(part for module in modules for part in module.modules())
+    return [patch(part, in_fp32) for part in parts if is_patchable(part)]
+
+
+def in_fp32(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """Weights are upcast as each operation needs them, so the stored ones never change."""
+    args, kwargs, device = outside_mode(_widened_inputs, args, kwargs)
+    with torch.autocast(device, enabled=False):
+        return outside_mode(map_tensors, kept_wide, call_mixed(True, forward, args, kwargs))
+
+
+def _widened_inputs(args: Any, kwargs: Any) -> tuple[Any, Any, str]:
+    """The inputs in fp32, and the device type whose autocast would act on them."""
+    tensors = tensors_in((args, kwargs))
+    if any(map(is_narrow, tensors)):
+        args, kwargs = map_tensors(widen, (args, kwargs))
+    devices = [device_type(tensor) for tensor in tensors]
+    others = [device for device in devices if device != "cpu"]
+    # A module with no tensor among its inputs may still have its weights on the GPU.
+    is_on_gpu = not devices and torch.is_autocast_enabled("cuda")
+    return args, kwargs, others[0] if others else "cuda" if is_on_gpu else "cpu"

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from steadytrain._util.tensors import in_memory_order, local_shard, tensors_in
+from steadytrain.stability.layout import describe
 from steadytrain.stability.precision import FP8_DTYPES
-from steadytrain.stability.selection import describe
 
 _Range = tuple[Tensor, Tensor]
 

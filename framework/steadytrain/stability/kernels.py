@@ -1,16 +1,21 @@
-"""The flags for a NaN that a kernel makes: another attention backend, and compilation off."""
+"""Choose kernels: the attention backend, compiled or eager code, TF32 and cuDNN.
 
-from collections.abc import Callable
-from contextlib import ExitStack
+torch has an old and a new switch for TF32, and reading the old one raises while they disagree.
+transformers and the compiler read the old one. So `tf32` reads the new one, and sets both.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.backends import cuda, cudnn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from steadytrain.stability.layout import find_blocks
 from steadytrain.stability.patching import Forward, Patch, is_patchable, patch
-from steadytrain.stability.selection import blocks_and_output
 
 _BACKENDS = {
     "math": SDPBackend.MATH,
@@ -55,7 +60,7 @@ class Uncompiled:
 
     def __init__(self, model: nn.Module) -> None:
         self._undo = ExitStack()
-        entries = {*blocks_and_output(model).values()}
+        entries = {model, *find_blocks(model).values()}
         for module in model.modules():
             # Bypassed, because a graph break would be an error under `fullgraph=True`.
             if "_orig_mod" in module._modules:
@@ -86,3 +91,53 @@ def _eagerly(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
 def _in_eager_stance(call: Callable[[], Any]) -> Any:
     with torch.compiler.set_stance("force_eager"):
         return call()
+
+
+@contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    """torch allows it in convolutions by default. A caller who allowed it in matmuls keeps that."""
+    layers = [cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
+    with ExitStack() as stack:
+        stack.enter_context(_switched(cudnn, layers, allowed))
+        if allowed:
+            stack.enter_context(_switched(cuda.matmul, [cuda.matmul], True))
+        yield
+
+
+@contextmanager
+def true_fp32() -> Iterator[None]:
+    """No TF32 at all, whatever the caller allowed."""
+    before = cuda.matmul.fp32_precision
+    try:
+        if before == "tf32":  # the old switch would lose a caller's "medium"
+            cuda.matmul.fp32_precision = "ieee"
+        with tf32(allowed=False):
+            yield
+    finally:
+        cuda.matmul.fp32_precision = before
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """For inputs of many shapes: cuDNN builds a plan for each, which takes longer than a step."""
+    before = cuda.cudnn_sdp_enabled()
+    cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        cuda.enable_cudnn_sdp(before)
+
+
+@contextmanager
+def _switched(old: Any, new: list[Any], allowed: bool) -> Iterator[None]:
+    before = [switch.fp32_precision for switch in new]
+    if all((value == "tf32") == allowed for value in before):
+        yield
+        return
+    old.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        old.allow_tf32 = not allowed
+        for switch, value in zip(new, before, strict=True):
+            switch.fp32_precision = value

@@ -1,15 +1,16 @@
-"""The parts of a model on which `fp32_residual`, `fp32_modulation` and `fp32_norm` act."""
+"""Name a model's parts: by pattern, as a `ModelLayout` states them, or by their structure."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from steadytrain.errors import InputError, suggest
 from steadytrain.stability.conditioning import find_conditioning, has_role_name
 from steadytrain.stability.patching import is_patchable
-from steadytrain.stability.selection import select_modules
 from steadytrain.stability.structure import (
     CONTAINERS,
     adds,
@@ -21,6 +22,9 @@ from steadytrain.stability.structure import (
     own_flag,
 )
 
+BLOCKS_ADVICE = "Keep them in an nn.ModuleList, or name them in a steadytrain.ModelLayout."
+_NEVER_CALLED = (nn.ModuleList, nn.ModuleDict)
+
 
 @dataclass(frozen=True)
 class ModelLayout:
@@ -31,40 +35,56 @@ class ModelLayout:
     """
 
     blocks: Sequence[str] | None = None
-    """Modules that add their children's outputs to a residual stream, their first input."""
+    """The repeated units, which add their children's outputs to a stream, their first input.
+    Muon, activation checkpointing, compiling, FSDP and the flags all use them."""
     conditioning: Sequence[str] | None = None
     """Modules that see only conditioning: the timestep embedding, and AdaLN's projections."""
     norms: Sequence[str] | None = None
+
+
+def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """By name: those that a `ModelLayout` states, or else the items of the outermost stacks."""
+    stacks = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.ModuleList) or (type(module) is nn.Sequential and "." not in name)
+    }
+    items = (item for stack in _outermost(stacks) for item in stacks[stack].children())
+    found = [block for item in items for block in _callable("", item).values()]
+    blocks = set(_as_stated(model, "blocks", found))
+    named = {name: module for name, module in model.named_modules() if name and module in blocks}
+    return {name: named[name] for name in _outermost(named)}
 
 
 class Parts:
     """One model's parts, except the layers of `steadytrain.nn`, which read the flags themselves."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        blocks = self._as_stated("blocks", _find_blocks(model))
+        blocks = _as_stated(model, "blocks", _find_residual_blocks(model))
         self.blocks = [block for block in blocks if not _adds_with_own_layer(block)]
         certain, possible = find_conditioning(model, set(self.blocks))
-        self.conditioning = self._as_stated("conditioning", certain)
-        self.possible_conditioning = self._as_stated("conditioning", possible, adds_stated=False)
+        self.conditioning = _as_stated(model, "conditioning", certain)
+        self.possible_conditioning = _as_stated(model, "conditioning", possible, adds_stated=False)
         """Layers that count as conditioning only when called with one vector per sample."""
-        self.norms = self._as_stated("norms", list(_find_norms(model)))
-
-    def _as_stated(
-        self, field: str, found: list[nn.Module], adds_stated: bool = True
-    ) -> list[nn.Module]:
-        for owner in self._model.modules():
-            for layout in (v for v in vars(owner).values() if isinstance(v, ModelLayout)):
-                if (patterns := getattr(layout, field)) is not None:
-                    patterns = [patterns] if isinstance(patterns, str) else patterns
-                    stated = select_modules(owner, patterns, f"ModelLayout.{field}").values()
-                    below = set(owner.modules())
-                    found = [module for module in found if module not in below]
-                    found += stated if adds_stated else []
-        return list(filter(is_patchable, dict.fromkeys(found)))
+        self.norms = _as_stated(model, "norms", list(_find_norms(model)))
 
 
-def _find_blocks(model: nn.Module) -> list[nn.Module]:
+def _as_stated(
+    model: nn.Module, field: str, found: list[nn.Module], adds_stated: bool = True
+) -> list[nn.Module]:
+    """Below each module that has a `ModelLayout`, what that states replaces what was found."""
+    for owner in model.modules():
+        for layout in (v for v in vars(owner).values() if isinstance(v, ModelLayout)):
+            if (patterns := getattr(layout, field)) is not None:
+                patterns = [patterns] if isinstance(patterns, str) else patterns
+                stated = select_modules(owner, patterns, f"ModelLayout.{field}").values()
+                below = set(owner.modules())
+                found = [module for module in found if module not in below]
+                found += stated if adds_stated else []
+    return list(filter(is_patchable, dict.fromkeys(found)))
+
+
+def _find_residual_blocks(model: nn.Module) -> list[nn.Module]:
     declared = {
         name
         for module in model.modules()
@@ -142,3 +162,38 @@ def _find_norms(module: nn.Module) -> Iterator[nn.Module]:
     for name, child in module.named_children():
         if name != "parametrizations":
             yield from _find_norms(child)
+
+
+def select_modules(model: nn.Module, patterns: Iterable[str], key: str) -> dict[str, nn.Module]:
+    """The outermost modules that match each pattern. A list of modules stands for its items."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    selected: dict[nn.Module, str] = {}
+    for pattern in patterns:
+        matches = _outermost(name for name in modules if fnmatchcase(name, pattern))
+        if not matches:
+            advice = suggest(pattern, filter(None, modules))
+            raise InputError(f"{key}: no module matches '{pattern}'. {advice}")
+        for match in matches:
+            for name, module in _callable(match, modules[match]).items():
+                selected.setdefault(module, name)
+    return {name: module for module, name in selected.items()}
+
+
+def describe(name: str) -> str:
+    return f"'{name}'" if name else "the model"
+
+
+def _outermost(names: Iterable[str]) -> list[str]:
+    """`names` come parents first, as from `named_modules`."""
+    kept: list[str] = []
+    for name in names:
+        if not (kept and (kept[-1] == "" or name.startswith(f"{kept[-1]}."))):
+            kept.append(name)
+    return kept
+
+
+def _callable(name: str, module: nn.Module) -> dict[str, nn.Module]:
+    if not isinstance(module, _NEVER_CALLED):
+        return {name: module}
+    items = (_callable(f"{name}.{key}", item) for key, item in module.named_children())
+    return {key: item for found in items for key, item in found.items()}

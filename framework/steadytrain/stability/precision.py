@@ -1,6 +1,7 @@
 """True fp32, bf16 and fp16, on a CPU as on CUDA, and the loss scale that fp16 needs."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
@@ -13,7 +14,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from steadytrain.config.section import Section
-from steadytrain.stability.backends import without_cudnn_attention
+from steadytrain.stability.kernels import without_cudnn_attention
 
 Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES: dict[Precision, torch.dtype] = {
@@ -252,3 +253,33 @@ def may_fuse() -> bool:
         return False
     is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     return not (is_transformed or torch.jit.is_tracing() or _UNFUSED.get())
+
+
+def widen_trainable(model: nn.Module) -> int:
+    """Small updates round away in bf16, and Adam's epsilon is zero in fp16. Returns the count."""
+    return _widen(model, lambda name, parameter: parameter.requires_grad)
+
+
+def widen_as_stored(model: nn.Module, stored: Mapping[str, Tensor]) -> None:
+    """Before loading, so that weights which were trained in fp32 are not rounded."""
+    _widen(model, lambda name, _: name in stored and stored[name].dtype == torch.float32)
+
+
+def describe_weights(model: nn.Module) -> str:
+    trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    frozen: Counter[str] = Counter()
+    for parameter in model.parameters():
+        if not parameter.requires_grad:
+            frozen[str(parameter.dtype).removeprefix("torch.")] += parameter.numel()
+    dtypes = f" in {' and '.join(frozen)}" * bool(frozen)
+    total = trainable + frozen.total()
+    return f"{total:,} parameters ({trainable:,} trainable, {frozen.total():,} frozen{dtypes})"
+
+
+def _widen(model: nn.Module, is_wanted: Callable[[str, nn.Parameter], bool]) -> int:
+    count = 0
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if is_narrow(parameter) and is_wanted(name, parameter):
+            parameter.data = parameter.data.float()
+            count += parameter.numel()
+    return count

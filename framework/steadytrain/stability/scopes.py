@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from steadytrain._util.tensors import is_sharded, map_tensors
-from steadytrain.stability.fp32_modules import in_fp32
+from steadytrain.stability.fp32_flags import in_fp32
 from steadytrain.stability.mixed_dtypes import call_mixed, is_marked, is_mixing, rounded
 from steadytrain.stability.patching import Forward, Patch, is_patchable, patch
 from steadytrain.stability.precision import HALF_DTYPES, autocast_dtype, is_narrow

@@ -8,6 +8,7 @@ recipe:
   _target_: {package}.recipe.Classifier
 
 data:
+  train: null # a file from numpy.savez, with arrays x and y. Null: three spirals
   batch_size: 64
   jitter: 0.02
 

@@ -22,7 +22,8 @@ from steadytrain._util.files import (
 )
 from steadytrain.errors import InputError
 from steadytrain.stability.precision import widen
-from steadytrain.store.weights import WEIGHTS_FILE, Weights
+from steadytrain.store import migrations
+from steadytrain.store.weights import WEIGHTS_FILE, Weights, stored_helpers
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,9 @@ class Checkpoints:
         folder = self.path(step)
         try:
             stored = read_json(folder / _CHECKSUMS_FILE).get("crc32", {})
-            bad = next((n for n in _FILES if stored.get(n) != _checksum(folder / n)), None)
+            bad = next(
+                (n for n in (*_FILES, *stored) if stored.get(n) != _checksum(folder / n)), None
+            )
         except DamagedFile:
             bad = _CHECKSUMS_FILE
         if bad:
@@ -69,7 +72,7 @@ class Checkpoints:
             raise InputError(
                 f"This process cannot see {self.path(step)}. Put run.dir where all nodes share it."
             )
-        return load_state(self.path(step) / "state")
+        return migrations.state(load_state(self.path(step) / "state"))
 
     def config(self, step: int) -> dict[str, Any]:
         return Weights.load_header(self.path(step) / WEIGHTS_FILE).config
@@ -91,7 +94,8 @@ class Checkpoints:
         """The average of these checkpoints' inference weights."""
         total: dict[str, Tensor] = {}
         for step in steps:
-            tensors = Weights.load(self.path(step) / WEIGHTS_FILE).tensors
+            file = self.path(step) / WEIGHTS_FILE
+            tensors = {**Weights.load(file).tensors, **stored_helpers(file)}
             for name, tensor in tensors.items():
                 if tensor.is_floating_point():
                     total[name] = total.get(name, 0) + widen(tensor) / len(steps)
@@ -110,7 +114,10 @@ class Checkpoints:
             draft.mkdir(parents=True)
             weights.save(draft)
             save_state(state, draft / "state")
-            checksums = {name: _checksum(draft / name) for name in _FILES}
+            checksums = {
+                name: _checksum(draft / name)
+                for name in sorted(file.name for file in draft.iterdir())
+            }
             write_json({"crc32": checksums}, draft / _CHECKSUMS_FILE)
             draft.rename(self._cleared_aside(step) if is_damaged else self.path(step))
         finally:

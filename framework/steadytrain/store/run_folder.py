@@ -2,15 +2,14 @@
 
 import errno
 import logging
-import math
 import os
 import re
 import socket
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import yaml
 
@@ -20,21 +19,18 @@ from steadytrain._util.text import whole_text
 from steadytrain.batching.splits import split_names
 from steadytrain.config import secrets
 from steadytrain.config.changes import refuse_changes
-from steadytrain.config.stored import read_yaml
-from steadytrain.errors import InputError, describe
+from steadytrain.errors import InputError
 from steadytrain.schema import Config
+from steadytrain.store import migrations
 from steadytrain.store.checkpoints import Checkpoints
-from steadytrain.store.weights import ONNX_FILE, WEIGHTS_FILE
+from steadytrain.store.weights import HELPERS_FILE, ONNX_FILE, WEIGHTS_FILE
 
 log = logging.getLogger(__name__)
 
 _FIXED_ON_RESUME = ("seed", "recipe._target_", "optim._target_")
-_FREE_DATA_KEYS = {"test", "test_sets", "workers", "cache_mb", "max_unreadable", "allow_commands"}
-_FREE_DATA_KEYS |= {"min_seconds", "max_seconds", "max_held_out", "ignore_columns", "disk_cache_gb"}
-_FREE_DATA_KEYS |= {"blank_transcripts", "skip_bad_samples", "caption_lines", "literal_captions"}
 _PART_OF_A_RUN = re.compile(r"/(checkpoints|incidents)/((damaged-)?step-[\d-]+|best|last)$")
 _OF_A_STEP = "step-" + "[0-9]" * 8 + "*"
-LOCK_FILE = ".lock"
+LOCK_FILE = ".steadytrain.lock"
 
 
 def unused_folder(stem: Path) -> Path:
@@ -76,17 +72,26 @@ class RunFolder:
         """None if the folder holds no run."""
         # Another program's config.yaml may not even parse.
         is_ours = self.config.is_file() and "format_version" in whole_text(self.config)
-        if "recipe" not in (values := read_yaml(self.config) if is_ours else {}):
+        if "recipe" not in (values := _read_yaml(self.config) if is_ours else {}):
             return None
         run = values.get("run") or {}  # its other keys are opt-ins, which only the user may give
         kept = {key: run.get(key) for key in ("dir", "init_from")}
-        return values | {"run": kept | {key: run[key] for key in run.keys() & {secrets.KEY}}}
+        return migrations.config(values) | {
+            "run": kept | {key: run[key] for key in run.keys() & {secrets.KEY}}
+        }
 
     def contents(self) -> list[Path]:
         """All that the run stores, except its report."""
         files = [self.config, self.summary, self.metrics, self.events, self.log, self.launches]
         folders = [self.results, self.previews, self.tensorboard]
-        return [*files, self.weights, *folders, self.path / "checkpoints", self.incidents]
+        return [
+            *files,
+            self.weights,
+            self.path / HELPERS_FILE,
+            *folders,
+            self.path / "checkpoints",
+            self.incidents,
+        ]
 
     def check_fits(self, config: Config, also_fixed: Iterable[str] = ()) -> None:
         """Rejects a launch that would overwrite other files, or resume with a different config."""
@@ -101,7 +106,7 @@ class RunFolder:
         keys = [*config.fixed_on_resume(), *_FIXED_ON_RESUME, *also_fixed]
         refuse_changes(stored, config, keys, advice)
         if not config.run.accept_data_change:
-            keys = [f"data.{key}" for key in config.to_values()["data"].keys() - _FREE_DATA_KEYS]
+            keys = [f"data.{key}" for key in config.data.fixed_on_resume()]
             advice += " If the data has only moved, add run.accept_data_change=true."
             refuse_changes(stored, config, keys, advice)
 
@@ -116,32 +121,28 @@ class RunFolder:
             )
         outputs = Outputs(config.input_paths(), force, "run.dir")
         was_launched = goes_on or (has_config and bool(self.stored_launches()))
-        outputs.check(self.config, lambda _: has_config, self._clash(self.config))
-        outputs.check(self.weights, lambda _: goes_on, self._clash(self.weights))
-        outputs.check(self.path / LOCK_FILE, is_lock_file)
+        outputs.check(self.config, has_config, self._clash(self.config))
+        outputs.check(self.weights, goes_on, self._clash(self.weights))
+        outputs.check(self.path / HELPERS_FILE, was_launched)
         written = [self.summary, self.metrics, self.events, self.launches]
         written += [self.results / results_file(split) for split in split_names(config.data)[1:]]
         written += [*self.previews.glob(_OF_A_STEP), *self.path.glob(f"incidents/{_OF_A_STEP}/*")]
         if not was_launched:  # a later launch works around these
-            outputs.check(self.report, is_report)
+            outputs.check(self.report, is_report(self.report))
             written += [self.path / "checkpoints" / name for name in ("best", "last")]
         for path in written:
             if not (force and path in copies):  # those are set aside
-                outputs.check(path, lambda _: was_launched, self._clash(path))
+                outputs.check(path, was_launched, self._clash(path))
 
     def _clash(self, path: Path) -> str:
         return f"{self.path} holds {path.relative_to(self.path)}, but no run"
-
-    def has_failed_with(self, error: Exception, config: Config) -> bool:
-        summary = self.stored_summary() if self.stored_config() else None
-        return bool(summary and summary.get("error") == config.without_secrets(describe(error)))
 
     def is_finished(self) -> bool:
         summary = self.stored_summary() if self.stored_config() else None
         return bool(summary and summary["status"] == "finished")
 
     def stored_summary(self) -> dict[str, Any] | None:
-        return read_json(self.summary) if self.summary.is_file() else None
+        return migrations.summary(read_json(self.summary)) if self.summary.is_file() else None
 
     def stored_launches(self) -> list[dict[str, Any]]:
         try:
@@ -163,6 +164,7 @@ class RunFolder:
         if not self.checkpoints.steps():  # a new start, over whatever `check_fits` allowed
             self.weights.unlink(missing_ok=True)
             self.metrics.unlink(missing_ok=True)
+            (self.path / HELPERS_FILE).unlink(missing_ok=True)
             if config.run.force:
                 self.report.unlink(missing_ok=True)
 
@@ -173,47 +175,10 @@ class RunFolder:
         write_json(summary, self.summary)
 
 
-def monitored(summary: Mapping[str, Any]) -> float | None:
-    """A finished run's monitored metric. Release 0.1.0 did not store which that is."""
-    return (
-        summary["metrics"].get(summary.get("monitor")) if summary["status"] == "finished" else None
-    )
-
-
-def describe_outcome(summary: Mapping[str, Any]) -> str:
-    outcome, blow_up = summary["outcome"], summary["blow_up"]
-    if not blow_up:
-        return f"{outcome}. {_comparison(summary)}".removesuffix(". ")
-    text = f"{outcome}. Training blew up and did not recover: {blow_up['reason']}."
-    if lr := blow_up["lr_to_try"]:
-        text += f" Start a new run with optim.lr={lr:g}"
-        text += "." if summary["rescues"] else ", or with stability.heal=true."
-    return text
-
-
-def _comparison(summary: Mapping[str, Any]) -> str:
-    name, outcome = summary.get("monitor"), summary["outcome"]
-    before, score = summary.get("before_training", {}).get(name), monitored(summary)
-    if score is None:
-        return ""
-    text = f"{name} is {score:.4g}"
-    text += "." if before is None else f", and was {before:.4g} before training."
-    chance, sign = summary.get("chance"), -1 if summary["higher_is_better"] else 1
-    if outcome == "worse":
-        text += " Training has made the model worse. Try a lower optim.lr, or more data."
-    elif outcome == "no_progress" and chance is not None and sign * (score - chance) >= 0:
-        text += " That is no better than saying nothing, or guessing. Train for longer."
-    return text
-
-
-def badness(summary: Mapping[str, Any] | None) -> float:
-    """Sorts runs from the best to those that have no score."""
-    if not summary or (score := monitored(summary)) is None:
-        return math.inf
-    return -score if summary["higher_is_better"] else score
-
-
 def is_report(file: Path) -> bool:
+    """A page says so itself, since it is a lone file that may be anywhere."""
+    if not file.is_file():
+        return False
     with file.open("rb") as page:
         start = page.read(2**14)
     return start.startswith(b"<!doctype html>") and b" - steadytrain</title>\n<style>" in start
@@ -278,11 +243,6 @@ def _writing_to(folder: Path) -> Iterator[None]:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Fix run.dir.") from None
 
 
-def is_lock_file(file: Path) -> bool:
-    with file.open("rb") as held:
-        return bool(re.fullmatch(rb"process \d+ on \S*", held.read(1000)))
-
-
 def _acquire(file: IO[str], folder: Path) -> None:
     file.seek(0)
     try:
@@ -298,3 +258,12 @@ def _acquire(file: IO[str], folder: Path) -> None:
     with suppress(OSError):
         file.truncate(0)
         os.write(file.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        return cast(dict[str, Any], dict(yaml.safe_load(whole_text(path))))
+    except InputError:
+        raise
+    except (yaml.YAMLError, TypeError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {error}. Fix it or use another run.dir.") from None

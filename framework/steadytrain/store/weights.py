@@ -1,9 +1,8 @@
-"""The weights file, and the frozen base that it may leave out."""
+"""The weights file: a model's tensors, with the config and assets that rebuild it."""
 
 import json
-import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,20 +14,23 @@ from torch import Tensor, nn
 
 from steadytrain._util.files import (
     FORMAT_VERSION,
+    WITH_GRAPHS_VERSION,
     WITHOUT_BASE_VERSION,
     reading,
     save_tensors,
     versioned,
 )
 from steadytrain.errors import InputError
-from steadytrain.recipe import FrozenBase, Recipe
+from steadytrain.recipe import Recipe
+from steadytrain.recipe_extras import FrozenBase
+from steadytrain.store import migrations
+from steadytrain.store.model_state import HELPERS, has_helpers
 
 WEIGHTS_FILE = "model.safetensors"
+HELPERS_FILE = "helpers.safetensors"
 ONNX_FILE = "model.onnx"
 METADATA_KEY = "steadytrain"
 _LORA_DOWN = ".lora_A.default.weight"
-# On the model, so that the copies which the trainer makes of it have the names too.
-_ATTRIBUTE = "_steadytrain_left_out"
 
 
 @dataclass
@@ -39,15 +41,30 @@ class Weights:
     config: dict[str, Any]
     assets: dict[str, Any]
     base: FrozenBase | None = None
+    graphs: Sequence[str] = ()
+    """In an ONNX export of submodules, their names. Each has a file, and is not in `tensors`."""
+    has_helpers: bool = False
+    """Whether `tensors` includes those of the helpers."""
 
-    def header(self) -> str:
+    def header(self) -> dict[str, Any]:
         config = _without_run(self.config)
         values = {"format_version": FORMAT_VERSION, "config": config, "assets": self.assets}
-        return json.dumps(values | base_fields(self.base))
+        graphs = (
+            {"format_version": WITH_GRAPHS_VERSION, "graphs": self.graphs} if self.graphs else {}
+        )
+        return values | base_fields(self.base) | graphs
 
     def save(self, folder: Path) -> None:
-        tensors = {**self.tensors, **(_lora_alphas(self.tensors, self.config) if self.base else {})}
-        save_tensors(tensors, folder / WEIGHTS_FILE, {METADATA_KEY: self.header()})
+        """The helpers get a file of their own, so that the model's file can be shipped."""
+        helpers = {name: t for name, t in self.tensors.items() if self._is_helper(name)}
+        tensors = {name: t for name, t in self.tensors.items() if name not in helpers}
+        if helpers:
+            save_tensors(helpers, folder / HELPERS_FILE)
+        tensors |= _lora_alphas(tensors, self.config) if self.base else {}
+        save_tensors(tensors, folder / WEIGHTS_FILE, {METADATA_KEY: json.dumps(self.header())})
+
+    def _is_helper(self, name: str) -> bool:
+        return self.has_helpers and name.startswith(HELPERS)
 
     @classmethod
     def load(cls, path: Path) -> "Weights":
@@ -61,20 +78,33 @@ class Weights:
             return cls.described_by(file.metadata() or {}, path, {})
 
     @classmethod
+    def of(cls, recipe: Recipe[Any], model: nn.Module, tensors: Mapping[str, Tensor]) -> "Weights":
+        """Describes `tensors`, which are the model's or copies of them, as the recipe is now."""
+        header = recipe.config.to_values(), deepcopy(recipe.assets), recipe.frozen_base()
+        return cls(tensors, *header, has_helpers=has_helpers(model))
+
+    @classmethod
     def described_by(
         cls, metadata: Mapping[str, str], path: Path, tensors: Mapping[str, Tensor]
     ) -> "Weights":
         if METADATA_KEY not in metadata:
             raise InputError(
                 f"steadytrain did not write {path}. Give a run or an export. To start from a "
-                "Hugging Face checkpoint, use the recipe's own key for it: see docs/pretrained.md."
+                "Hugging Face checkpoint, see docs/guides/pretrained.md."
             )
         with reading(path):
             header = versioned(json.loads(metadata[METADATA_KEY]), path)
             config = _without_run(header["config"])
             alphas = _lora_alphas(tensors, config)
             tensors = {name: tensor for name, tensor in tensors.items() if name not in alphas}
-            return cls(tensors, config, header["assets"], stored_base(header))
+            assets = migrations.assets(header["assets"])
+            return cls(
+                tensors,
+                migrations.config(config),
+                assets,
+                stored_base(header),
+                header.get("graphs", ()),
+            )
 
 
 def base_fields(base: FrozenBase | None) -> dict[str, Any]:
@@ -101,65 +131,7 @@ def _without_run(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: config[key] for key in config if key != "run"}
 
 
-def leave_out_frozen(model: nn.Module) -> None:
-    """For a model as its recipe built it. Buffers, which training may change, are always stored."""
-    named = model.named_parameters(remove_duplicate=False)
-    vars(model)[_ATTRIBUTE] = {name for name, parameter in named if not parameter.requires_grad}
-
-
-@contextmanager
-def keeping_changes(model: nn.Module) -> Iterator[None]:
-    """Around hooks: whatever they thaw or edit of the base is stored from then on."""
-    before = _checksums_of_base(model)
-    yield
-    after = _checksums_of_base(model)
-    left_out(model).difference_update(name for name in before if before[name] != after.get(name))
-
-
-def left_out(model: nn.Module) -> set[str]:
-    return vars(model).get(_ATTRIBUTE, set())
-
-
-def stored_state(model: nn.Module) -> dict[str, Tensor]:
-    names = left_out(model)
-    return {name: tensor for name, tensor in model.state_dict().items() if name not in names}
-
-
-def load_stored_state(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    """Raises RuntimeError, as `load_state_dict` does, unless all but the base is there."""
-    (names := left_out(model)).difference_update(tensors)
-    found: Any = model.load_state_dict(tensors, strict=not names)
-    if misfits := [*found.unexpected_keys, *(set(found.missing_keys) - names)]:
-        raise RuntimeError(f"only one of them has {min(misfits)}.")
-
-
-def refuse_other_base(stored: FrozenBase | None, now: FrozenBase | None) -> None:
-    """The fingerprint decides, so a base may move."""
-    if stored is None or (now and now.fingerprint == stored.fingerprint):
-        return
-    if now is None:
-        fault = "the recipe now has no frozen base"
-    elif now.name == stored.name:
-        fault = f"it has changed since (fingerprint {stored.fingerprint}, now {now.fingerprint})"
-    else:
-        fault = f"{now.name} has other weights"
-    raise InputError(
-        f"These weights were trained on the base model {stored.name}, and {fault}. Restore the "
-        "original base or give its new place, or start a new run."
-    )
-
-
-def _checksums_of_base(model: nn.Module) -> dict[str, int]:
-    names, named = left_out(model), model.named_parameters(remove_duplicate=False)
-    return {
-        name: zlib.crc32(parameter.cpu().reshape(-1).view(torch.uint8).numpy().data)
-        for name, parameter in named
-        if name in names and not parameter.requires_grad
-    }
-
-
-def built_model(recipe: Recipe[Any]) -> nn.Module:
-    model = recipe.build_model()
-    if recipe.frozen_base():
-        leave_out_frozen(model)
-    return model
+def stored_helpers(weights_file: Path) -> dict[str, Tensor]:
+    """The helpers' tensors beside a run's, a checkpoint's or an incident's weights, if any."""
+    with reading(weights_file.with_name(HELPERS_FILE)) as path:
+        return load_file(path) if path.is_file() else {}

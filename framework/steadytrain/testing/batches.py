@@ -3,12 +3,12 @@
 import copy
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from steadytrain.batching.dataset import Batch
 from steadytrain.errors import InputError
 from steadytrain.testing.subject import Breach, Subject, first_difference
-from steadytrain.training.recipe_loss import batch_loss, guarded_losses, kept_sum
+from steadytrain.training.step import batch_loss, guarded_losses, kept_sum
 
 _OWN_GENERATOR = "Draw all that is random about a sample from its own generator in `rngs`."
 
@@ -62,15 +62,16 @@ def check_cutting(subject: Subject) -> None:
         "Use no statistic of the batch, in the loss or in BatchNorm; LayerNorm and GroupNorm fit."
     )
     # Copies keep the shapes, so that dropout draws the same numbers.
-    among_copies = subject.losses(model, batch.select([0] * len(batch)))[0]
-    if not _is_close(among_copies, subject.losses(model, batch)[0]):
-        raise Breach(f"in training, the loss of {batch.ids[0]} depends on the others. {mixing}")
+    rows, first = range(len(batch)), subject.losses(model, batch)[0]
+    for copied in (rows, *([row] for row in rows[1:])):
+        if _differs(subject, model, batch.select([0 if r in copied else r for r in rows]), first):
+            raise Breach(f"in training, the loss of {batch.ids[0]} depends on the others. {mixing}")
     for row, index in enumerate(subject.indices):
         _check_row_alone(batch.select([row]), subject.batch([index]))
     batch = subject.batch(training=False)
     together = subject.losses(model.eval(), batch)
     for row, (name, index) in enumerate(zip(batch.ids, subject.indices, strict=True)):
-        if not _is_close(subject.losses(model, batch.select([row]))[0], together[row]):
+        if _differs(subject, model, batch.select([row]), together[row]):
             raise Breach(f"the loss of {name} changes when the others are cut away. {mixing}")
         alone = subject.batch([index], training=False)
         if not _is_close(subject.losses(model, alone)[0], together[row]):
@@ -78,6 +79,17 @@ def check_cutting(subject: Subject) -> None:
                 f"the loss of {name} changes in a batch of its own. Mask the padding, in the model "
                 "and in the loss."
             )
+
+
+def _differs(subject: Subject, model: nn.Module, cut: Batch, expected: Tensor) -> bool:
+    """Compare the first row's loss, unless the loss refuses padding beyond the longest sample.
+
+    An RNN-T loss does. The row is also tried in a batch of its own, where any error is raised.
+    """
+    try:
+        return not _is_close(subject.losses(model, cut)[0], expected)
+    except Exception:
+        return False
 
 
 def _check_row_alone(cut: Batch, alone: Batch) -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from steadytrain.jobs import RecipeGiven, load_job
-from steadytrain.testing import batches, flags, learning, resuming
+from steadytrain.launch.composer import RecipeGiven, python_job
+from steadytrain.testing import batches, flags, learning
 from steadytrain.testing.subject import Breach, Subject
 
 
@@ -25,7 +25,9 @@ def check_recipe(
     must fall to the share `overfit_to` of its start within `overfit_steps`.
     """
     __tracebackhide__ = True  # pytest shows the message, and not this function
-    values = load_job(["trainer.max_steps=4", *overrides], config_dir, recipe).config.to_values()
+    values = python_job(
+        ["trainer.max_steps=4", *overrides], config_dir, recipe
+    ).recipe.config.to_values()
     with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[]):
         subject = Subject(values, Path(scratch))
         name = subject.recipe.config.recipe.name
@@ -40,8 +42,8 @@ def check_recipe(
                 "overfits a batch": partial(
                     learning.check_overfitting, steps=overfit_steps, share=overfit_to
                 ),
-                "resumes": resuming.check_resuming,
-                "repeats a finished run's command": resuming.check_repeating,
+                "resumes": learning.check_resuming,
+                "repeats a finished run's command": learning.check_repeating,
             },
         )
     if breaches:

@@ -13,6 +13,7 @@ from steadytrain.recipe import Recipe
 from steadytrain.stability.applying import RunGuards
 from steadytrain.stability.flags import Stability
 from steadytrain.stability.precision import inference
+from steadytrain.store.model_state import HELPERS
 from steadytrain.testing.subject import CPU, Breach, Subject, first_difference
 
 _OUTPUT_FOLLOWS_FLAG = (ResidualAdd, Modulation, TimestepEmbedding)
@@ -43,6 +44,8 @@ def _checked_dtypes(
     with ExitStack() as hooks, inference(CPU, "bf16"):
         for name, module in model.named_modules():
             held = getattr(module, "stability", None)
+            if name.startswith(HELPERS):  # a teacher may come from another run
+                continue
             if isinstance(held, Stability) and held is not flags:
                 raise Breach(
                     f"'{name}' has flags of its own, which no override or cure reaches. Hand it "
@@ -93,4 +96,5 @@ def _check_stream(model: nn.Module, dtypes: dict[str, torch.dtype]) -> None:
 
 
 def _named(model: nn.Module, kinds: type | tuple[type, ...]) -> list[str]:
-    return [name for name, module in model.named_modules() if isinstance(module, kinds)]
+    own = (named for named in model.named_modules() if not named[0].startswith(HELPERS))
+    return [name for name, module in own if isinstance(module, kinds)]

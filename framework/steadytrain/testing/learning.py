@@ -1,16 +1,24 @@
-"""Good steps teach the model, and a bad one leaves no trace."""
+"""Good steps teach the model, a bad step leaves no trace, and a run resumes exactly."""
 
 import copy
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
+from steadytrain._util.signals import StopSignals
 from steadytrain.batching.dataset import Batch
-from steadytrain.errors import abridge
+from steadytrain.distributed.ranks import ALONE
+from steadytrain.errors import InputError, abridge
+from steadytrain.inference.trained_model import load
+from steadytrain.launch.job import Job, launch
+from steadytrain.store.run_folder import RunFolder
 from steadytrain.testing.subject import Breach, Subject, first_difference
+from steadytrain.training.loop import TrainingLoop
 from steadytrain.training.warm_start import warm_start
 
 _WARM_UP_STEPS = 10
+_SAMPLES_SCORED = 4
 
 
 def check_overfitting(subject: Subject, steps: int, share: float) -> None:
@@ -84,3 +92,55 @@ def _changed(batch: Batch, name: str, value: torch.Tensor | float) -> Batch:
     tensor = batch[name].clone()
     tensor[0] = value
     return replace(batch, tensors=batch.tensors | {name: tensor})
+
+
+def check_resuming(subject: Subject) -> None:
+    try:
+        whole = _launch(subject, "whole")
+        _launch(subject, "broken", stops=True)
+        resumed = _launch(subject, "broken")
+    except InputError as error:
+        raise Breach(str(error)) from None
+    if name := first_difference(resumed, whole):
+        raise Breach(
+            f"'{name}' differs from that of an unbroken run. Keep what lasts from step to step in "
+            "parameters, buffers or a hook's state_dict, and build the model and the data from "
+            "`config` and `assets` alone."
+        )
+    try:
+        load(subject.scratch / "whole", "trainer.device=cpu")
+    except (InputError, AttributeError, KeyError) as error:
+        raise Breach(
+            f"the stored model does not load ({error!r}). `build_model` may use only `config` and "
+            "`assets`, so put what `dataset` learns into `self.assets`."
+        ) from error
+
+
+def check_repeating(subject: Subject) -> None:
+    """After `check_resuming`, on the run that it has finished."""
+    recipe, folder = subject.fresh_recipe(), RunFolder(subject.scratch / "whole")
+    if not folder.is_finished():
+        return
+    recipe.config.run.dir = folder.path
+    launch(Job(recipe))
+    try:
+        recipe.next_command(str(folder.path))
+    except (AttributeError, LookupError) as error:
+        raise Breach(
+            f"`next_command` fails ({error!r}). No data is read then, so it may use only `config` "
+            "and `assets`."
+        ) from error
+
+
+def _launch(subject: Subject, name: str, stops: bool = False) -> dict[str, Tensor]:
+    """If it `stops`, that is after one step."""
+    folder, signals = RunFolder(subject.scratch / name), StopSignals()
+    folder.path.mkdir(exist_ok=True)
+    run = TrainingLoop(subject.fresh_recipe(), folder, ALONE)
+    for kind, split in run.splits.items():
+        if kind != "train":
+            run.splits[kind] = replace(split, indices=split.indices[:_SAMPLES_SCORED])
+    folder.write_config(run.config)
+    signals.received = "request" if stops else None
+    run.run(signals)
+    return run.model.state_dict()

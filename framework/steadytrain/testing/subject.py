@@ -1,6 +1,7 @@
 """The recipe under test, with a batch and models to try it on."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,13 @@ from torch import Tensor, nn
 from steadytrain._util.seeding import order_rng, sample_rng
 from steadytrain.batching.dataset import Batch
 from steadytrain.batching.splits import load_splits
-from steadytrain.config.stored import amend
+from steadytrain.config.compose import amend
 from steadytrain.distributed.parallel_model import ParallelModel
 from steadytrain.recipe import Recipe, load_recipe
 from steadytrain.stability.applying import RunGuards
-from steadytrain.stability.precision import widen
-from steadytrain.stability.weight_dtypes import widen_trainable
-from steadytrain.training.recipe_loss import guarded_losses
-from steadytrain.training.step import RecipeStepper
+from steadytrain.stability.precision import widen, widen_trainable
+from steadytrain.store.model_state import add_helpers
+from steadytrain.training.step import RecipeStepper, guarded_losses
 from steadytrain.training.warm_start import inherit
 
 CPU = torch.device("cpu")
@@ -54,13 +54,14 @@ class Subject:
 
     def batch(self, indices: Sequence[int] | None = None, training: bool = True) -> Batch:
         indices = indices or self.indices
-        return self._dataset.batch(indices, [sample_rng(0, 0, i) for i in indices], training)
+        batch = self._dataset.batch(indices, [sample_rng(0, 0, i) for i in indices], training)
+        return replace(batch, step=int(training))
 
     def model(self, recipe: Recipe[Any] | None = None, is_stirred: bool = True) -> nn.Module:
         """Stirred, no weight is zero, so no gate hides what lies behind it."""
         torch.manual_seed(0)
         try:
-            model = (recipe or self.recipe).build_model()
+            add_helpers(recipe or self.recipe, model := (recipe or self.recipe).build_model())
         except (AttributeError, KeyError) as error:
             if recipe is None:
                 raise

@@ -1,210 +1,273 @@
-"""When a run saves, what it keeps, and how it returns to a checkpoint."""
+"""Save and restore all that a run must remember, so that it goes on exactly where it stopped."""
 
 import logging
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent import futures
+from copy import copy as shallow_copy
 from copy import deepcopy
-from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from steadytrain._util.files import split_state
-from steadytrain._util.tensors import is_sharded, unsharded
-from steadytrain.config.changes import changes
-from steadytrain.distributed.ranks import is_on_all_ranks
-from steadytrain.errors import describe
-from steadytrain.guard.verdict import Verdict
+from steadytrain._util.tensors import is_sharded, local_shard, sharded_like, unsharded
+from steadytrain.distributed.ranks import Ranks
+from steadytrain.errors import InputError, describe
 from steadytrain.recipe import Recipe
+from steadytrain.stability.precision import widen_as_stored
+from steadytrain.store.model_state import (
+    left_out,
+    load_stored_state,
+    refuse_other_base,
+    stored_state,
+)
 from steadytrain.store.run_folder import RunFolder
-from steadytrain.store.training_state import Copy, TrainingState
-from steadytrain.store.weights import Weights
-from steadytrain.training.evaluation import Evaluator
-from steadytrain.training.hooks import Hooks
+from steadytrain.store.weights import Weights, base_fields, stored_base
 from steadytrain.training.progress import Progress
 from steadytrain.training.step import RecipeStepper
 
 log = logging.getLogger(__name__)
 
-_PICK_HELD_OUT = ("data.train", "data.root", "data.valid_share", "data.split_seed", "data.hold_out")
+Part = TypeVar("Part")
+
 # What has happened is not undone with the weights. The guard restores part of its own state.
 _SURVIVES_ROLLBACK = ("guard", "recorder", "unreadable", "rescues")
 
 
 class Checkpointer:
-    """Every rank calls it, and the main one writes."""
+    """Every rank calls it. The main rank writes, in a thread, while training goes on."""
 
-    def __init__(
-        self,
-        recipe: Recipe[Any],
-        folder: RunFolder,
-        state: TrainingState,
-        progress: Progress,
-        stepper: RecipeStepper,
-        evaluator: Evaluator,
-        hooks: Hooks,
-    ) -> None:
-        self._recipe, self._config = recipe, recipe.config
-        self._base = recipe.frozen_base()
+    def __init__(self, recipe: Recipe[Any], folder: RunFolder, ranks: Ranks) -> None:
+        """Reads the newest checkpoint, if there is one, and gives the recipe its assets."""
+        self._recipe, self._config, self._ranks = recipe, recipe.config, ranks
         self._folder, self._checkpoints = folder, folder.checkpoints
-        self._state, self._ranks, self._progress = state, state.ranks, progress
-        self._evaluator, self._hooks = evaluator, hooks
-        self._update, self._policy = stepper.update, stepper.guard.policy
-        state.track("optimizer", self._update.optimizers)
-        state.track("optimizer_shared", self._update.optimizers.shared_state)
-        state.track("ema", self._update.ema)
-        self._rescues = state.track("rescues", self._update.rescues)
-        self._guard = state.track("guard", stepper.guard)
-        self._policy.allow_rollbacks(state)
-        split_state(state.state_dict())  # what cannot be stored should fail now
-        self.averaged_steps: list[int] = []
+        self._parts: dict[str, Any] = {}
+        self._copies = HostCopies(ranks.is_main)
+        self._write: futures.Future[None] | None = None
+        self._saved_step = ranks.share(self._checkpoints.newest_intact() if ranks.is_main else None)
+        self._resumed = self._checkpoints.load(self._saved_step) if self._saved_step else {}
+        if ranks.is_main:
+            self._checkpoints.set_aside_after(self._saved_step or 0)
+        recipe.assets = self._resumed.get("assets") or recipe.assets
+        if base := stored_base(self._resumed):
+            refuse_other_base(base, recipe.frozen_base())
+        self.progress = self.track("progress", Progress(recipe.config))
 
-    @property
-    def best_step(self) -> int | None:
-        """A score on training data cannot show overfitting, so it makes no step the best."""
-        return None if self._evaluator.splits["valid"].is_trained_on else self._progress.best_step
+    def track(self, name: str, part: Part) -> Part:
+        """Store the `state_dict` of `part` in checkpoints. A resumed run restores it now."""
+        self._parts[name] = part
+        if name in self._resumed:
+            self._restore(name, self._resumed.pop(name))
+        return part
 
-    def note_validation(self, metrics: dict[str, float]) -> None:
-        config, progress, recipe = self._config, self._progress, self._recipe
-        is_asked_for = config.checkpoint.average_best or config.trainer.early_stopping.patience
-        if is_asked_for or not self._evaluator.splits["valid"].is_trained_on:
-            progress.note_validation(metrics, recipe)
-        if (keeps := config.checkpoint.keep_previewed) is None:
-            keeps = bool(self._base)
-        if keeps and self._ranks.share(self._evaluator.preview is not None):
-            progress.previewed = sorted({*progress.previewed, progress.step})
+    def track_stepper(self, stepper: RecipeStepper) -> None:
+        """Call it last, after the model's own state is restored."""
+        self._stepper, self._policy = stepper, stepper.guard.policy
+        self.track("optimizer", stepper.optimizers)
+        self.track("optimizer_shared", stepper.optimizers.shared_state)
+        self.track("ema", stepper.ema)
+        self.track("rescues", stepper.rescues)
+        self.track("guard", stepper.guard)
+        self._policy.allow_rollbacks(self._ranks.share(self._checkpoints.path(0).is_dir()))
+        split_state(self._state())  # what cannot be stored should fail now
 
-    def plan_checkpoint(self) -> bool:
-        """Whether this step is due for one. Only those can become the target of a rollback."""
-        step, kept = self._progress.step, [*self._progress.best_steps, *self._progress.previewed]
-        is_due = step % self._config.checkpoint.every_steps == 0 or step in kept
-        if is_due:
-            self._policy.note_checkpoint(step)
-        return is_due
+    def save(self, prune: bool = True, is_damaged: bool = False) -> None:
+        """Returns once the state is copied to the host. `finish_write` waits for the files."""
+        self.finish_write()
+        step, before, after_write = self.progress.step, self._saved_step, self._cleanup(prune)
+        if step == before and not is_damaged:
+            return after_write() if self._ranks.is_main else None
+        with self._copies as copy:
+            state, weights = self._state(), self._weights(copy)
+            copies = {id(tensor): copy(tensor) for tensor in split_state(state)[1].values()}
+        self._saved_step = before if is_damaged else step
+        if not self._ranks.is_main:
+            return None
+        state = deepcopy(state | {"assets": weights.assets} | base_fields(weights.base), copies)
 
-    def save(self, prune: bool) -> None:
-        """In the background, so all that follows the write is decided now."""
-        progress, best_step = self._progress, self.best_step
-        step, kept = progress.step, [*progress.best_steps, *progress.previewed]
-        targets = self._policy.steps_to_keep
-        # No sooner than the checkpoint, or a resumed run would have a cure too early.
-        healed = self._config.model_copy(deep=True) if self._guard.cures else None
+        def write() -> None:
+            try:
+                self._checkpoints.save(step, weights, state, is_damaged)
+            except BaseException:
+                self._saved_step = before
+                raise
+            if step and not is_damaged:
+                after_write()
 
-        def tidy() -> None:
-            self._checkpoints.link(best_step)
-            if prune:
-                best_then = (best for t in targets for best in self._checkpoints.best_steps_at(t))
-                protected = [*kept, *targets, *best_then]
-                self._checkpoints.prune(self._config.checkpoint.keep, protected)
-            if healed:
-                self._folder.write_config(healed)
+        thread = futures.ThreadPoolExecutor(1, "steadytrain-checkpoint")
+        self._write = thread.submit(write)
+        return thread.shutdown(wait=False)
 
-        self._state.save(step, self._weights, tidy)
+    def finish_write(self, waits: bool = True) -> None:
+        """Raises the failure of the last write."""
+        if self._write and (waits or self._write.done()):
+            futures.wait([self._write])
+            write, self._write = self._write, None
+            write.result()
+
+    def end_write(self, on_all_ranks: bool = False) -> None:
+        """For a run that is ending anyway. A failed write is logged, and can be made again."""
+        try:
+            self.finish_write()
+        except Exception as failure:
+            log.warning("The last checkpoint could not be written: %s", describe(failure))
+        if on_all_ranks and self._stepper.model.is_sharded:  # all must agree on whether to gather
+            self._saved_step = self._ranks.share(self._saved_step)
 
     def save_start(self) -> None:
         """Under `heal`, so that a blow-up can be undone before there is any other checkpoint."""
         if self._ranks.is_main:
             self._checkpoints.remove_start()  # that of a launch which left no checkpoint
-        if self._config.stability.heal and self._config.stability.max_rollbacks:
-            self._state.save(0, self._weights)
+        if is_wanted := bool(self._config.stability.heal and self._config.stability.max_rollbacks):
+            self.save()
+        self._policy.allow_rollbacks(has_start=is_wanted)
 
-    def end_write(self, on_all_ranks: bool = False) -> None:
-        """For a run that is ending anyway. A failed write is logged, and can be made again."""
-        state = self._state
-        try:
-            state.writer.finish()
-        except Exception as failure:
-            log.warning("The last checkpoint could not be written: %s", describe(failure))
-        if on_all_ranks and self._is_sharded():  # they have to agree on whether to gather
-            state.saved_step = self._ranks.share(state.saved_step)
-
-    def save_after(self, error: BaseException) -> None:
-        """The last good step, if it can be had."""
-        self.end_write(is_on_all_ranks(error))
-        step, writer, trained = self._progress.step, self._state.writer, self._trained()
-        if step == (self._state.saved_step or 0) and not self._update.is_half_done:
+    def save_after(self, error: BaseException, is_half_updated: bool) -> None:
+        """Save the last good step, if it can be had."""
+        step, model = self.progress.step, self._stepper.model
+        self.end_write(on_all_ranks := error is self._ranks.shared_failure)
+        if step == (self._saved_step or 0) and not is_half_updated:
             return
-        if self._is_sharded():
-            if not is_on_all_ranks(error):
-                log.warning("Step %d cannot be saved, because other ranks hold parts of it.", step)
-                return
-        elif not self._ranks.is_main:
+        if model.is_sharded and not on_all_ranks:
+            log.warning("Step %d cannot be saved, because other ranks hold parts of it.", step)
             return
-        self._hooks.drop_unstorable()
-        if self._update.is_half_done or not all(unsharded(p).isfinite().all() for p in trained):
-            self._state.save(step, self._weights, is_damaged=True)
-            writer.finish()
+        if not (model.is_sharded or self._ranks.is_main):
+            return
+        self._parts["hooks"].drop_unstorable()
+        trained = (unsharded(p.detach()) for p in model.module.parameters() if p.requires_grad)
+        is_damaged = is_half_updated or not all(weight.isfinite().all() for weight in trained)
+        self.save(prune=False, is_damaged=is_damaged)
+        self.finish_write()
+        if is_damaged:
             log.warning(
                 "The weights are half updated or not finite, so they are saved as "
                 "checkpoints/damaged-step-%08d. Resuming goes on after step %d.",
-                *(step, self._state.saved_step or 0),
+                *(step, self._saved_step or 0),
             )
         else:
-            self.save(prune=False)
-            writer.finish()
             log.info("Saved step %d.", step)
 
     def save_final_weights(self) -> None:
-        with self._state.copying() as copy:
+        self.finish_write()  # the copies' memory is used again
+        with self._copies as copy:
             weights = self._weights(copy)
         if self._ranks.is_main:
             weights.save(self._folder.path)
-            self._checkpoints.link(self.best_step)
+            self._checkpoints.link(self.progress.best_step)
             self._checkpoints.remove_start()
 
-    def roll_back(self, verdict: Verdict, reason: str) -> None:
-        """The data and the clock go on from where they are."""
-        progress, target = self._progress, verdict.rollback_to
-        assert target is not None
-        spent = replace(progress)
-        self._guard.note_rollback(self._state.rewind(target, _SURVIVES_ROLLBACK)["guard"])
-        progress.go_on_from(spent, counts_epochs=not verdict.is_rescue)
-        if verdict.is_rescue and verdict.lr_to_try:
-            lr = self._rescues.lr * verdict.lr_to_try / self._update.peak_lr
-            self._rescues.add(verdict.step, target, reason, float(f"{lr:.2g}"))
-        self.review_best()
-
-    def review_best(self) -> None:
-        """After a resume or a rollback. Scores compete only if they measure the same thing."""
-        progress, fingerprint = self._progress, self._evaluator.splits["valid"].fingerprint
+    def roll_back(self, target: int, counts_epochs: bool) -> bool:
+        """Restore a checkpoint, unless it is damaged. The data and the clock do not go back."""
+        futures.wait([self._write] if self._write else [])
+        if not self._ranks.share(self._ranks.is_main and self._checkpoints.is_intact(target)):
+            self._policy.forget_checkpoint(target)
+            return False
+        stored, spent = self._checkpoints.load(target), shallow_copy(self.progress)
+        for name in self._parts:
+            if name in stored and name not in _SURVIVES_ROLLBACK:
+                self._restore(name, stored[name])
+        self._stepper.guard.note_rollback(stored["guard"])
+        self.progress.go_on_from(spent, counts_epochs)
+        self._saved_step = target
         if self._ranks.is_main:
-            progress.best = [e for e in progress.best if self._checkpoints.path(e[1]).is_dir()]
-            if progress.best and (reason := self._why_scores_differ(fingerprint)):
-                log.warning("Earlier scores no longer compete for best, because %s.", reason)
-                progress.best, progress.score_to_beat = [], None
-            progress.best_data = fingerprint
-        best = self._ranks.share([progress.best, progress.score_to_beat])
-        progress.best, progress.score_to_beat = best
+            self._checkpoints.remove_after(target)
+        return True
 
-    def average_best(self) -> None:
-        """If the config asks for it, the final weights become the mean of the best checkpoints."""
-        count = self._config.checkpoint.average_best or 0
-        if not count and self._config.trainer.early_stopping.patience:
-            count = int(self._progress.best_step != self._progress.step)
-        best = sorted(self._progress.best_steps[:count]) if self._ranks.is_main else []
-        if steps := self._ranks.share([s for s in best if self._checkpoints.is_intact(s)]):
-            action = "Averaging the checkpoints of steps" if count > 1 else "Using the best step,"
-            log.info("%s %s", action, ", ".join(map(str, steps)))
-            if len(steps) < count:
-                log.warning("Those are fewer than %d. Lower trainer.validate_every.", count)
-            self._evaluator.use_weights(tensors := self._checkpoints.average(steps))
-            if not self._config.checkpoint.average_best:
-                self._evaluator.use_buffers(tensors)
-            self.averaged_steps = steps
+    def _state(self) -> dict[str, Any]:
+        return {
+            name: stored_state(part) if isinstance(part, nn.Module) else part.state_dict()
+            for name, part in self._parts.items()
+        }
 
-    def _trained(self) -> list[Tensor]:
-        return [p.detach() for group in self._update.param_groups for p in group["params"]]
+    def _restore(self, name: str, state: dict[str, Any]) -> None:
+        part = self._parts[name]
+        try:
+            if isinstance(part, nn.Module):
+                widen_as_stored(part, state)
+                now = part.state_dict()
+                load_stored_state(part, {k: sharded_like(t, now.get(k)) for k, t in state.items()})
+            else:
+                part.load_state_dict(state)
+        except (RuntimeError, KeyError) as error:
+            raise InputError(f"The checkpoint's {name} does not fit this run: {error}") from None
 
-    def _is_sharded(self) -> bool:
-        return any(map(is_sharded, self._trained()))
+    def _weights(self, copy: "HostCopies") -> Weights:
+        """The weights for inference. Shards go to the host one by one, to spare each device."""
+        model = self._stepper.model
+        weights, tensors = model.inference_weights, {}
+        if model.is_sharded:
+            base, empty = left_out(model.module), dict(model.plain.named_parameters())
+            weights = {
+                name: empty[name] if name in base else copy(weights.get(name, parameter))
+                for name, parameter in model.module.named_parameters()
+            }
+        if self._ranks.is_main or not model.is_sharded:
+            with model.gathered(weights, shares_buffers=False) as whole:
+                tensors = {name: copy(tensor) for name, tensor in stored_state(whole).items()}
+        return Weights.of(self._recipe, model.module, tensors)
 
-    def _why_scores_differ(self, fingerprint: str) -> str:
-        config, progress = self._config, self._progress
-        keys, reason = [*config.changes_scores, "trainer.decode_samples"], ""
-        if not (progress.best_data and fingerprint):
-            keys += ["data.valid", *(() if config.data.valid else _PICK_HELD_OUT)]
-        elif progress.best_data != fingerprint:
-            reason = "the validation data has changed"
-        return changes(self._checkpoints.config(progress.step), config, keys) or reason
+    def _cleanup(self, prune: bool) -> Callable[[], None]:
+        """What follows a write. It is decided now, since training will have gone on by then."""
+        best_step, targets = self.progress.best_step, self._policy.steps_to_keep
+        kept = [*self.progress.best_steps, *self.progress.previewed, *targets]
+        # No sooner than the checkpoint, or a resumed run would have a cure too early.
+        healed = self._config.model_copy(deep=True) if self._stepper.guard.cures else None
 
-    def _weights(self, copy: Copy) -> Weights:
-        tensors = self._evaluator.inference_weights(copy)
-        return Weights(tensors, self._config.to_values(), deepcopy(self._recipe.assets), self._base)
+        def clean_up() -> None:
+            self._checkpoints.link(best_step)
+            if prune:
+                best_then = (best for t in targets for best in self._checkpoints.best_steps_at(t))
+                self._checkpoints.prune(self._config.checkpoint.keep, [*kept, *best_then])
+            if healed:
+                self._folder.write_config(healed)
+
+        return clean_up
+
+
+class HostCopies:
+    """Copies tensors to the main rank's CPU, whole, and each once however often it is asked for.
+
+    The memory serves the next save again: new pages would take several times as long as the copy.
+    """
+
+    def __init__(self, is_main: bool) -> None:
+        self._is_main = is_main
+        self._copies: dict[Any, Tensor] = {}
+        self._used: list[Tensor] = []
+        self._spare: dict[Any, list[Tensor]] = defaultdict(list)
+
+    def __enter__(self) -> "HostCopies":
+        """Only when nothing reads the earlier copies any more."""
+        while self._used:
+            copy = self._used.pop()
+            self._spare[copy.shape, copy.dtype].append(copy)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._copies.clear()
+        self._spare.clear()
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        """Every rank calls it for each shard. One at a time, so no device holds the whole state."""
+        tensor = tensor.detach()
+        if not (self._is_main or is_sharded(tensor)):
+            return torch.empty(0)
+        if (key := _identity(tensor)) not in self._copies:
+            whole = unsharded(tensor)
+            copy = self._memory_for(whole).copy_(whole) if self._is_main else torch.empty(0)
+            self._copies[key] = self._copies[_identity(copy)] = copy
+        return self._copies[key]
+
+    def _memory_for(self, tensor: Tensor) -> Tensor:
+        spare = self._spare[tensor.shape, tensor.dtype]
+        self._used.append(spare.pop() if spare else torch.empty(tensor.shape, dtype=tensor.dtype))
+        return self._used[-1]
+
+
+def _identity(tensor: Tensor) -> tuple[Any, ...]:
+    """Not the address, which empty shards share: all ranks must agree on what they gather."""
+    local = local_shard(tensor)
+    place = local.untyped_storage(), local.storage_offset(), local.stride()
+    return *place, tensor.shape, tensor.dtype

@@ -3,7 +3,7 @@
 import logging
 import math
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -27,13 +27,13 @@ from steadytrain.distributed.ranks import ALONE, Ranks
 from steadytrain.doctor.probes.headroom import AttentionLogits, HeadroomWatch
 from steadytrain.errors import abridge, is_out_of_memory, suggest, warnings_hidden
 from steadytrain.guard.step import LossTally
-from steadytrain.recipe import Losses, Recipe, Scores
+from steadytrain.recipe import Losses, Recipe
+from steadytrain.recipe_extras import Scores
 from steadytrain.stability.buffers import BufferSnapshot
 from steadytrain.stability.precision import evaluating, inference
 from steadytrain.store.run_folder import RunFolder, results_file
-from steadytrain.store.weights import left_out, stored_state
-from steadytrain.training.failures import name_lone_sample, previewing
-from steadytrain.training.recipe_loss import add_samples, batch_loss, guarded_losses
+from steadytrain.training.failures import advising_on_memory
+from steadytrain.training.step import batch_loss, guarded_losses
 
 log = logging.getLogger(__name__)
 
@@ -56,14 +56,11 @@ def evaluate(
             problems += rank_batch.unreadable
             batches.append(list[dict[str, Any]]())
             for batch in rank_batch.micro_batches:
-                try:
+                with advising_on_memory(recipe, name, batch):
                     losses = guarded_losses(recipe, model, batch)
                     batches[-1] += losses.records or _decode(recipe, model, batch, losses, decoded)
-                except Exception as error:
-                    name_lone_sample(error, batch, name)
-                    raise
-                values, metric_names = batch_loss(batch, losses)
-                add_samples(tally, batch, metric_names, values.cpu().numpy())
+                kept = batch_loss(batch, losses)
+                tally.add_batch(kept, kept.values.cpu().numpy())
             stop_if_signalled()
         of_model: dict[str, float] = {}
         if ranks.is_main:
@@ -137,17 +134,17 @@ class Evaluator:
         self,
         recipe: Recipe[Any],
         model: ParallelModel,
-        weights: Mapping[str, Tensor],
         loader: Loader,
         splits: dict[str, Split],
         folder: RunFolder,
     ) -> None:
-        """`weights` are those that inference uses in place of the model's own, such as an EMA."""
-        self._recipe, self._model, self._weights = recipe, model, weights
+        self._recipe, self._model = recipe, model
         self._loader, self.splits, self._folder = loader, splits, folder
         self._ranks, self._precision = model.ranks, recipe.config.trainer.chosen_precision
         self._watch = HeadroomWatch(model.module, model.is_sharded)
         self.scores: dict[str, Scores] = {}
+        self.scored_step: int | None = None
+        """The step whose weights gave `scores`."""
         self.preview: Path | None = None
 
     def score(self, name: str, step: int, decodes: bool = True) -> dict[str, float]:
@@ -157,7 +154,7 @@ class Evaluator:
                 if self._ranks.is_main:
                     self._store(name, scores, model, step)
         if decodes:
-            self.scores[name] = scores
+            self.scores[name], self.scored_step = scores, step
         return scores.metrics
 
     def score_start(self, stride: int) -> dict[str, float]:
@@ -177,7 +174,7 @@ class Evaluator:
 
     def try_preview(self) -> None:
         """Only a lack of memory is raised. Other faults are met again, with a checkpoint saved."""
-        if type(self._recipe).preview is Recipe.preview:
+        if not self._recipe.has("preview"):
             return
         with (
             self._leaving_no_trace(),
@@ -185,7 +182,7 @@ class Evaluator:
             self._for_inference() as model,
             self._ranks.together(),
             tempfile.TemporaryDirectory() as scratch,
-            previewing(),
+            advising_on_memory(self._recipe, "preview"),
         ):
             try:
                 if self._ranks.is_main:
@@ -209,37 +206,13 @@ class Evaluator:
         peaks = [peak for peak in self._ranks.gather(logits.largest) if peak is not None]
         return max(filter(math.isfinite, peaks), default=None)
 
-    def latest(self, name: str, step: int) -> dict[str, float]:
-        """Scored now, unless these weights have been."""
-        return self.scores[name].metrics if name in self.scores else self.score(name, step)
-
-    def forget_scores(self) -> None:
-        self.scores.clear()
-
-    def use_weights(self, weights: Mapping[str, Tensor]) -> None:
-        self._weights = {name: tensor.to(self._model.device) for name, tensor in weights.items()}
-        self.forget_scores()
-
     @torch.no_grad()
-    def use_buffers(self, tensors: Mapping[str, Tensor]) -> None:
-        """Only once training is over, as it changes the model itself."""
-        for name, buffer in self._model.module.named_buffers():
-            if name in tensors:
-                buffer.copy_(tensors[name])
-
-    def inference_weights(self, copy: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
-        """`copy` takes a tensor or a shard to the host, so that no device holds all the weights."""
-        weights, model = self._weights, self._model
-        if model.is_sharded:
-            base, hollow = left_out(model.module), dict(model.plain.named_parameters())
-            weights = {
-                name: hollow[name] if name in base else copy(weights.get(name, parameter))
-                for name, parameter in model.module.named_parameters()
-            }
-            if not self._ranks.is_main:
-                return {}
-        with model.gathered(weights, shares_buffers=False) as whole:
-            return {name: copy(tensor) for name, tensor in stored_state(whole).items()}
+    def use_weights(self, tensors: Mapping[str, Tensor], with_buffers: bool) -> None:
+        """Call it only once training is over, as buffers are changed in the model itself."""
+        model, self.scored_step = self._model, None
+        model.inference_weights = {name: t.to(model.device) for name, t in tensors.items()}
+        for name, buffer in model.module.named_buffers() if with_buffers else ():
+            buffer.copy_(tensors.get(name, buffer))
 
     def headroom(
         self, batch: Batch, step: int, is_last: bool, first_logit: float | None
@@ -256,7 +229,7 @@ class Evaluator:
     @contextmanager
     def _for_inference(self) -> Iterator[nn.Module]:
         with (
-            self._model.gathered(self._weights) as model,
+            self._model.gathered(self._model.inference_weights) as model,
             evaluating(model, self._model.device, self._precision),
         ):
             yield model
@@ -280,7 +253,7 @@ class Evaluator:
             write_records(scores.records, self._folder.results / results_file(name))
         if name == "valid":
             self._folder.previews.mkdir(exist_ok=True)
-            with interruptible(), previewing():
+            with interruptible(), advising_on_memory(self._recipe, "preview"):
                 self.preview = self._recipe.preview(
                     model, self._folder.previews / f"step-{step:08d}"
                 )

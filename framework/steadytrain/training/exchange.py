@@ -1,99 +1,57 @@
-"""What the ranks tell each other in a healthy step, as one collective."""
+"""With several ranks: what they tell each other of a step. One process never runs this.
+
+All of it travels with the guard's own message, so that a healthy step has one collective.
+"""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from steadytrain.batching.loading import RankBatch
-from steadytrain.distributed.ranks import FAILURES, Ranks, failure_message, raise_on_all
-from steadytrain.training.recipe_loss import total_weight
+from steadytrain.distributed.ranks import FAILURES, Ranks, failure_message
+from steadytrain.training.step import weight_of
 
 
-class StepExchange:
-    """All of it travels with the guard's measurements, between backward and the update.
+class Exchange:
+    """Iterates over this rank's batches. It reads one ahead, to send that batch's weight."""
 
-    So the next batch is read a step early, for its weight. And a failure between two steps is held
-    until that message, which then stops all ranks before their weights change.
-    """
-
-    def __init__(self, ranks: Ranks, status: Callable[[], Any]) -> None:
-        """`status` is whatever else a rank has to report of a step."""
-        self._ranks, self._status = ranks, status
-        self._held: BaseException | None = None
+    def __init__(
+        self, ranks: Ranks, batches: Iterator[RankBatch], own_news: Callable[[], Any]
+    ) -> None:
+        self._ranks, self._batches, self._own_news = ranks, batches, own_news
         self._next: RankBatch | BaseException | None = None
-        self._news: list[dict[str, Any]] | None = None
+        ranks.own_news = self._message
 
-    def next_batch(
-        self, batches: Iterator[RankBatch], is_last: bool
-    ) -> tuple[RankBatch, list[float | None]]:
-        """With each rank's total of sample weights. That is None where nothing was readable."""
+    def __next__(self) -> RankBatch:
+        ranks = self._ranks
         if self._next is None:
-            self._next, self._news = _read(batches), None
-        batch, news, self._next = self._next, self._news or self._exchange(), None
-        mine = batch if isinstance(batch, BaseException) else None
-        raise_on_all(mine, [part["read_failure"] for part in news])
+            self._read_ahead()
+            ranks.sync()
+        batch, weights = self._next, [message["weight"] for message in ranks.news]
+        failure = batch if isinstance(batch, BaseException) else None
+        ranks.raise_on_all(failure, [message["read_failure"] for message in ranks.news])
         assert isinstance(batch, RankBatch)
-        self._news = None
-        if self._ranks.size > 1 and not is_last:
-            self._next = _read(batches)
-        return batch, [part["weight"] for part in news]
+        self._read_ahead()
+        if None in weights:  # a rank could read nothing, not even a filler
+            return batch._replace(micro_batches=[])
+        return batch._replace(total_weight=sum(weights))
 
-    def gather(self, measured: Any) -> list[Any]:
-        """For the guard, in place of `Ranks.gather`."""
-        if self._ranks.size == 1:
-            return [measured]
-        return [part["measured"] for part in self._exchange(measured)]
+    def news(self, is_usual: bool) -> list[Any]:
+        """Each rank's. An unusual step may have taken long, so the ranks are asked again."""
+        if not is_usual:
+            self._ranks.sync()
+        return [message["news"] for message in self._ranks.news]
 
-    def statuses(self, is_usual: bool) -> list[Any]:
-        """Each rank's. After a step that was not usual, and may have taken long, asked again."""
-        news = self._news if self._news and is_usual else self._exchange()
-        return [part["status"] for part in news]
-
-    @property
-    def has_failed(self) -> bool:
-        return self._held is not None
-
-    @contextmanager
-    def holding(self) -> Iterator[None]:
-        """For work with no messages in it. If it fails, so do all ranks, at the next message."""
+    def _read_ahead(self) -> None:
         try:
-            yield
+            self._next = next(self._batches)
         except FAILURES as error:
-            self._held = self._held or error
-        if self._ranks.size == 1:
-            self.settle()
+            self._next = error
 
-    def settle(self) -> None:
-        """Raises now what any rank holds. Call it before anything that a failure should prevent."""
-        raise_on_all(self._held, self._ranks.gather(failure_message(self._held)))
-
-    @contextmanager
-    def held_failure_first(self) -> Iterator[None]:
-        """A step may fail only because of what the held failure left behind."""
-        try:
-            yield
-        except Exception as error:
-            if self._held is None or self._held is error:
-                raise
-            raise self._held from None
-
-    def _exchange(self, measured: Any = None) -> list[dict[str, Any]]:
+    def _message(self) -> dict[str, Any]:
         batch = self._next
-        has_samples = isinstance(batch, RankBatch) and batch.micro_batches
-        mine = {
-            "measured": measured,
-            "status": self._status(),
-            "failure": failure_message(self._held),
-            "weight": total_weight(has_samples) if has_samples else None,
+        samples = batch.micro_batches if isinstance(batch, RankBatch) else []
+        return {
+            "news": self._own_news(),
+            "weight": weight_of(samples) if samples else None,
             "read_failure": failure_message(batch if isinstance(batch, BaseException) else None),
         }
-        self._news = news = self._ranks.gather(mine)
-        raise_on_all(self._held, [part["failure"] for part in news])
-        return news
-
-
-def _read(batches: Iterator[RankBatch]) -> RankBatch | BaseException:
-    try:
-        return next(batches)
-    except FAILURES as error:
-        return error

@@ -4,11 +4,11 @@ import errno
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-from torch import nn
+from typing import Any
 
 from steadytrain.batching.dataset import Batch
 from steadytrain.errors import InputError, MachineError, SteadytrainError, is_out_of_memory
+from steadytrain.recipe import Recipe
 from steadytrain.schema import Config
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -22,7 +22,7 @@ def explained(error: BaseException, config: Config) -> SteadytrainError | None:
             "intact. Free some space, and run the same command again to resume."
         )
     if is_out_of_memory(error):
-        return memory_advice(error, config, trains=True)
+        return out_of_memory(error, config)
     if isinstance(error, RuntimeError) and "Expected to have finished reduction" in str(error):
         return InputError(
             "A parameter got no gradient, which DDP has to be told of. Set "
@@ -31,52 +31,45 @@ def explained(error: BaseException, config: Config) -> SteadytrainError | None:
     return None
 
 
-def name_lone_sample(error: Exception, batch: Batch, split: str) -> None:
-    """For `memory_advice`: smaller batches cannot help if one sample alone does not fit."""
-    if is_out_of_memory(error) and len(batch) == 1:
-        file = f", from {batch.files[0]}" if batch.files else ""
-        vars(error)["lone_sample"] = split, f"{batch.ids[0]}{file}"
-
-
-@contextmanager
-def previewing() -> Iterator[None]:
-    """For `memory_advice`: no setting of the training step helps here."""
-    try:
-        yield
-    except Exception as error:
-        vars(error)["is_of_preview"] = True
-        raise
-
-
-def free_memory_of(error: BaseException, model: nn.Module) -> None:
-    """If memory ran out, so that the run can still be saved."""
-    if is_out_of_memory(error):
-        traceback.clear_frames(error.__traceback__)  # they hold the activations
-        model.zero_grad()
-
-
-def memory_advice(error: BaseException, config: Config, trains: bool) -> MachineError:
+def out_of_memory(
+    error: BaseException,
+    config: Config,
+    place: str = "train",
+    batch: Batch | None = None,
+    trains: bool = True,
+) -> MachineError:
+    """`place` is "preview", or the split of the `batch` that did not fit."""
+    traceback.clear_frames(error.__traceback__)  # they hold the activations
     remedies, savings = config.memory_remedies, "Half precision also helps."
     if trains:
         savings = (
             "Half precision, trainer.activation_checkpointing=true and "
             "trainer.strategy=fsdp also help."
         )
-    if vars(error).get("is_of_preview"):
+    if place == "preview":
         advice = f"A preview does not fit. {remedies.get('preview', 'Make it smaller.')}"
-    elif "lone_sample" not in vars(error):
+    elif batch is None or len(batch) > 1:
         advice = f"Set trainer.accumulate={2 * config.trainer.accumulate}, which keeps the result."
         advice += f" {remedies.get('step', savings)}"
     elif "step" in remedies:
         advice = f"One sample does not fit even alone. {remedies['step']}"
     else:
-        split, sample = vars(error)["lone_sample"]
-        has_limit = "max_seconds" in type(config.data).model_fields
-        is_of_training = split == "train" or (split == "valid" and not config.data.valid)
-        limit = ", or set data.max_seconds" * (has_limit and is_of_training)
-        advice = (
-            f"The {split} sample {sample} does not fit even alone. Shorten or remove it{limit}."
-        )
-        advice += f" {savings}"
+        sample = batch.ids[0] + (f", from {batch.files[0]}" if batch.files else "")
+        is_of_training = place == "train" or (place == "valid" and not config.data.valid)
+        limit = config.data.size_limit if is_of_training else None
+        advice = f"The {place} sample {sample} does not fit even alone. Shorten or remove it"
+        advice += f", or set data.{limit}. {savings}" if limit else f". {savings}"
     reason = (str(error).splitlines() or [type(error).__name__])[0]
     return MachineError(f"Out of memory. {advice} The error was: {reason}")
+
+
+@contextmanager
+def advising_on_memory(
+    recipe: Recipe[Any], place: str, batch: Batch | None = None
+) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise out_of_memory(error, recipe.config, place, batch, not recipe.loaded_from) from None

@@ -14,7 +14,7 @@ from steadytrain._util.files import split_state
 from steadytrain.config.section import Section, import_class
 from steadytrain.config.validation import validate
 from steadytrain.errors import InputError
-from steadytrain.training.step import StepResult
+from steadytrain.guard.verdict import StepResult
 
 log = logging.getLogger(__name__)
 
@@ -67,41 +67,27 @@ class Hook:
         """Take back what `state_dict` returned."""
 
 
-class Hooks:
+class Hooks(dict[str, Hook]):
+    """A run's hooks, by name."""
+
     def __init__(self, configs: Mapping[str, Mapping[str, Any] | None]) -> None:
         enabled = {name: config for name, config in configs.items() if config is not None}
-        self._all = {name: _build(f"hooks.{name}", dict(c)) for name, c in enabled.items()}
-
-    def on_start(self, trainer: Trainer) -> None:
-        for hook in self._all.values():
-            hook.on_start(trainer)
-
-    def on_step(self, trainer: Trainer, result: StepResult) -> None:
-        for hook in self._all.values():
-            hook.on_step(trainer, result)
-
-    def on_metrics(self, trainer: Trainer, metrics: dict[str, float]) -> None:
-        for hook in self._all.values():
-            hook.on_metrics(trainer, metrics)
-
-    def on_end(self, trainer: Trainer) -> None:
-        for hook in self._all.values():
-            hook.on_end(trainer)
+        super().__init__({name: _build(f"hooks.{name}", dict(c)) for name, c in enabled.items()})
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: hook.state_dict() for name, hook in self._all.items()}
+        return {name: hook.state_dict() for name, hook in self.items()}
 
     def drop_unstorable(self) -> None:
         """For a last save, which a broken hook must not prevent."""
-        for name, hook in list(self._all.items()):
+        for name, hook in list(self.items()):
             try:
                 split_state(hook.state_dict())
             except Exception as error:
                 log.warning("hooks.%s will start afresh, as its state is lost: %r", name, error)
-                del self._all[name]
+                del self[name]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, hook in self._all.items():
+        for name, hook in self.items():
             if name in state:  # one that was added since starts fresh
                 hook.load_state_dict(state[name])
 

@@ -1,24 +1,24 @@
 """Tell whether a run has learnt: by the recipe's own metric, against its value before training."""
 
 import json
+import logging
 import math
 from typing import Any, Literal
 
 from steadytrain.config.changes import flatten
 from steadytrain.guard.blow_ups import BlowUpWatch
-from steadytrain.recipe import Recipe, Scores
+from steadytrain.recipe import Recipe
+from steadytrain.recipe_extras import Scores
 from steadytrain.report.metrics import finite
+from steadytrain.training.evaluation import Evaluator
+
+log = logging.getLogger(__name__)
 
 Outcome = Literal["learned", "no_progress", "worse", "diverged"]
 
 # The least share of the first score that counts as a change: of all samples, and of only some.
 _CHANGE, _ROUGH_CHANGE = 0.01, 0.1
 _MANY, _SOME = 500, 100
-
-
-def start_stride(valid_samples: int, is_pretrained: bool) -> int:
-    """A new model is far from a trained one, which a part of a large validation set shows."""
-    return 1 if is_pretrained or valid_samples <= _MANY else valid_samples // _SOME
 
 
 class Baseline:
@@ -38,9 +38,18 @@ class Baseline:
         self._latest: dict[str, float | None] = {}
         self.has_no_finite_loss, self._change = False, _CHANGE
 
-    def note_start(self, metrics: dict[str, float], stride: int, max_logit: float | None) -> None:
-        self.before, self.max_logit = finite(metrics), max_logit
-        self._change = _CHANGE if stride == 1 else _ROUGH_CHANGE
+    def measure(self, evaluator: Evaluator, is_warm_start: bool) -> None:
+        """Validate before the first step."""
+        # A new model is far from a trained one, which a part of a large validation set shows.
+        samples = len(evaluator.splits["valid"].indices)
+        is_whole = is_warm_start or self._recipe.frozen_base() or samples <= _MANY
+        self.before = finite(evaluator.score_start(stride=1 if is_whole else samples // _SOME))
+        self.max_logit, self._change = (
+            evaluator.first_logit(),
+            _CHANGE if is_whole else _ROUGH_CHANGE,
+        )
+        if self._monitor in self.before:
+            log.info("Before training, %s is %.4g", self._monitor, self.before[self._monitor])
 
     def note_validation(self, scores: Scores) -> None:
         score, chance = scores.metrics.get(self._monitor), self._recipe.score_by_chance(scores)
@@ -75,7 +84,7 @@ class Baseline:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.max_logit = state["max_logit"]
-        if state.get("measure") == self._measure:
+        if state["measure"] == self._measure:
             self.before, self._latest = state["before"], state["latest"]
             self._change = state["change"]
 

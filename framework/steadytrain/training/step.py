@@ -1,108 +1,40 @@
-"""A recipe's step, handed to the guard."""
+"""A recipe's step: its losses as the guard takes them, and the `Step` made from a batch."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import logging
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from steadytrain._util.seeding import dropout_seed
-from steadytrain._util.tensors import local_shard
+from steadytrain._util.files import save_state
+from steadytrain._util.seeding import dropout_seed, other_sample_rng
 from steadytrain.batching.dataset import Batch, Dataset
 from steadytrain.batching.loading import Filler
 from steadytrain.distributed.parallel_model import ParallelModel
-from steadytrain.distributed.ranks import Ranks
 from steadytrain.doctor.replay.case import Case
-from steadytrain.guard.step import Step
+from steadytrain.errors import InputError
+from steadytrain.guard.step import BatchLoss, Step, StepLoss
 from steadytrain.guard.step_guard import StepGuard
-from steadytrain.guard.verdict import StepKind, Verdict
-from steadytrain.optim.ema import Ema
-from steadytrain.optim.optimizers import Optimizers
-from steadytrain.optim.selection import InitialFreeze, to_freeze
-from steadytrain.recipe import Recipe
-from steadytrain.schema import Config
-from steadytrain.training.failures import name_lone_sample
-from steadytrain.training.recipe_loss import RecipeLoss, total_weight
-from steadytrain.training.rescues import Rescues
+from steadytrain.guard.verdict import Verdict
+from steadytrain.optim.selection import to_freeze
+from steadytrain.optim.update import Ema, Optimizers
+from steadytrain.recipe import Losses, Recipe
+from steadytrain.stability.precision import Precision
+from steadytrain.stability.zero_infinity import watching_ctc
+from steadytrain.store.model_state import stored_state
+from steadytrain.store.weights import Weights
+from steadytrain.training.progress import Rescues
 
+log = logging.getLogger(__name__)
 
-@dataclass
-class StepResult:
-    """What a hook is told of a step."""
-
-    metrics: dict[str, float] = field(default_factory=dict)
-    """`loss`, `grad_norm` before clipping, and the recipe's own. Empty if there was no update."""
-    fault: str | None = None
-    """What made the step bad, if it was."""
-    was_finite: bool = True
-    """False if the loss, a gradient or a buffer was not, which is when the doctor can help."""
-    spike: str | None = None
-    """What was far outside its recent range, if the step was a spike."""
-    suspects: list[str] = field(default_factory=list)
-    """The samples whose loss was not finite or, in a spike, the one with the largest."""
-    zeroed: list[str] = field(default_factory=list)
-    clamped: dict[str, tuple[int, int]] = field(default_factory=dict)
-    clipped: bool = False
-    samples: int = 0
-    """Those of all ranks whose loss counted."""
-    overflows: int = 0
-    """How often the loss scale was halved and the step taken again."""
-
-    @property
-    def updated(self) -> bool:
-        return bool(self.metrics)
-
-    @classmethod
-    def of(cls, verdict: Verdict) -> "StepResult":
-        metrics = {"loss": verdict.loss, **verdict.metrics, "grad_norm": verdict.grad_norm}
-        has_fault = not (verdict.updated or verdict.kind in (StepKind.SPIKE, StepKind.EMPTY))
-        return cls(
-            metrics if verdict.updated else {},
-            fault=verdict.reason if has_fault else None,
-            was_finite=verdict.kind is not StepKind.NON_FINITE,
-            spike=verdict.reason if verdict.kind is StepKind.SPIKE else None,
-            suspects=verdict.suspects,
-            zeroed=verdict.zeroed,
-            clamped=verdict.clamped,
-            clipped=verdict.clipped,
-            samples=verdict.samples,
-            overflows=verdict.overflows,
-        )
-
-
-class WeightUpdate:
-    """The optimizers and the EMA, which the guard steps as one optimizer."""
-
-    def __init__(self, config: Config, model: nn.Module, ranks: Ranks) -> None:
-        self.optimizers, self.ema = Optimizers(config.optim, model, ranks), Ema(config.ema, model)
-        self.is_half_done = False
-        """True after an exception during the update."""
-        self.rescues = Rescues(config.optim.chosen_lr)
-        steps = config.optim.freeze_steps or 0
-        frozen = to_freeze(model, config.optim.freeze, steps) if steps else []
-        self.freeze = InitialFreeze(frozen, steps, is_distributed=ranks.size > 1)
-
-    @property
-    def peak_lr(self) -> float:
-        """Of the group with the highest."""
-        return max(self.optimizers.peak_lrs) * self.rescues.lr_factor
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        return self.freeze.without_frozen(self.optimizers.param_groups)
-
-    def step(self) -> None:
-        self.is_half_done = True
-        self.freeze.drop_gradients()
-        self.optimizers.step()
-        self.ema.update()
-        self.is_half_done = False
+_CPU = torch.device("cpu")
 
 
 class RecipeStepper:
-    """It weighs and seeds the micro-batches. The guard does the rest."""
+    """It builds the optimizers, the EMA and the guard, and prepares each step for the guard."""
 
     def __init__(
         self,
@@ -112,78 +44,196 @@ class RecipeStepper:
         dataset: Dataset | None = None,
     ) -> None:
         """With the `dataset`, the doctor can try a sample under other random draws."""
-        config, self._loss = recipe.config, RecipeLoss(recipe, dataset)
-        self._seed, self._module, self._ranks = config.seed, model.module, model.ranks
-        self.update = WeightUpdate(config, model.module, model.ranks)
+        self._config = config = recipe.config
+        self.model, self._loss = model, RecipeLoss(recipe, dataset)
+        self.optimizers = Optimizers(config.optim, model.module, model.ranks)
+        self.ema, self.rescues = (
+            Ema(config.ema.decay, model.module),
+            Rescues(config.optim.chosen_lr),
+        )
+        model.inference_weights = self.ema.average
         self.guard = StepGuard(
             model,
-            self.update,
+            self.optimizers.all,
             config.trainer.chosen_precision,
             config.stability,
             incidents,
             loss_scale=config.trainer.loss_scale.model_dump(),
             doctor=config.doctor.model_dump(),
         )
+        steps = config.optim.freeze_steps
+        self._frozen_at_first = to_freeze(model.module, config.optim.freeze, steps) if steps else []
 
-    def step(
+    @property
+    def peak_lr(self) -> float:
+        """The peak learning rate of the group with the highest one."""
+        return max(self.optimizers.peak_lrs) * self.rescues.lr_factor
+
+    def prepare(
         self,
         micro_batches: list[Batch],
         number: int,
         lr_factor: float = 1.0,
-        weights: list[float | None] | None = None,
-        gather: Callable[[Any], list[Any]] | None = None,
-    ) -> Verdict:
-        """`weights` and `gather` are those of a `StepExchange`, which saves a message."""
-        self.update.optimizers.scale_learning_rates(lr_factor)
-        if self.update.freeze.begin_step(number):
+        total_weight: float | None = None,
+    ) -> Step:
+        """Set the learning rate, and weigh and seed this rank's micro-batches."""
+        self.optimizers.scale_learning_rates(lr_factor)
+        self._freeze_or_thaw(number)
+        ranks, seed = self.model.ranks, self._config.seed
+        batches = [self._loss.at_step(batch, number) for batch in micro_batches]
+        # The loss is the mean over all ranks' samples, and DDP averages the ranks' gradients.
+        factor = ranks.size / (total_weight or weight_of(batches) or 1.0)
+        factors = [0.0 if isinstance(batch, Filler) else factor for batch in batches]
+        seeds = [dropout_seed(seed, number, index, ranks.rank) for index in range(len(batches))]
+        return Step(number, self._loss, batches, factors, [*seeds], self.peak_lr)
+
+    def step(self, micro_batches: list[Batch], number: int, lr_factor: float = 1.0) -> Verdict:
+        """One step outside a run, for checks and benchmarks."""
+        if (verdict := self.guard.run_step(self.prepare(micro_batches, number, lr_factor))).updated:
+            self.ema.update()
+        return verdict
+
+    def _freeze_or_thaw(self, number: int) -> None:
+        if not (parameters := self._frozen_at_first):
+            return
+        last = self._config.optim.freeze_steps or 0
+        self.guard.parameters.set_frozen(parameters if number <= last else ())
+        # DDP and FSDP fix at the start which gradients they exchange, so there they are computed.
+        for parameter in parameters if self.model.ranks.size == 1 else ():
+            parameter.requires_grad_(number > last)
+        if number == last + 1:
             self.guard.policy.forget_norms()
-        if (dataset := self._loss.dataset) is not None:
-            micro_batches = [dataset.at_step(batch, number) for batch in micro_batches]
-        step = self._begin(micro_batches, number, weights)
-        step.gather = gather
-        try:
-            return self.guard.take(step)
-        except Exception as error:
-            _name_unfinished_sample(error, step)
-            raise
 
-    def dry_run(self, micro_batches: list[Batch]) -> None:
-        """Use the memory that a step on these would use, and change nothing."""
-        trained = [p for p in self._module.parameters() if p.requires_grad]
-        # The optimizer makes its state, two tensors a parameter at most, at its first update.
-        copies = 0 if self.update.optimizers.state_dict() else 2
-        _reserved = [torch.empty_like(local_shard(parameter)) for parameter in trained * copies]
-        step = self._begin(micro_batches, 0)
-        try:
-            self.guard.dry_run(step)
-        except Exception as error:
-            _name_unfinished_sample(error, step)
-            raise
 
-    def case(self, micro_batches: list[Batch]) -> Case:
-        """These as the first step."""
-        step = self._begin(micro_batches, 1)
-        return self._loss.case(
-            step, self._module, self._loss.recipe.config.trainer.chosen_precision
+@dataclass
+class RecipeLoss(StepLoss):
+    """Each sample's loss with its id, and the step as an incident stores it."""
+
+    recipe: Recipe[Any]
+    dataset: Dataset | None = None
+
+    def forward(self, model: nn.Module, batch: Batch) -> tuple[Tensor, BatchLoss]:
+        losses = guarded_losses(self.recipe, model, batch)
+        kept = batch_loss(batch, losses)
+        return kept_sum(losses), kept
+
+    def at_step(self, batch: Batch, number: int) -> Batch:
+        batch = replace(batch, step=number)
+        return batch if self.dataset is None else self.dataset.at_step(batch, number)
+
+    def case(self, step: Step, model: nn.Module, precision: Precision) -> Case:
+        micro_batches, seeds = _without_fillers(step)
+        case = self._case(model, micro_batches, seeds, step.loss_scale)
+        case.redraw = cache(partial(self._redrawn, micro_batches, case.device))
+        return case
+
+    def size_in_bytes(self, step: Step, model: nn.Module) -> int:
+        inputs = [tensor for batch in step.micro_batches for tensor in batch.tensors.values()]
+        return sum(tensor.nbytes for tensor in (*stored_state(model).values(), *inputs, *inputs))
+
+    def save(self, step: Step, model: nn.Module, folder: Path) -> None:
+        """Write all that a replay needs in a new process."""
+        Weights.of(self.recipe, model, stored_state(model)).save(folder)
+        micro_batches, seeds = _without_fillers(step)
+        state = {
+            "step": step.number,
+            "micro_batches": [vars(batch) for batch in micro_batches],
+            "redrawn": [vars(batch) for batch in self._redrawn(micro_batches, _CPU, 0) or ()],
+            "loss_scale": step.loss_scale,
+            "seeds": seeds,
+            "cudnn_attention": torch.backends.cuda.cudnn_sdp_enabled(),
+            "frozen": [name for name, p in model.named_parameters() if not p.requires_grad],
+            "in_eval_mode": [name for name, module in model.named_modules() if not module.training],
+        }
+        save_state(state, folder / "step")
+
+    def stored_case(self, state: dict[str, Any], model: nn.Module, device: torch.device) -> Case:
+        """Rebuild what `save` stored as `state`. It also restores the modes of `model`."""
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(name not in state["frozen"])
+        for name, module in model.named_modules():
+            module.training = name not in state["in_eval_mode"]
+        micro_batches, redrawn = (
+            [Batch(**fields).to(device) for fields in state[key]]
+            for key in ("micro_batches", "redrawn")
+        )
+        case = self._case(model, micro_batches, state["seeds"], state["loss_scale"])
+        case.redraw = lambda number: redrawn or None
+        return case
+
+    def _redrawn(self, batches: list[Batch], device: torch.device, draw: int) -> list[Batch] | None:
+        """A sample's noise and augmentation come with it from the dataset."""
+        redrawn, seed = [], self.recipe.config.seed
+        for batch in batches:
+            if self.dataset is None or (indices := batch.indices) is None:
+                return None
+            rngs = [other_sample_rng(seed, draw, index) for index in indices]
+            drawn = self.dataset.batch(indices, rngs, training=True).to(device)
+            redrawn.append(self.at_step(drawn, batch.step))
+        return redrawn
+
+    def _case(
+        self, model: nn.Module, micro_batches: list[Batch], seeds: list[Any], loss_scale: float
+    ) -> Case:
+        config, weight = self.recipe.config, weight_of(micro_batches) or 1.0
+
+        def loss(model: nn.Module, batch: Batch) -> Tensor:
+            return kept_sum(guarded_losses(self.recipe, model, batch)) / weight
+
+        return Case(
+            model,
+            loss,
+            micro_batches,
+            config.trainer.chosen_precision,
+            loss_scale,
+            seeds,
+            loss_is_mean=False,
+            stability=config.stability,
         )
 
-    def _begin(
-        self, micro_batches: list[Batch], number: int, weights: list[Any] | None = None
-    ) -> Step:
-        ranks = self._ranks
-        weights = weights or ranks.gather(total_weight(micro_batches) if micro_batches else None)
-        if None in weights:  # nothing was readable
-            micro_batches, weights = [], []
-        factor = ranks.size / (sum(weights) or 1.0)  # the ranks' gradients are averaged
-        factors = [0.0 if isinstance(batch, Filler) else factor for batch in micro_batches]
-        step = self.guard.begin(self._loss, micro_batches, factors)
-        step.number = number
-        step.random_starts += [
-            dropout_seed(self._seed, number, index, ranks.rank) for index in range(len(factors))
-        ]
-        return step
+
+def guarded_losses(recipe: Recipe[Any], model: nn.Module, batch: Batch) -> Losses:
+    """The recipe's losses, with `zero_infinity` applied to any CTC loss that it calls."""
+    if not recipe.config.stability.zero_infinity:
+        return recipe.losses(model, batch)
+    with watching_ctc() as watch:
+        losses = recipe.losses(model, batch)
+    for size, rows in watch.zeroed:
+        if size != len(batch):
+            log.warning(
+                "stability.zero_infinity left rows %s out of a CTC loss of %d rows, in the batch "
+                "of %s.",
+                *(rows, size, ", ".join(batch.ids)),
+            )
+            continue
+        zeroed = torch.tensor([row in rows for row in range(size)], device=losses.values.device)
+        losses = replace(losses, zeroed=zeroed if losses.zeroed is None else zeroed | losses.zeroed)
+    return losses
 
 
-def _name_unfinished_sample(error: Exception, step: Step) -> None:
-    for batch in step.micro_batches[len(step.losses) :][:1]:
-        name_lone_sample(error, batch, "train")
+def weight_of(micro_batches: list[Batch]) -> float:
+    return sum(sum(batch.sample_weights()) for batch in micro_batches)
+
+
+def kept_sum(losses: Losses) -> Tensor:
+    values = losses.values.float()
+    return (values if losses.zeroed is None else values.masked_fill(losses.zeroed, 0)).sum()
+
+
+def batch_loss(batch: Batch, losses: Losses) -> BatchLoss:
+    """Each sample's loss, zeroed mark and metrics, as one tensor to take off the device."""
+    zeroed = torch.zeros_like(losses.values) if losses.zeroed is None else losses.zeroed
+    columns = [("values", losses.values), ("zeroed", zeroed), *losses.metrics.items()]
+    for name, column in columns:
+        if column.shape != (len(batch),):
+            raise InputError(
+                f"The recipe's Losses has '{name}' of shape {tuple(column.shape)}. Return one "
+                f"value for each of the {len(batch)} samples, not their mean."
+            )
+    values = torch.stack([column.detach().float() for _, column in columns])
+    return BatchLoss(values, batch.ids, batch.sample_weights(), tuple(losses.metrics))
+
+
+def _without_fillers(step: Step) -> tuple[list[Batch], list[Any]]:
+    real = [n for n, batch in enumerate(step.micro_batches) if not isinstance(batch, Filler)]
+    return [step.micro_batches[n] for n in real], [step.random_starts[n] for n in real]

@@ -1,56 +1,35 @@
 """Start a new run from other weights, and say what became of each tensor."""
 
 import logging
-import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from anyascii import anyascii
-from omegaconf import OmegaConf
 from torch import Tensor, nn
 
-from steadytrain._util.paths import local_path
 from steadytrain.batching.splits import inherit_split
 from steadytrain.config.changes import changes
-from steadytrain.config.inheriting import Source
 from steadytrain.config.trust import refuse_bundled_code
-from steadytrain.config.values import naming_the_key
 from steadytrain.errors import InputError, abridge
-from steadytrain.recipe import Pretrained, Recipe, load_recipe, recipe_class
-from steadytrain.stability.precision import widen
-from steadytrain.stability.weight_dtypes import widen_as_stored
-from steadytrain.store.run_folder import RunFolder, opened_folder, weights_file
-from steadytrain.store.weights import Weights, left_out, refuse_other_base, stored_state
+from steadytrain.recipe import Recipe, load_recipe
+from steadytrain.recipe_extras import Pretrained
+from steadytrain.stability.precision import widen, widen_as_stored
+from steadytrain.store.model_state import (
+    HELPERS,
+    has_helpers,
+    left_out,
+    refuse_other_base,
+    stored_state,
+)
+from steadytrain.store.run_folder import opened_folder, weights_file
+from steadytrain.store.weights import Weights, stored_helpers
 
 log = logging.getLogger(__name__)
 
 _LEAST_SHARE = 0.5
 _NAMES_SHOWN = 20
 _BIAS_BELOW_RELATIVE = 0.05  # small, or it takes hundreds of steps to overcome
-
-
-def find_source(values: dict[str, Any]) -> Source | None:
-    """For a job's unchecked values: the config to inherit from, if it is of the same recipe."""
-    run = values.get("run")
-    if not (isinstance(run, dict) and run.get("init_from") and "recipe" in values):
-        return None
-    folder, source = (_path_in(values, key) for key in ("run.dir", "run.init_from"))
-    if folder and RunFolder(folder).checkpoints.steps():  # a run that resumes needs no source
-        stored = RunFolder(folder).stored_config()
-    elif source and source.exists():
-        folder, stored = opened_folder(source), _header(source).config
-    else:
-        return None
-    if not stored or stored["recipe"]["name"] != values["recipe"].get("name"):
-        return None
-    keys = recipe_class(values).config_type.fixed_by_weights
-    inherited = [key for key in keys if not key.startswith(("recipe.", "data."))]
-    sections = {key.partition(".")[0] for key in inherited}
-    taken = {name: section for name, section in stored.items() if name in sections}
-    refuse_bundled_code(taken, taken | {"run": run}, folder)
-    return Source(taken, inherited)
 
 
 def inherit(recipe: Recipe[Any]) -> None:
@@ -65,21 +44,14 @@ def _header(run: Path) -> Weights:
     return Weights.load_header(weights_file(run))
 
 
-def _path_in(values: dict[str, Any], key: str) -> Path | None:
-    """None also if only the running job can resolve it."""
-    with naming_the_key():
-        path = OmegaConf.select(OmegaConf.create(values), key, throw_on_resolution_failure=False)
-    return local_path(path) if isinstance(path, str) else None
-
-
 def warm_start(recipe: Recipe[Any], model: nn.Module) -> list[dict[str, Any]]:
     """For each source: its name, and the tensors `loaded`, `partly` loaded, `new` and `unused`."""
     listings = []
     if pretrained := recipe.pretrained():
-        listings.append(_load(pretrained, model, recipe.row_labels(), ""))
+        listings.append(_load(pretrained, model, recipe, ""))
     if run := recipe.config.run.init_from:
         earlier, differences = _earlier_run(run, recipe)
-        listings.append(_load(earlier, model, recipe.row_labels(), differences))
+        listings.append(_load(earlier, model, recipe, differences))
     return listings
 
 
@@ -96,13 +68,15 @@ def _earlier_run(run: Path, recipe: Recipe[Any]) -> tuple[Pretrained, str]:
     opt_in = {"run": {"trust_code": config.run.trust_code}}
     refuse_bundled_code(weights.config, weights.config | opt_in, opened_folder(run))
     labels = load_recipe(weights.config, weights.assets).row_labels()
-    return Pretrained(str(run), weights.tensors, labels), differences
+    tensors = {**weights.tensors, **stored_helpers(weights_file(run))}
+    return Pretrained(str(run), tensors, labels), differences
 
 
 @torch.no_grad()
 def _load(
-    given: Pretrained, model: nn.Module, labels: Mapping[str, Sequence[str]], differences: str
+    given: Pretrained, model: nn.Module, recipe: Recipe[Any], differences: str
 ) -> dict[str, Any]:
+    labels = recipe.row_labels()
     offered = {_plain(name): tensor for name, tensor in given.tensors.items()}
     trained = (name for name, parameter in model.named_parameters() if parameter.requires_grad)
     widen_as_stored(model, {n: offered[_plain(n)] for n in trained if _plain(n) in offered})
@@ -111,7 +85,10 @@ def _load(
             f"{given.source} holds weights of this model's frozen base, which checkpoints leave "
             "out. Export it, and use the export as the base."
         )
-    own, loaded, partly, new = stored_state(model), [], {}, {}
+    # Helpers that the source lacks are no sign of a misfit.
+    helpers = {n for n in stored_state(model) if has_helpers(model) and n.startswith(HELPERS)}
+    own = {n: t for n, t in stored_state(model).items() if n in offered or n not in helpers}
+    loaded, partly, new = [], {}, {}
     for name, tensor in own.items():
         source = offered.pop(_plain(name), None)
         if source is None:
@@ -119,7 +96,7 @@ def _load(
         elif not widen(source).isfinite().all():
             raise InputError(f"{given.source} has NaN or infinity in {name}. Use other weights.")
         elif name in labels and name in given.row_labels and source.shape[1:] == tensor.shape[1:]:
-            rows = _copy_rows(tensor, labels[name], source, given.row_labels[name])
+            rows = _copy_rows(tensor, labels[name], source, given.row_labels[name], recipe)
             if rows == len(tensor):
                 loaded.append(name)
             else:
@@ -150,26 +127,24 @@ def _load(
     return {"source": given.source, **listing}
 
 
-def _copy_rows(tensor: Tensor, labels: Sequence[str], source: Tensor, known: Sequence[str]) -> int:
+def _copy_rows(
+    tensor: Tensor, labels: Sequence[str], source: Tensor, known: Sequence[str], recipe: Recipe[Any]
+) -> int:
     row_of = {label: row for row, label in enumerate(known)}
     shared = [row for row, label in enumerate(labels) if label in row_of]
     tensor[shared] = source[[row_of[labels[row]] for row in shared]].to(tensor)
     if row_of.keys() <= set(labels):
         for row, label in enumerate(labels):
             if label not in row_of:
-                tensor[row] = _added_row(label, source, row_of).to(tensor)
+                tensor[row] = _added_row(recipe.similar_labels(label), source, row_of).to(tensor)
     return len(shared)
 
 
-def _added_row(label: str, source: Tensor, row_of: Mapping[str, int]) -> Tensor:
+def _added_row(relatives: Sequence[str], source: Tensor, row_of: Mapping[str, int]) -> Tensor:
     """In an output layer it cannot have the highest logit, so predictions stay as they were.
 
-    That holds for the mean of the rows, and for a related letter's row with a lower bias.
+    That holds for the mean of the rows, and for a similar label's row with a lower bias.
     """
-    relatives = [label.swapcase()]
-    if len(label) == 1 and unicodedata.category(label)[0] in "LM":
-        sound = anyascii(label).strip("'`")[:1]  # in any script, the Latin letter that is nearest
-        relatives += [sound, sound.swapcase()] if sound.isalpha() else []
     for relative in relatives:
         if relative in row_of:
             return source[row_of[relative]] - _BIAS_BELOW_RELATIVE * (source.ndim == 1)

@@ -22,15 +22,17 @@ class AugmentConfig(Section):
     time_mask_frames: NonNegativeInt = 10
     """The longest mask, in frames of 10 ms. None covers over a fifth of its utterance."""
     noise: AbsolutePath | list[AbsolutePath] | None = None
-    """Folders of noise recordings, such as MUSAN's. A random stretch of one is added."""
+    """Folders of noise recordings, such as MUSAN's. A random stretch of one is added, and repeated
+    if it is too short."""
     noise_probability: float = Field(0.5, ge=0, le=1)
-    """That an utterance gets noise."""
+    """The probability that an utterance gets noise."""
     noise_snr_db: list[float] = Field([5.0, 20.0], min_length=2, max_length=2)
     """The lowest and highest signal-to-noise ratio."""
     reverb: AbsolutePath | list[AbsolutePath] | None = None
-    """Folders of room impulse responses."""
+    """Folders of room impulse responses. The first channel is used, and the speech keeps its timing
+    and level."""
     reverb_probability: float = Field(0.3, ge=0, le=1)
-    """That an utterance is convolved with one."""
+    """The probability that an utterance gets reverberation, which is applied before the noise."""
 
     @model_validator(mode="after")
     def _ratios_are_in_order(self) -> Self:

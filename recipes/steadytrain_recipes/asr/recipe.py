@@ -1,11 +1,13 @@
 """The part of a speech recognition recipe that does not depend on its model."""
 
 import json
+import unicodedata
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
+from anyascii import anyascii
 from torch import Tensor, nn
 
 from steadytrain import Config, Recipe, Scores
@@ -48,18 +50,15 @@ class AsrRecipe(Recipe[ConfigT]):
     """It reads corpora and scores transcripts. A subclass also writes `hypotheses`."""
 
     config_type: ClassVar[type[Config]] = AsrRecipeConfig
-    monitor = "wer"
     charts: ClassVar[Mapping[str, str | None]] = {
         "valid/wer": "Validation WER",
         **{f"valid/{name}": None for name in ("cer", *COUNTS)},
     }
     _example_clip: Clip | None = None
 
-    def __init__(self, config: ConfigT, assets: Mapping[str, Any] | None = None) -> None:
-        super().__init__(config, assets)
-        if config.scoring.metric != "wer":  # or a subclass's own monitor stays
-            self.monitor = config.scoring.metric
-            self.higher_is_better = False
+    @cached_property
+    def monitor(self) -> str:  # type: ignore[override]
+        return self.config.scoring.metric
 
     @abstractmethod
     def hypotheses(
@@ -81,7 +80,7 @@ class AsrRecipe(Recipe[ConfigT]):
 
     def check_augmentation(self, dataset: AsrDataset) -> None:
         """For the training data: refuses bad noise files now. A stored model needs none."""
-        if self.home is None:
+        if self.loaded_from is None:
             _ = dataset.add_noise.recordings
 
     def decode_records(
@@ -104,9 +103,23 @@ class AsrRecipe(Recipe[ConfigT]):
             return None
         return rate_to_beat(scores.records, self.monitor == "cer")
 
+    def similar_labels(self, label: str) -> Sequence[str]:
+        return similar_letters(label)
+
     def next_command(self, run: str) -> list[str]:
-        return ["transcribe", run, str(self._example_clip.path) if self._example_clip else "AUDIO"]
+        if self.has("transcribe") and self._example_clip:
+            return ["transcribe", run, str(self._example_clip.path)]
+        return super().next_command(run)
 
     @cached_property
     def _spellings(self) -> dict[str, str]:
         return read_spellings(self.config.scoring.spellings)
+
+
+def similar_letters(token: str) -> list[str]:
+    """The token in its other case and, for a letter of any script, the nearest Latin one."""
+    letters = [token.swapcase()]
+    if len(token) == 1 and unicodedata.category(token)[0] in "LM":
+        sound = anyascii(token).strip("'`")[:1]
+        letters += [sound, sound.swapcase()] if sound.isalpha() else []
+    return letters

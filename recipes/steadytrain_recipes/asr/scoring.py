@@ -27,7 +27,7 @@ class ScoringConfig(Section):
     """Applied to references and hypotheses for scoring, and to nothing else. `simple` removes
     letter case and punctuation."""
     metric: Literal["wer", "cer", "loss"] = "wer"
-    """It picks the best checkpoint, stops early and ranks runs."""
+    """The metric that picks the best checkpoint, stops a run early, and ranks runs."""
     spellings: FolderOrHubName = "openai/whisper-tiny"
     """For `whisper_english`: where to find normalizer.json, if the model has none."""
 

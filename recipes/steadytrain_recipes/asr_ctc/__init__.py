@@ -2,8 +2,8 @@
 
 from steadytrain_recipes.asr import FeatureConfig
 from steadytrain_recipes.asr_ctc.config import AsrConfig
-from steadytrain_recipes.asr_ctc.conformer import ConformerConfig
 from steadytrain_recipes.asr_ctc.encoders import Encoder, EncoderConfig
+from steadytrain_recipes.asr_ctc.model import ConformerConfig
 from steadytrain_recipes.asr_ctc.recipe import AsrCtc
 from steadytrain_recipes.asr_ctc.wav2vec2 import Wav2Vec2Config
 

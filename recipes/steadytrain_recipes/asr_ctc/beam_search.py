@@ -14,8 +14,8 @@ from torch import Tensor
 from steadytrain import InputError
 from steadytrain.data import numbered_lines
 from steadytrain.errors import abridge, import_extra
+from steadytrain_recipes.asr import BLANK, Tokenizer
 from steadytrain_recipes.asr_ctc.decoding import DecodingConfig
-from steadytrain_recipes.asr_ctc.tokenizers import BLANK, Tokenizer
 
 log = logging.getLogger(__name__)
 

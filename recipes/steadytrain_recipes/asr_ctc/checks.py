@@ -12,9 +12,9 @@ from steadytrain import InputError
 from steadytrain.data import Problem, Problems, SplitName, Utterance, Utterances
 from steadytrain.errors import abridge
 from steadytrain.nn import ctc_frames_needed
+from steadytrain_recipes.asr import Tokenizer
 from steadytrain_recipes.asr_ctc.config import AsrConfig
 from steadytrain_recipes.asr_ctc.encoders import Encoder
-from steadytrain_recipes.asr_ctc.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 

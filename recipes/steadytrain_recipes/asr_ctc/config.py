@@ -2,11 +2,10 @@
 
 from pydantic import NonNegativeFloat, NonNegativeInt, SerializeAsAny
 
-from steadytrain_recipes.asr import AsrRecipeConfig, AugmentConfig, FeatureConfig
-from steadytrain_recipes.asr_ctc.conformer import ConformerConfig
+from steadytrain_recipes.asr import AsrRecipeConfig, AugmentConfig, FeatureConfig, TokenizerConfig
 from steadytrain_recipes.asr_ctc.decoding import DecodingConfig
 from steadytrain_recipes.asr_ctc.encoders import EncoderConfig
-from steadytrain_recipes.asr_ctc.tokenizer_config import TokenizerConfig
+from steadytrain_recipes.asr_ctc.model import ConformerConfig
 
 
 class CtcAugmentConfig(AugmentConfig):
@@ -14,7 +13,8 @@ class CtcAugmentConfig(AugmentConfig):
     """SpecAugment starts after this many steps. Masks keep a new model from finding a first
     alignment."""
     masks_after_epochs: NonNegativeFloat = 0
-    """And after about this many epochs. Until the data repeats, masks only slow learning."""
+    """SpecAugment also waits for about this many epochs. Until the data repeats, masks only slow
+    learning."""
 
 
 class AsrConfig(AsrRecipeConfig):

@@ -12,10 +12,9 @@ from torch import Tensor
 
 from steadytrain.data import Batch, Utterance, Utterances
 from steadytrain.nn import ctc_frames_needed
-from steadytrain_recipes.asr import AsrDataset
+from steadytrain_recipes.asr import AsrDataset, Tokenizer
 from steadytrain_recipes.asr_ctc.config import AsrConfig
 from steadytrain_recipes.asr_ctc.encoders import Encoder
-from steadytrain_recipes.asr_ctc.tokenizers import Tokenizer
 
 
 class CtcDataset(AsrDataset):

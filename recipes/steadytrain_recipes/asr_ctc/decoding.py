@@ -8,14 +8,15 @@ from torch import Tensor
 
 from steadytrain import Section
 from steadytrain.fields import AbsolutePath, Option
-from steadytrain_recipes.asr_ctc.tokenizers import BLANK, Tokenizer
+from steadytrain_recipes.asr import BLANK, Tokenizer
 
 
 class DecodingConfig(Section):
     beam: Annotated[int | None, Option("transcribe", metavar="N")] = Field(None, ge=1, le=10_000)
-    """Hypotheses to keep. Null: greedy or, with a language model, 50."""
+    """The beam's size. Null: greedy decoding, or 50 with a language model."""
     lm: Annotated[AbsolutePath | None, Option("transcribe", metavar="ARPA")] = None
-    """An ARPA language model of words, perhaps gzipped. Transcripts then use only its words."""
+    """A word-level ARPA language model of order 2 to 6, perhaps gzipped, in any letter case. Only
+    its words can be transcribed."""
     lm_weight: Annotated[NonNegativeFloat, Option("transcribe", metavar="W", needs="lm")] = 0.5
     """Multiplies the language model's natural logarithms."""
     word_bonus: Annotated[float, Option("transcribe", metavar="B", needs="lm")] = 0.0
@@ -23,7 +24,8 @@ class DecodingConfig(Section):
     window_seconds: Annotated[
         float | None, Option("transcribe", name="window", metavar="S", limits_memory=True)
     ] = Field(None, ge=1, le=600)
-    """Seconds of a long file to transcribe at once. Null: about the longest training utterance."""
+    """Seconds of a long file to transcribe at once. Null: the 98th percentile of the training
+    durations, from 2 to 30 seconds, or 30 for a pretrained model."""
 
 
 class Span(NamedTuple):

@@ -42,10 +42,6 @@ class Encoder(ABC):
     def pretrained(self, keeps_head: bool) -> Pretrained | None:
         return None
 
-    def idle_flags(self) -> list[str]:
-        """No longer asked: the log says what each flag reaches. It stays for code that calls it."""
-        return []
-
 
 class EncoderConfig(Component):
     @abstractmethod

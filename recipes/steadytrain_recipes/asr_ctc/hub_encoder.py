@@ -3,12 +3,12 @@
 from abc import abstractmethod
 from typing import Annotated, Any, Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat
 from torch import nn
 
 from steadytrain import InputError, Pretrained, Stability
 from steadytrain.fields import FolderOrHubName, Names, Option, Share
-from steadytrain.pretrained import add_lora, linear_layers
+from steadytrain.pretrained import LoraConfig, linear_layers
 from steadytrain_recipes.asr_ctc import hub
 from steadytrain_recipes.asr_ctc.encoders import Encoder, EncoderConfig
 from steadytrain_recipes.asr_ctc.text_style import case_of
@@ -16,7 +16,7 @@ from steadytrain_recipes.asr_ctc.text_style import case_of
 _QUERY_AND_VALUE = (["q_proj", "v_proj"], ["linear_q", "linear_v"], ["query_proj", "value_proj"])
 
 
-class HubModelConfig(EncoderConfig):
+class HubModelConfig(LoraConfig, EncoderConfig):
     pretrained: FolderOrHubName = "facebook/wav2vec2-base-960h"
     """The hub name or folder of any model that has a CTC form in transformers."""
     language: Annotated[str | None, Option("transcribe", metavar="CODE")] = None
@@ -24,15 +24,14 @@ class HubModelConfig(EncoderConfig):
     adapter_only: bool = True
     """With `language`, train only that adapter and the head."""
     head: Literal["auto", "own", "new"] = "auto"
-    """`auto`: its own, if it has a vocabulary and no `tokenizer.*` key asks for another."""
+    """`own` keeps the checkpoint's vocabulary and head, and `new` learns tokens from your text.
+    `auto` is `own` if the checkpoint has a vocabulary and no `tokenizer.*` key asks for another."""
     freeze_feature_extractor: bool = True
     """Leave the convolutions on the waveform as they are."""
     dropout: Share | None = None
-    """Null: the checkpoint's own dropout rates."""
-    lora_rank: PositiveInt | None = None
-    """Train only low-rank adapters of this rank, and the head."""
-    lora_alpha: PositiveFloat = 16.0
-    """The adapters' output is scaled by this over their rank."""
+    """One dropout rate that replaces all of the checkpoint's. Null: keep them."""
+    lora_alpha: PositiveFloat | None = 16.0
+    """An adapter's output is scaled by alpha over the rank. The head trains too."""
     lora_modules: Names = _QUERY_AND_VALUE[0]
     """The linear layers that get adapters. The default also finds `linear_q` and `linear_v`."""
 
@@ -58,7 +57,7 @@ class HubEncoder(Encoder):
     def build(self, classes: int, stability: Stability) -> nn.Module:
         model, config = self.module(classes, stability), self.config
         if config.lora_rank:
-            add_lora(model, self._layers_to_adapt(model), config.lora_rank, config.lora_alpha)
+            config.add_adapters(model, self._layers_to_adapt(model))
         is_partial = config.lora_rank or (config.language and config.adapter_only)
         for name, parameter in model.named_parameters():
             parts = set(name.split("."))

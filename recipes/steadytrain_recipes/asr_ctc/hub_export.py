@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from steadytrain.pretrained import compare_texts, compare_values, merge_lora, quiet, reloading
-from steadytrain_recipes.asr import example_speech
+from steadytrain_recipes.asr import BLANK, SPACES, Subwords, Tokenizer, example_speech
 from steadytrain_recipes.asr_ctc import hub
 from steadytrain_recipes.asr_ctc.decoding import words_of
 from steadytrain_recipes.asr_ctc.hub_encoder import HubEncoder
-from steadytrain_recipes.asr_ctc.tokenizers import BLANK, SPACES, Subwords, Tokenizer
 
 _SECONDS_TRIED = 3
 

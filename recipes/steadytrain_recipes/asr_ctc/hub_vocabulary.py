@@ -10,7 +10,7 @@ from typing import Any
 from steadytrain import InputError
 from steadytrain.errors import abridge, suggest
 from steadytrain.pretrained import ModelFiles
-from steadytrain_recipes.asr_ctc.tokenizers import SPACES, subword_labels
+from steadytrain_recipes.asr import SPACES, subword_labels
 
 FILES = ("vocab.json", "tokenizer.json", "vocab.txt", "tokenizer.model", "sentencepiece.bpe.model")
 

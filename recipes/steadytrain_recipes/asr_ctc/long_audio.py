@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from steadytrain_recipes.asr import BLANK, Tokenizer
 from steadytrain_recipes.asr_ctc.decoding import Span, greedy, words_of
-from steadytrain_recipes.asr_ctc.tokenizers import BLANK, Tokenizer
 
 _LONGEST_UNSPLIT = 1.5  # windows
 _OVERLAP_SHARE = 0.4

@@ -28,7 +28,7 @@ from steadytrain.data import (
 )
 from steadytrain.nn import ctc_loss, length_mask
 from steadytrain.pretrained import ModelFiles
-from steadytrain_recipes.asr import AsrRecipe, example_speech
+from steadytrain_recipes.asr import BLANK, AsrRecipe, Tokenizer, example_speech, load_tokenizer
 from steadytrain_recipes.asr_ctc import hub, hub_vocabulary
 from steadytrain_recipes.asr_ctc.beam_search import BeamSearch
 from steadytrain_recipes.asr_ctc.checks import Transcripts
@@ -42,7 +42,6 @@ from steadytrain_recipes.asr_ctc.hub_export import save_for_transformers
 from steadytrain_recipes.asr_ctc.learning_rates import choose_rates
 from steadytrain_recipes.asr_ctc.long_audio import passages, stitched
 from steadytrain_recipes.asr_ctc.text_style import needs_turkic_case, style_of, styled
-from steadytrain_recipes.asr_ctc.tokenizers import BLANK, Tokenizer, load_tokenizer
 from steadytrain_recipes.asr_ctc.vocabulary import Vocabulary, inherited_tokens
 
 log = logging.getLogger(__name__)
@@ -132,10 +131,7 @@ class AsrCtc(AsrRecipe[AsrConfig]):
         )
         blanks = ((logits.argmax(-1) == BLANK) & length_mask(frames, logits.shape[1])).sum(1)
         outputs = {"logits": logits, "frames": frames}
-        losses = Losses(ctc.values, ctc.zeroed, {"blank_share": blanks / frames}, outputs=outputs)
-        if not model.training and type(self).losses is not AsrCtc.losses:  # which may edit them
-            losses.records = self.decode_records(model, batch, outputs)
-        return losses
+        return Losses(ctc.values, ctc.zeroed, {"blank_share": blanks / frames}, outputs=outputs)
 
     def hypotheses(
         self, model: nn.Module, batch: Batch, outputs: Mapping[str, Tensor]
@@ -220,7 +216,10 @@ class AsrCtc(AsrRecipe[AsrConfig]):
     def _language_model(self) -> Path | None:
         if (named := self.config.decoding.lm) is None:
             return None
-        if self.home and (exported := self.home / _exported_lm_name(str(named))).is_file():
+        if (
+            self.loaded_from
+            and (exported := self.loaded_from / _exported_lm_name(str(named))).is_file()
+        ):
             return exported
         if not named.exists():
             raise InputError(
@@ -250,7 +249,7 @@ class AsrCtc(AsrRecipe[AsrConfig]):
 
     def _transcripts(self, utterances: Utterances, split: SplitName) -> Transcripts:
         if "tokenizer" not in self.assets:
-            is_training = split == "train" and self.home is None
+            is_training = split == "train" and self.loaded_from is None
             tokens, is_new = self._vocabulary.for_text(utterances, is_training)
             self.assets["tokenizer"] = tokens | (self._style or {})
             if is_training:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from steadytrain.data import TextConfig, Utterances, is_punctuation, is_turkic
-from steadytrain_recipes.asr_ctc.tokenizers import load_tokenizer
+from steadytrain_recipes.asr import load_tokenizer
 
 log = logging.getLogger(__name__)
 

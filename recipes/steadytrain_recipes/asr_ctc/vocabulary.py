@@ -8,12 +8,10 @@ from typing import Any
 from steadytrain import InputError
 from steadytrain.data import Utterances
 from steadytrain.errors import abridge
+from steadytrain_recipes.asr import extend_tokens, load_tokenizer, read_tokenizer
 from steadytrain_recipes.asr_ctc.config import AsrConfig
 from steadytrain_recipes.asr_ctc.encoders import Encoder
 from steadytrain_recipes.asr_ctc.learning_rates import needs_new_letters
-from steadytrain_recipes.asr_ctc.tokenizer_config import extended
-from steadytrain_recipes.asr_ctc.tokenizer_files import read_tokenizer
-from steadytrain_recipes.asr_ctc.tokenizers import load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +56,7 @@ class Vocabulary:
         is_from_file = bool(self._config.file and not self._inherited)
         if not may_grow or is_from_file:
             return self.given, is_from_file
-        stored, added = extended(self.given, utterances)
+        stored, added = extend_tokens(self.given, utterances)
         if added:
             log.info("Added %d tokens to the head: %s", len(added), abridge(map(repr, added), 40))
         return stored, needs_new_letters(utterances.texts(), added)

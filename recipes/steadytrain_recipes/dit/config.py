@@ -16,9 +16,11 @@ class DitDataConfig(ImageDataConfig):
     batch_size: PositiveInt = 64
     """The most images in a batch. An epoch is cut into even batches, so none is dropped."""
     image_size: PositiveInt | None = None
-    """The side of the square cut from each image. Null: their own, up to 32 pixels or latents."""
+    """The side of the square that is cut from each image, in pixels. Null: the images' own size, up
+    to 32 pixels or latents, rounded down to a multiple of 4."""
     channels: Literal[1, 3] | None = None
-    """Null: 1 if the images are grey, and 3 otherwise."""
+    """The colour channels. Null: 1 if up to 64 images from across the data are all grey, and 3
+    otherwise."""
     flip: bool = False
     """Mirror half of the training images."""
     label_dropout: float = Field(0.1, ge=0, lt=1)

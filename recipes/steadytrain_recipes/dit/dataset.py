@@ -85,12 +85,12 @@ class ImageDataset(Dataset):
     ) -> None:
         self._corpus, self._images, self._latents = corpus, images, latents
         self._objective, self._config = objective, config
-        self._paths: Sequence[str] = getattr(corpus, "paths", corpus.ids)  # a user's may have none
+        self._paths = corpus.paths or corpus.ids
         self._class_numbers = {name: number for number, name in enumerate(images.classes)}
         self._pixels = MemoryCache(config.cache_mb * is_train)
         self.batch_size = config.batch_size
-        self.corpus_numbers = getattr(corpus, "corpus_numbers", None)
-        self.blocks = None if latents else getattr(corpus, "blocks", None)
+        self.corpus_numbers = corpus.corpus_numbers
+        self.blocks = None if latents else corpus.blocks
         if unknown := set(corpus.labels) - set(images.classes):
             raise InputError(
                 f"The data has classes that the training data lacks: {abridge(sorted(unknown))}. "
@@ -112,7 +112,7 @@ class ImageDataset(Dataset):
 
     def prepare(self, device: torch.device) -> None:
         if self._latents:
-            self._latents.prepare(device, self._config.skip_bad_samples, self._config.disk_cache_gb)
+            self._latents.prepare(device, self._config.disk_cache_gb)
 
     def batch(
         self, indices: Sequence[int], rngs: Sequence[np.random.Generator], training: bool

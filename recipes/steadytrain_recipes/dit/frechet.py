@@ -28,7 +28,7 @@ class FrechetConfig(Section):
     """The most real images of a split to compare with as many generated ones. Under 100: no
     distance."""
     at_validation: bool = False
-    """Compute it whenever training scores a split, and not only in `steadytrain eval`."""
+    """Compute the distance whenever training scores a split, and not only in `steadytrain eval`."""
     features: FolderOrHubName = "facebook/dinov2-small"
     """The DINOv2 model whose class token describes an image."""
 

@@ -15,16 +15,16 @@ _MOST_PATCHES_A_SIDE = 8
 
 class DiTModelConfig(Component):
     width: PositiveInt = 96
-    """Of the residual stream."""
+    """The width of the residual stream."""
     depth: PositiveInt = 3
-    """Blocks."""
+    """The number of blocks."""
     heads: PositiveInt = 4
-    """Of attention."""
+    """The number of attention heads."""
     mlp_ratio: PositiveInt = 2
     """The MLP's hidden units, over `width`."""
     patch_size: PositiveInt | None = None
-    """Null: the smallest, from 2 up, that cuts the image into 8 by 8 patches or fewer. If
-    that has more values than `width`, the largest that has not."""
+    """The side of a patch. Null: the smallest side, from 2 up, that gives at most 8 by 8 patches,
+    but reduced until a patch has no more values than `width`."""
     qk_norm: bool = False
     """Normalise queries and keys, which bounds the attention logits."""
     swiglu: bool = False
@@ -45,7 +45,7 @@ class DiTModelConfig(Component):
 
     def build(self, size: int, channels: int, classes: int, stability: Stability) -> nn.Module:
         fitting = [patch for patch in range(1, size + 1) if size % patch == 0]
-        patch = self.patch_size or coarse_patch(size)  # as in the runs of release 0.1.0
+        patch = self.patch_size or coarse_patch(size)
         if patch not in fitting:
             raise InputError(
                 f"model.patch_size={patch} does not divide images of {size} pixels. Choose from "

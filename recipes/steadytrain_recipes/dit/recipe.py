@@ -38,12 +38,12 @@ from steadytrain_recipes.dit.frechet import FEWEST_IMAGES, FrechetDistance
 from steadytrain_recipes.dit.latents import Latents
 from steadytrain_recipes.dit.model import DiTModelConfig, coarse_patch
 from steadytrain_recipes.dit.vae import LatentFormat
+from steadytrain_recipes.images import LatentEncoder, save_grid
 
 log = logging.getLogger(__name__)
 
 EMBEDDED = Path(__file__).parent / "handwritten_digits"
-_GRID_CLASSES, _GRID_ROWS, _GRID_GAP = 10, 4, 4
-_GRID_CELL = 64  # small images are enlarged to about this many pixels
+_GRID_CLASSES, _GRID_ROWS, _GRID_CELL = 10, 4, 64
 
 
 class Dit(Recipe[DitConfig]):
@@ -65,9 +65,9 @@ class Dit(Recipe[DitConfig]):
     def vae(self) -> Autoencoder | None:
         """The stored fingerprint binds a model to its VAE, so the VAE's folder may move."""
         name, is_new = self.config.vae.pretrained, "images" not in self.assets
-        if self.home and (self.home / "vae").is_dir() and self.latent:
-            name = str(self.home / "vae")
-        elif self.home and name and Path(name).is_absolute() and not Path(name).is_dir():
+        if self.loaded_from and (self.loaded_from / "vae").is_dir() and self.latent:
+            name = str(self.loaded_from / "vae")
+        elif self.loaded_from and name and Path(name).is_absolute() and not Path(name).is_dir():
             raise InputError(
                 f"There is no folder {name}. Say where the VAE is: with --vae DIR to sample, "
                 "and otherwise with vae.pretrained=DIR."
@@ -85,7 +85,7 @@ class Dit(Recipe[DitConfig]):
         try:
             return FrechetDistance(self.config.frechet.features)
         except InputError as error:
-            if self.config.frechet.at_validation and not self.home:
+            if self.config.frechet.at_validation and not self.loaded_from:
                 raise
             log.warning("There is no Frechet distance. %s Or set frechet.samples=0.", error)
             return None
@@ -112,8 +112,10 @@ class Dit(Recipe[DitConfig]):
             log.warning("%s", fault)
         data, latents = self.config.data, None
         if self.vae and self.latent:
-            flips = data.flip and split == "train"
-            latents = Latents(corpus, self.vae, self.latent, self.images.size, flips)
+            scale, shift = self.latent.scale, self.latent.shift
+            encoder = LatentEncoder(self.vae, scale, shift, data.skip_bad_samples)
+            shape = self.images.size, self.vae.channels
+            latents = Latents(corpus, encoder, shape, flips=data.flip and split == "train")
         return ImageDataset(corpus, self.images, self.objective, data, latents, split == "train")
 
     def inspect(self, split: SplitName) -> Inspection | None:
@@ -147,7 +149,7 @@ class Dit(Recipe[DitConfig]):
     ) -> dict[str, float]:
         """Compares the split's images with as many samples, which have the same classes."""
         config = self.config.frechet
-        is_wanted = config.samples and (self.home or config.at_validation)
+        is_wanted = config.samples and (self.loaded_from or config.at_validation)
         if is_wanted and (count := min(config.samples, len(indices))) < FEWEST_IMAGES:
             log.warning(
                 "There is no Frechet distance: it needs %d images, and this split and "
@@ -177,16 +179,9 @@ class Dit(Recipe[DitConfig]):
 
     def preview(self, model: nn.Module, stem: Path) -> Path:
         """A grid with a column for each of the first classes."""
-        columns = min(len(self.images.classes), _GRID_CLASSES)
-        cell = self.images.size * max(_GRID_CELL // self.images.size, 1)
-        pitch = cell + _GRID_GAP
-        size = (columns * pitch + _GRID_GAP, _GRID_ROWS * pitch + _GRID_GAP)
-        grid = Image.new("RGB", size, "white")
-        for label, row, pixels in self._generate(model, product(range(columns), range(_GRID_ROWS))):
-            picture = to_picture(pixels).resize((cell, cell), Image.Resampling.NEAREST)
-            grid.paste(picture, (label * pitch + _GRID_GAP, row * pitch + _GRID_GAP))
-        grid.save(stem.with_suffix(".png"))
-        return stem.with_suffix(".png")
+        cells = product(range(min(len(self.images.classes), _GRID_CLASSES)), range(_GRID_ROWS))
+        images = [pixels for _, _, pixels in self._generate(model, cells)]
+        return save_grid(images, _GRID_ROWS, stem, _GRID_CELL)
 
     def sample(
         self, model: nn.Module, per_class: int, classes: Sequence[str] = ()
@@ -229,9 +224,6 @@ class Dit(Recipe[DitConfig]):
         (out / "classes.json").write_text(classes + "\n", encoding="utf-8")
         if self.vae:
             self.vae.module.save_pretrained(out / "vae")
-
-    def next_command(self, run: str) -> list[str]:
-        return ["sample", run, "--out", "samples"]
 
     def _choose_format(self, corpus: ImageCorpus) -> None:
         """From the first split that a new run reads, which is the training one."""

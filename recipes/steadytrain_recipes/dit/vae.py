@@ -22,7 +22,7 @@ class VaeConfig(Section):
     scale: PositiveFloat | None = None
     """The model sees `(latent - shift) * scale`. Null: the VAE's own."""
     shift: float | None = None
-    """See `scale`."""
+    """The `shift` in that formula. Null: the VAE's own."""
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ class MelConfig(Section):
     dynamic_range_db: float = Field(60.0, gt=0, le=200)
     """Energy this far below an utterance's peak is silence."""
     iterations: PositiveInt = 32
-    """Of Griffin-Lim."""
+    """The iterations of Griffin-Lim."""
 
     @property
     def values(self) -> int:

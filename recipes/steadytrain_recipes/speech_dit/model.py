@@ -18,11 +18,11 @@ from steadytrain.nn import (
 
 class SpeechDiTModelConfig(Component):
     width: PositiveInt = 128
-    """Of the residual stream."""
+    """The width of the residual stream."""
     depth: PositiveInt = 4
-    """Blocks."""
+    """The number of blocks."""
     heads: PositiveInt = 4
-    """Of attention."""
+    """The number of attention heads."""
     mlp_ratio: PositiveInt = 2
     """The MLP's hidden units, over `width`."""
 

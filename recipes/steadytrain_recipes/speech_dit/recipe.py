@@ -2,6 +2,7 @@
 
 import logging
 import zlib
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from steadytrain.diffusion import Objective, sample
 from steadytrain.errors import abridge
 from steadytrain.nn import length_mask
 from steadytrain_recipes import SPOKEN_DIGITS
+from steadytrain_recipes.asr import similar_letters
 from steadytrain_recipes.speech_dit.config import SpeechDitConfig
 from steadytrain_recipes.speech_dit.dataset import MelDataset
 from steadytrain_recipes.speech_dit.features import LIMIT, Mel
@@ -69,6 +71,9 @@ class SpeechDit(Recipe[SpeechDitConfig]):
 
     def row_labels(self) -> dict[str, list[str]]:
         return {"characters.weight": self.alphabet.symbols}
+
+    def similar_labels(self, label: str) -> Sequence[str]:
+        return similar_letters(label)
 
     def losses(self, model: nn.Module, batch: Batch) -> Losses:
         timesteps, lengths = batch["timesteps"], batch["lengths"]

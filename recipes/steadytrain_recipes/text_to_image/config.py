@@ -15,12 +15,13 @@ from pydantic import (
 from steadytrain import Config, Section
 from steadytrain.data import CaptionDataConfig
 from steadytrain.fields import FolderOrHubName, Names, Option, Share
+from steadytrain.pretrained import LoraConfig
 from steadytrain_recipes.text_to_image.family import Family
 
 Side = Annotated[int, Field(ge=1, le=8192)]
 
 
-class PipelineConfig(Section):
+class PipelineConfig(LoraConfig):
     pretrained: Annotated[
         FolderOrHubName | None,
         Option("sample", metavar="DIR", help="The pipeline's new folder, if it has moved."),
@@ -30,29 +31,29 @@ class PipelineConfig(Section):
     """Null: the one that the pipeline names. For your own, set `model.family._target_`."""
     lora_rank: NonNegativeInt | None = 16
     """The rank of the LoRA adapters. Null or 0 trains all of the transformer's weights."""
-    lora_alpha: PositiveFloat | None = None
-    """An adapter's output is scaled by alpha over the rank. Null: the rank."""
     lora_modules: Names = []  # noqa: RUF012 (pydantic copies defaults)
     """The ends of the names of the linear layers to adapt, or globs. Empty: those of attention and
     the MLPs."""
     base_dtype: Literal["auto", "bf16", "fp16", "fp8"] = "auto"
-    """Of the frozen weights. `auto` is fp16 if the run starts in that precision, and else bf16."""
+    """The dtype of the frozen base, which is never loaded in fp32. `auto` is fp16 if the run starts
+    in fp16, and otherwise bf16. `fp8` rounds the blocks' linear weights to e4m3, without
+    scaling."""
 
 
 class TextEncoderConfig(Section):
     max_tokens: int = Field(512, ge=1, le=512)
     """Longer captions are cut. Flux and Flux2 pad to it, so sample with the same length."""
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto` is the dtype that they were saved in."""
+    """The text encoders' dtype. `auto` is the dtype that they were saved in."""
     on_cpu: bool = False
-    """Run them on the CPU, if they do not fit the GPU."""
+    """Run the text encoders on the CPU, if they do not fit the GPU."""
 
 
 class CaptionedDataConfig(CaptionDataConfig):
     resolution: Side = 1024
     """Each bucket has at most the area of a square of this side."""
     max_aspect_ratio: float = Field(2.0, ge=1, le=4)
-    """Of the most elongated bucket. 1 crops every image to a square."""
+    """The aspect ratio of the most elongated bucket. 1 crops every image to a square."""
     batch_size: PositiveInt = 1
     """The most images in a batch, over all processes. They share a bucket."""
     caption_dropout: Share = 0.05
@@ -67,7 +68,8 @@ class FlowConfig(Section):
     timesteps: Literal["uniform", "logit_normal"] = "logit_normal"
     """How noise levels are drawn, before the shift."""
     shift: PositiveFloat | None = None
-    """Over 1 moves the levels towards noise. Null: what the family is usually trained with."""
+    """Turns a noise level t into `shift * t / (1 + (shift - 1) * t)`, so over 1 means more noise.
+    Null: the shift that the family is usually trained with."""
     embedded_guidance: NonNegativeFloat = 1.0
     """What a guidance-distilled model, such as FLUX.1-dev, is told in training."""
 
@@ -76,15 +78,15 @@ class PromptConfig(Section):
     prompts: Names = []  # noqa: RUF012
     """Drawn at each validation, for the report. Empty: two of the training captions."""
     previews: bool = True
-    """Whether validation draws them."""
+    """Whether each validation draws the `prompts`."""
     steps: Annotated[int | None, Option("sample", metavar="N")] = Field(None, ge=1, le=1000)
     """The number of sampler steps. Null: the pipeline's default."""
     guidance: Annotated[float | None, Option("sample", metavar="G")] = Field(None, ge=1)
     """Classifier-free or embedded guidance. 1 is unguided. Null: the pipeline's default."""
     width: Annotated[Side | None, Option("sample", metavar="N", limits_memory=True)] = None
-    """Null: `data.resolution`."""
+    """In pixels. Null: `data.resolution`."""
     height: Annotated[Side | None, Option("sample", metavar="N")] = None
-    """Null: `data.resolution`."""
+    """In pixels. Null: `data.resolution`."""
     per_prompt: Annotated[int, Option("sample", metavar="N")] = Field(1, ge=1, le=10_000)
     """Images for each prompt."""
 

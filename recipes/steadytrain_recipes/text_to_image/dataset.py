@@ -8,9 +8,10 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from steadytrain.data import Batch, CaptionedImages, Contents, Dataset, collate, image_contents
+from steadytrain_recipes.images import Crop
 from steadytrain_recipes.text_to_image.buckets import Size
 from steadytrain_recipes.text_to_image.config import CaptionedDataConfig
-from steadytrain_recipes.text_to_image.encoding import Encoders, View
+from steadytrain_recipes.text_to_image.encoding import Encoders
 from steadytrain_recipes.text_to_image.noise_levels import NoiseLevels
 
 EMBEDDING = "embeddings/"
@@ -58,9 +59,9 @@ class CaptionedDataset(Dataset):
 
     def prepare(self, device: torch.device) -> None:
         images, rows = self._images, list(dict.fromkeys(self._rows))
-        views = [View(images, row, self._bucket_of[row], f) for row in rows for f in self._flips]
-        keys = self._encoders.prepare_latents(views, device)
-        self._keys = {(v.number, v.is_flipped): key for v, key in zip(views, keys, strict=True)}
+        crops = [Crop(images, row, self._bucket_of[row], f) for row in rows for f in self._flips]
+        keys = self._encoders.prepare_latents(crops, device)
+        self._keys = dict(zip(crops, keys, strict=True))
         captions = {
             caption: f"the caption of {images.file(row)}"
             for row in rows
@@ -79,7 +80,8 @@ class CaptionedDataset(Dataset):
             caption, *others = choices = images.alternatives[row]
             caption = choices[rng.integers(len(choices))] if others else caption
             texts.append(self._encoders.text("" if is_dropped else caption))
-            latent = self._encoders.latent(self._keys[row, is_flipped], rng)
+            crop = Crop(images, row, self._bucket_of[row], is_flipped)
+            latent = self._encoders.latent(crop, self._keys[crop], rng)
             drawn.append(
                 {
                     "latents": latent,

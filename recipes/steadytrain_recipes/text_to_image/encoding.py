@@ -2,37 +2,27 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from steadytrain import InputError
-from steadytrain.data import CaptionedImages, MemoryCache, TensorCache, to_pixels
+from steadytrain.data import MemoryCache, TensorCache
 from steadytrain.diffusion import Autoencoder
 from steadytrain.pretrained import quiet
-from steadytrain_recipes.text_to_image.buckets import Size
+from steadytrain_recipes.images import Crop, LatentEncoder
 from steadytrain_recipes.text_to_image.config import TextToImageConfig
 from steadytrain_recipes.text_to_image.family import Embeddings
 from steadytrain_recipes.text_to_image.pipeline import KEY, PipelineFiles
 from steadytrain_recipes.text_to_image.transformer import DTYPES
 
-_PREPROCESSING_VERSION = 1  # raise it when `to_pixels` or a family gives other results
+_TEXT_VERSION = 1  # raise it when a family's `encode_prompt` gives other results
 _IMAGES_READ_AHEAD = 8
 _CPU = torch.device("cpu")
-
-
-class View(NamedTuple):
-    """An image as the autoencoder gets it."""
-
-    images: CaptionedImages
-    number: int
-    size: Size
-    is_flipped: bool
 
 
 class Encoders:
@@ -43,6 +33,7 @@ class Encoders:
         self._disk = TensorCache("text_to_image", config.data.disk_cache_gb)
         self._memory = MemoryCache(config.data.cache_mb)
         self._faults: dict[str, str] = {}
+        self._bad_crops: set[str] = set()
         self._transformer: Callable[[], nn.Module | None] = lambda: None
 
     @cached_property
@@ -66,37 +57,22 @@ class Encoders:
         """It will leave the device while the text encoders are there."""
         self._transformer = weakref.ref(transformer)
 
-    def prepare_latents(self, views: Sequence[View], device: torch.device) -> list[str]:
-        """Returns each one's key for `latent`."""
-        vae = self.vae
-        start = f"{_PREPROCESSING_VERSION} {vae.fingerprint}"
-        keys = [f"{start} {v.size} {v.is_flipped} {v.images.stamp(v.number)}" for v in views]
-        by_key, missing = dict(zip(keys, views, strict=True)), self._disk.lacks(keys)
+    def prepare_latents(self, crops: Sequence[Crop], device: torch.device) -> list[str]:
+        """Returns each crop's key for `latent`."""
+        start = " ".join(map(str, self._latents.cache_key))
+        keys = [f"{start} {c.size} {c.is_flipped} {c.corpus.stamp(c.number)}" for c in crops]
+        by_key, missing = dict(zip(keys, crops, strict=True)), self._disk.lacks(keys)
         places = {key: n for n, key in enumerate(missing)}
 
-        def read(key: str) -> np.ndarray:
-            images, number, size, is_flipped = by_key[key]
-            pixels = to_pixels(images.picture(number), size, vae.channels)
-            return pixels[..., :: -1 if is_flipped else 1].copy()
-
         def compute(key: str) -> dict[str, Tensor] | None:
-            ahead = missing[places[key] : places[key] + _IMAGES_READ_AHEAD]
-            for other in reading.keys() - set(ahead):  # done, here or by another rank
-                del reading[other]
-            reading.update(
-                {other: pool.submit(read, other) for other in ahead if other not in reading}
-            )
-            try:
-                pixels = torch.from_numpy(reading[key].result())
-            except InputError as error:  # training leaves it out, and names it
-                self._faults[key] = str(error)
-                return None
-            file, fix = by_key[key].images.file(by_key[key].number), "Remove the file"
-            moments = {"moments": vae.encode(pixels[None], device)[0]}
-            return self._if_finite(key, moments, f"The VAE gives NaN or infinity for {file}.", fix)
+            upcoming = missing[places[key] : places[key] + _IMAGES_READ_AHEAD]
+            moments = encode([by_key[key]], [by_key[other] for other in upcoming])[0]
+            if np.isfinite(moments).all():
+                return {"moments": torch.from_numpy(moments)}
+            self._bad_crops.add(key)
+            return None
 
-        reading: dict[str, Any] = {}
-        with ThreadPoolExecutor(_IMAGES_READ_AHEAD) as pool, vae.staying():
+        with self._latents.running(device) as encode:
             self._disk.fill(missing, compute, "latents")
         return keys
 
@@ -111,19 +87,29 @@ class Encoders:
             with quiet():  # it would warn of each long caption
                 found = family.encode_prompt(pipeline, prompts[key], config.max_tokens)
             fault = f"The text encoder gives NaN or infinity for {sources[prompts[key]]}."
-            return self._if_finite(key, found, fault, "Try text_encoder.dtype=fp32")
+            if all(tensor.isfinite().all() for tensor in found.values()):
+                return found
+            if not self._config.data.skip_bad_samples:
+                advice = "Try text_encoder.dtype=fp32, or set data.skip_bad_samples=true."
+                raise InputError(f"{fault} {advice}")
+            self._faults[key] = fault
+            return None
 
         with self._text_pipeline(_CPU if config.on_cpu else device) as pipeline:
             self._disk.fill(missing, compute, "text embeddings")
 
-    def latent(self, key: str, rng: np.random.Generator) -> np.ndarray:
+    def latent(self, crop: Crop, key: str, rng: np.random.Generator) -> np.ndarray:
         """A draw from the posterior, normalised as the pipeline does it."""
-        mean, deviation = self._entry(key)["moments"].numpy()
-        scale, shift = np.array([self.vae.scale, self.vae.shift], np.float32)[..., None, None]
-        return (mean + deviation * rng.standard_normal(mean.shape, np.float32) - shift) * scale
+        moments = None if key in self._bad_crops else self._entry(key)["moments"].numpy()
+        return self._latents.draw(crop, moments, rng)
 
     def text(self, prompt: str) -> Embeddings:
         return self._entry(self._text_key(prompt))
+
+    @cached_property
+    def _latents(self) -> LatentEncoder:
+        vae = self.vae
+        return LatentEncoder(vae, vae.scale, vae.shift, self._config.data.skip_bad_samples)
 
     @cached_property
     def _tokenizers(self) -> Any:
@@ -138,16 +124,8 @@ class Encoders:
     def _text_key(self, prompt: str) -> str:
         config, files = self._config.text_encoder, self._files
         family = [type(files.family).__module__, type(files.family).__name__, files.family]
-        settings = [_PREPROCESSING_VERSION, *family, config.max_tokens, config.dtype]
+        settings = [_TEXT_VERSION, *family, config.max_tokens, config.dtype]
         return f"{settings} {files.text_fingerprint} {prompt}"
-
-    def _if_finite(self, key: str, entry: Embeddings, fault: str, fix: str) -> Embeddings | None:
-        if all(tensor.isfinite().all() for tensor in entry.values()):
-            return entry
-        if not self._config.data.skip_bad_samples:
-            raise InputError(f"{fault} {fix}, or set data.skip_bad_samples=true.")
-        self._faults[key] = fault
-        return None
 
     @contextmanager
     def _text_pipeline(self, device: torch.device) -> Iterator[Any]:

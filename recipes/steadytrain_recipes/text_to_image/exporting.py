@@ -42,7 +42,7 @@ def write_lora(
         raise InputError(
             f"ComfyUI's names for {abridge(unknown)} are not known. Use --format diffusers."
         )
-    scales = {"lora_A": 1, "lora_B": _scale(config)}
+    scales = {"lora_A": 1, "lora_B": config.lora_scale}
     adapters = {
         f"{names[m['layer']]}.{m['matrix']}.weight": (tensors[m[0]] * scales[m["matrix"]]).to(dtype)
         for m in matches
@@ -63,7 +63,7 @@ def compare_lora(
 
     It reads ComfyUI's names too.
     """
-    diffusers, scale = import_quietly("diffusers", "--format"), _scale(config)
+    diffusers, scale = import_quietly("diffusers", "--format"), config.lora_scale
     layers = {match["layer"] for name in tensors if (match := _ADAPTER.fullmatch(name))}
     ours = {n: [tensors[f"{n}.lora_{m}.default.weight"].float() for m in "AB"] for n in layers}
     with reloading("diffusers"):
@@ -101,8 +101,3 @@ def refuse_overflow(tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         if not tensor.isfinite().all():
             raise InputError(f"{name} overflows fp16. Export with --precision fp32.")
-
-
-def _scale(config: PipelineConfig) -> float:
-    assert config.lora_rank
-    return (config.lora_alpha or config.lora_rank) / config.lora_rank

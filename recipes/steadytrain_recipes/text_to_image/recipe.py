@@ -28,6 +28,7 @@ from steadytrain.data import (
     to_picture,
 )
 from steadytrain.diffusion import DiffusionConfig
+from steadytrain_recipes.images import save_grid
 from steadytrain_recipes.text_to_image import buckets, exporting, sampling
 from steadytrain_recipes.text_to_image.config import TextToImageConfig
 from steadytrain_recipes.text_to_image.dataset import EMBEDDING, CaptionedDataset
@@ -146,9 +147,9 @@ class TextToImage(Recipe[TextToImageConfig]):
         drawn = list(sampling.draw(self.files, self.encoders, model, self._prompts, self.config))
         if not all(pixels.isfinite().all() for _, pixels in drawn):
             log.warning("The samples of %s have NaN pixels, which are shown as grey.", stem.name)
-        drawn = [(prompt, pixels.nan_to_num()) for prompt, pixels in drawn]
-        sampling.save_grid(drawn, self.config.sampling.per_prompt, stem.with_suffix(".png"))
-        return stem.with_suffix(".png")
+        images, rows = [pixels.nan_to_num() for _, pixels in drawn], self.config.sampling.per_prompt
+        titles = [" ".join(prompt.split()) or "(no prompt)" for prompt, _ in drawn[::rows]]
+        return save_grid(images, rows, stem, cell=128, titles=titles)
 
     def try_preview(self, model: nn.Module, stem: Path) -> None:
         if (config := self.config).sampling.previews:

@@ -1,22 +1,16 @@
 """Draw images with the stock pipeline, from cached embeddings."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import torch
-from PIL import Image
-from PIL.PngImagePlugin import PngInfo
 from torch import Tensor, nn
 
 from steadytrain import InputError
-from steadytrain.data import to_picture
 from steadytrain.pretrained import quiet
 from steadytrain_recipes.text_to_image.config import TextToImageConfig
 from steadytrain_recipes.text_to_image.encoding import Encoders
 from steadytrain_recipes.text_to_image.family import Embeddings
 from steadytrain_recipes.text_to_image.pipeline import PipelineFiles
-
-_SMALLEST_CELL, _GAP = 128, 4
 
 
 def image_size(config: TextToImageConfig, multiple: int) -> dict[str, int]:
@@ -56,20 +50,3 @@ def draw(
                     **{name: value for name, value in arguments.items() if value is not None},
                 )
             yield prompt, output.images[0].float().cpu() * 2 - 1
-
-
-def save_grid(drawn: Sequence[tuple[str, Tensor]], per_prompt: int, path: Path) -> None:
-    """A column for each prompt. The report lists the prompts, from the file's description."""
-    height, width = drawn[0][1].shape[1:]
-    scale = max(_SMALLEST_CELL // max(width, height), 1)
-    across, down = width * scale + _GAP, height * scale + _GAP
-    size = (len(drawn) // per_prompt * across + _GAP, per_prompt * down + _GAP)
-    grid = Image.new("RGB", size, "white")
-    for number, (_, pixels) in enumerate(drawn):
-        column, row = divmod(number, per_prompt)
-        cell = to_picture(pixels).resize((across - _GAP, down - _GAP), Image.Resampling.NEAREST)
-        grid.paste(cell, (column * across + _GAP, row * down + _GAP))
-    text = PngInfo()
-    lines = (" ".join(prompt.split()) or "(no prompt)" for prompt, _ in drawn[::per_prompt])
-    text.add_itxt("Description", "\n".join(lines).encode(errors="replace").decode())
-    grid.save(path, pnginfo=text)

@@ -9,7 +9,8 @@ from torch import nn
 
 from steadytrain import ModelLayout
 from steadytrain.errors import abridge
-from steadytrain.pretrained import add_lora, linear_layers
+from steadytrain.nn import find_blocks
+from steadytrain.pretrained import linear_layers
 from steadytrain_recipes.text_to_image.config import PipelineConfig
 from steadytrain_recipes.text_to_image.family import Family
 from steadytrain_recipes.text_to_image.pipeline import PipelineFiles
@@ -26,7 +27,7 @@ def build_transformer(files: PipelineFiles, config: PipelineConfig, half: str) -
         model = files.load_model("transformer", DTYPES.get(config.base_dtype, DTYPES[half]))
         layers = layers_to_adapt(model, config.lora_modules, files.family)
         in_blocks = linear_layers_of_blocks(model)
-        add_lora(model, layers, config.lora_rank, config.lora_alpha or config.lora_rank)
+        config.add_adapters(model, layers)
         if config.base_dtype == "fp8":  # last, as peft gives adapters the dtype of their layer
             _store_in_fp8(in_blocks)
     else:
@@ -49,8 +50,8 @@ def layers_to_adapt(model: nn.Module, chosen: Sequence[str], family: Family) -> 
 
 def linear_layers_of_blocks(model: nn.Module) -> dict[str, nn.Linear]:
     """Nearly all the weights. The embeddings and the head are small, and more sensitive."""
-    stacks = ((name, m) for name, m in model.named_children() if isinstance(m, nn.ModuleList))
-    modules = (found for name, stack in stacks for found in stack.named_modules(prefix=name))
+    blocks = find_blocks(model).items()
+    modules = (found for name, block in blocks for found in block.named_modules(prefix=name))
     return {name: module for name, module in modules if isinstance(module, nn.Linear)}
 
 

@@ -3,32 +3,32 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from steadytrain import Section
 from steadytrain.data import SpeechDataConfig
 from steadytrain.fields import FolderOrHubName, Names, Option, Share
+from steadytrain.pretrained import LoraConfig
 from steadytrain_recipes.asr import AsrRecipeConfig, AugmentConfig
 
 _FULL_LR, _LORA_LR = 3e-5, 1e-3
 
 
-class WhisperModelConfig(Section):
+class WhisperModelConfig(LoraConfig):
     pretrained: FolderOrHubName = "openai/whisper-tiny"
-    """A hub name or a folder."""
+    """The hub name or folder of a checkpoint that has safetensors weights and a tokenizer."""
     language: Annotated[str | None, Option("transcribe", metavar="CODE")] = None
     """The language of audio that states none, such as `pl` or `polish`. `auto` detects each
     utterance's. Null: that of the training data, or the checkpoint's stored one."""
     task: Annotated[
         Literal["transcribe", "translate"] | None, Option("transcribe", metavar="NAME")
     ] = None
-    """`translate` writes English. Null: the checkpoint's stored one, or else `transcribe`."""
+    """Use `translate` if the transcripts are English translations. Null: the checkpoint's stored
+    task, or else `transcribe`."""
     dropout: Share | None = None
-    """Null: the checkpoint's own dropout rates."""
-    lora_rank: PositiveInt | None = None
+    """One dropout rate that replaces all of the checkpoint's. Null: keep them."""
+    lora_rank: NonNegativeInt | None = None
     """Train only low-rank adapters of this rank. The default `optim.lr` is then 1e-3."""
-    lora_alpha: PositiveFloat | None = None
-    """The adapters' output is scaled by this over their rank. Null: the rank."""
     lora_modules: Names = ["q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2"]  # noqa: RUF012
     """Names or globs of the linear layers that get adapters."""
 
@@ -42,17 +42,17 @@ class WhisperDataConfig(SpeechDataConfig):
 
 class WhisperAugmentConfig(AugmentConfig):
     join_probability: float = Field(0.5, ge=0, le=1)
-    """That an utterance is joined with its neighbours into a long window, mostly with their times.
-    Without such windows, a model forgets how to transcribe long audio."""
+    """The probability that an utterance is joined with its neighbours into a long window, mostly
+    with their times. Without such windows, a model forgets how to transcribe long audio."""
 
 
 class WhisperDecodingConfig(Section):
     prompt: Annotated[str | None, Option("transcribe", metavar="TEXT", is_text=True)] = None
-    """Text that the model takes for what was said before each window, such as a list of names."""
+    """Up to 223 tokens of text that come before each window, such as names to spell."""
     beam: Annotated[int | None, Option("transcribe", metavar="N", limits_memory=True)] = Field(
         None, ge=1, le=100
     )
-    """Hypotheses to keep. Null: greedy for an utterance, and 3 for long audio."""
+    """The beam's size. Null: greedy for an utterance, and 3 for long audio."""
     max_tokens: Annotated[PositiveInt | None, Option("transcribe", metavar="N")] = None
     """The most tokens to generate for one window. Null: as many as the model can."""
     window_seconds: Annotated[float | None, Option("transcribe", name="window", metavar="S")] = (

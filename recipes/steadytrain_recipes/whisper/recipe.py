@@ -26,10 +26,8 @@ from steadytrain.errors import abridge
 from steadytrain.nn import fast_inference, length_mask
 from steadytrain.pretrained import (
     ModelFiles,
-    add_lora,
     build_config,
     fingerprint,
-    linear_layers,
     quiet,
 )
 from steadytrain_recipes.asr import AsrRecipe
@@ -104,7 +102,7 @@ class Whisper(AsrRecipe[WhisperConfig]):
         codes = stated_codes(utterances, self.checkpoint, given)
         self._warn_if_overruled(codes.values())
         dataset = WhisperDataset(utterances, self.checkpoint, self.config, codes, split == "train")
-        if split == "train" and self.home is None:
+        if split == "train" and self.loaded_from is None:
             self.check_augmentation(dataset)
             self.assets.pop("long_seconds", None)
             if not dataset.join_probability:  # the model will be at home only in such lengths
@@ -131,8 +129,7 @@ class Whisper(AsrRecipe[WhisperConfig]):
             model, missing = self._files.load(_CLASS, config=sizes)
             if missing:
                 raise InputError(f"{config.pretrained} lacks {min(missing)}. Use a whole model.")
-            layers = linear_layers(model, config.lora_modules, "model.lora_modules")
-            add_lora(model, layers, config.lora_rank, config.lora_alpha or config.lora_rank)
+            config.add_adapters(model)
         else:
             with quiet():
                 model = getattr(library(), _CLASS)._from_config(sizes, dtype=torch.float32)

@@ -80,7 +80,7 @@ def test_only_what_trains_is_stored_and_resuming_is_exact(train, cli):
     assert len(whole.weights) == 2
     assert all("lora_" in name or name.startswith("guard/") for name in whole.state)
     state = json.loads((whole.dir / "checkpoints/last/state.json").read_text())
-    header = json.loads(Weights.load_header(whole.dir / "model.safetensors").header())
+    header = Weights.load_header(whole.dir / "model.safetensors").header()
     assert state["format_version"] == header["format_version"] == 2
     assert state["base"] == header["base"] and state["base"]["name"].endswith("flux")
 
@@ -188,7 +188,7 @@ def test_prompts_are_drawn_for_the_report_and_by_sample(train, cli, tmp_path):
     assert repeated[1].status == 0 and repeated[1].out == repeated[0].out
     assert len({Image.open(f"s/{name}").tobytes() for name in names}) == 4
     assert "multiple of 4" in cli("sample", "run", "--width=18", "--out=s").err
-    assert "Give it --prompt" in cli("sample", "run", "--class=a", "--out=s").err
+    assert "sample RUN --prompt" in cli("sample", "run", "--class=a", "--out=s").err
 
 
 def test_inputs_are_encoded_once_and_again_only_where_they_change(
@@ -230,7 +230,11 @@ def test_a_result_that_is_not_finite_names_its_file(train, own_images, monkeypat
 
         monkeypatch.setattr(FluxPipeline, "encode_prompt", spoilt)
     refused = train(*own_images)
-    assert refused.status == 2 and f"The {part} gives NaN" in refused.err and "3.png" in refused.err
+    assert (
+        refused.status == 2
+        and f"{part.lower()} gives NaN" in refused.err
+        and "3.png" in refused.err
+    )
     skipped = train(*own_images, ONE_BLOCK, "data.skip_bad_samples=true", "data.caption_dropout=0")
     assert skipped.summary["unreadable_samples"] == 1 and "3.png" in skipped.err
 

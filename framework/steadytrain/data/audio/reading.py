@@ -1,26 +1,31 @@
 """Read and resample audio."""
 
 import functools
+import io
+import json
 import logging
 import os
 import re
+import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from fractions import Fraction
+from http.client import HTTPException
 from pathlib import Path
 from types import ModuleType
 from typing import IO, Any, Literal, NamedTuple
+from urllib.request import urlopen
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from steadytrain._util.paths import local_path
-from steadytrain.data.audio import external
+from steadytrain.data.audio import reading as external
 from steadytrain.data.audio.ffmpeg import check_length
-from steadytrain.data.audio.opening import sound_file
+from steadytrain.data.audio.opening import RATES, sound_file
 from steadytrain.data.formats.shards.members import Media, Member, open_member
-from steadytrain.errors import InputError, abridge
+from steadytrain.errors import InputError, abridge, import_extra
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +36,8 @@ MOST_MISSING_SECONDS = 1.0
 """A listed duration may be rounded. If more is missing, so may be some of the speech."""
 _BLOCK_SECONDS = 30
 _WINDOWS = 8192  # resampled at once: they overlap, so their copy is far larger than the audio
+MAX_BYTES = 2**31
+_TIMEOUT_SECONDS = 60
 
 
 class Clip(NamedTuple):
@@ -196,3 +203,85 @@ def _opened(clip: Clip, is_thorough: bool) -> Iterator[Any]:
             raise InputError(f"There is no audio file {source}. Fix the path.")
         source = os.fspath(source) if isinstance(source, Path) else source
         yield stack.enter_context(sound_file(source, clip.name, is_thorough))
+
+
+def run_command(command: str, folder: str) -> io.BytesIO:
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, shell=True, cwd=folder, **pipes) as process:  # type: ignore[call-overload]
+        output = _bounded(process.stdout, f"The output of '{command}'")
+    if process.returncode:
+        raise InputError(f"'{command}' exited with status {process.returncode} in {folder}.")
+    return output
+
+
+def download(url: str) -> io.BytesIO:
+    try:
+        with urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
+            return _bounded(response, url)
+    except (OSError, ValueError, HTTPException) as error:
+        raise InputError(f"Cannot fetch {url} ({error}).") from None
+
+
+def import_lhotse() -> ModuleType:
+    return import_extra("lhotse", "lhotse", "A cut that is mixed, padded or transformed")
+
+
+def load_cut(text: str, name: str) -> tuple[np.ndarray, int]:
+    lhotse = import_lhotse()
+    try:
+        cut = lhotse.cut.set.deserialize_cut(json.loads(text))
+        # Its other backends put file names into shell commands.
+        with lhotse.audio_backend("LibsndfileBackend"):
+            return np.ascontiguousarray(cut.load_audio().T, np.float32), cut.sampling_rate
+    except Exception as error:  # Lhotse raises many exception types for a bad manifest
+        reason = (str(error).splitlines() or [type(error).__name__])[0][:200]
+        raise InputError(f"Lhotse cannot load the cut of {name} ({reason}).") from None
+
+
+def _bounded(stream: IO[bytes], name: str) -> io.BytesIO:
+    content = io.BytesIO()
+    while chunk := stream.read(2**20):
+        if content.write(chunk) and content.tell() > MAX_BYTES:
+            raise InputError(f"{name} is over {MAX_BYTES // 2**30} GiB. Segment it.")
+    content.seek(0)
+    return content
+
+
+class Recording:
+    """A file, or samples with their sample rate. Read in order, as seeking in MP3 is not exact."""
+
+    def __init__(
+        self,
+        audio: Path | str | Tensor | np.ndarray,
+        rate: int | None = None,
+        language: str | None = None,
+    ) -> None:
+        self.language = language
+        """The spoken language, if a manifest states it."""
+        self._held, self._held_from = torch.zeros(0), 0
+        self._blocks: Iterator[Tensor] = iter([])
+        if isinstance(audio, Path | str):
+            self.name, self._blocks = str(audio), audio_blocks(Clip(audio))
+            self.seconds, self._rate = audio_header(Clip(audio), is_thorough=True)
+            return
+        if not isinstance(audio, Tensor | np.ndarray):
+            raise InputError(f"Give one path or one array, not a {type(audio).__name__}.")
+        samples = torch.as_tensor(audio if isinstance(audio, Tensor) else audio.copy()).squeeze()
+        if not (samples.ndim == 1 and len(samples) and samples.is_floating_point()):
+            raise InputError("Give the samples of one channel, as floats from -1 to 1.")
+        if rate not in RATES:
+            raise InputError("Give the sample_rate of the samples, such as 16000.")
+        self.name, self._held, self._rate = "the audio", samples.float().cpu(), int(rate or 0)
+        self.seconds = len(samples) / self._rate
+
+    def read(self, offset: float, duration: float | None, sample_rate: int) -> Tensor:
+        """`offset` must not precede the last read."""
+        start = round(offset * self._rate)
+        count = round((duration or self.seconds - offset) * self._rate)
+        while self._held_from + len(self._held) < start + count:
+            if (block := next(self._blocks, None)) is None:
+                break
+            self._held = torch.cat([self._held, block])
+        self._held, self._held_from = self._held[start - self._held_from :], start
+        part = self._held[:count] if len(self._held) else torch.zeros(count)
+        return resample(part, self._rate, sample_rate)

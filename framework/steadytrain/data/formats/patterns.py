@@ -1,19 +1,13 @@
-"""Globs and brace ranges in data paths, and the split that each match is named for."""
+"""Globs and brace ranges in data paths."""
 
 import glob
 import itertools
-import logging
 import math
 import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
-from steadytrain.batching.dataset import SplitName
-from steadytrain.data.formats.split_names import EVAL, UNKNOWN, split_kind
-from steadytrain.errors import InputError, abridge
-
-log = logging.getLogger(__name__)
+from steadytrain.errors import InputError
 
 MAX_MATCHES = 1_000_000
 _BRACES = re.compile(r"\{(\d{1,12}\.\.\d{1,12}|[^{}]*,[^{}]*)\}")
@@ -42,27 +36,6 @@ def expand(pattern: Path) -> list[Path]:
             )
         found += matches
     return list(map(Path, dict.fromkeys(found)))
-
-
-def split_of(path: Path, base: Path) -> tuple[str, tuple[str, ...]]:
-    """By the first name below `base` that names one, and the folders above that name."""
-    names = path.parts[len(base.parts) :]
-    for depth, name in enumerate(names):
-        if (kind := split_kind(name)) != UNKNOWN:
-            return kind, names[:depth]
-    return UNKNOWN, ()
-
-
-def named_for(paths: Sequence[Path], base: Path, split: SplitName, required: bool) -> list[Path]:
-    """Those whose names say `split`. A required split may fall back on those that name none."""
-    kinds = [split_of(path, base)[0] for path in paths]
-    has_eval = split == "test" or (split == "valid" and (required or "test" in kinds))
-    wanted = [split, *[EVAL] * has_eval, *[UNKNOWN] * required]
-    chosen = next((kind for kind in wanted if kind in kinds), None)
-    unnamed = [str(path) for path, kind in zip(paths, kinds, strict=True) if kind == UNKNOWN]
-    if unnamed and chosen == "train":
-        log.warning("These are named for no split, and are not used: %s", abridge(unnamed))
-    return [path for path, kind in zip(paths, kinds, strict=True) if kind == chosen]
 
 
 def _with_braces(text: str) -> str:

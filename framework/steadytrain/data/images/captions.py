@@ -1,12 +1,13 @@
 """Captioned images: with a text file beside each, in kohya's folders, or in a metadata file."""
 
 import os
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import PositiveFloat
 
@@ -16,25 +17,14 @@ from steadytrain.batching.config import DataConfig
 from steadytrain.batching.dataset import SplitName
 from steadytrain.batching.problems import Problem, Problems, bad_row
 from steadytrain.data.formats.images import folders, shards
-from steadytrain.data.formats.images.caption_text import (
-    MAX_CAPTION_BYTES,
-    CaptionLines,
-    captions_in_cell,
-    captions_in_file,
-    fault_of,
-    tidied,
-)
 from steadytrain.data.formats.images.tool_layouts import (
     Subset,
     is_companion,
     reasons_to_skip,
     subset_of,
 )
-from steadytrain.data.formats.locating import Locator
 from steadytrain.data.formats.shards.finding import Shards
-from steadytrain.data.formats.shards.members import Stored
 from steadytrain.data.formats.tables.columns import Role
-from steadytrain.data.formats.tables.reading import table_rows
 from steadytrain.data.images.corpus import find_splits
 from steadytrain.data.images.files import ImageFiles, ListedImage, upright_size
 from steadytrain.errors import InputError
@@ -50,9 +40,19 @@ _CAPTION_NAMES = [
 ]
 
 Listing = Iterator[ListedImage | Problem]
+MAX_CAPTION_BYTES = 100_000
+CaptionLines = Literal["join", "first", "alternatives"]
+# Other trainers replace these. Here the model would learn them as words.
+_SYNTAX = {
+    "ai-toolkit's placeholder for a trigger word": re.compile(r"\[(trigger|name)\]"),
+    "a wildcard": re.compile(r"\{[^{}|]*\|[^{}]*\}"),
+    "a separator for kohya's tag shuffling": re.compile(r"\|\|\||;;;"),
+}
 
 
 class CaptionDataConfig(DataConfig):
+    free_on_resume = ("caption_lines", "literal_captions", "disk_cache_gb")
+
     caption_column: Names = []  # noqa: RUF012 (pydantic copies defaults)
     """The column of a metadata file that holds the caption, if its name is not a standard one."""
     default_caption: str | None = None
@@ -127,7 +127,6 @@ class _Lister:
         self._split, self._config, self._problems = split, config, problems
         self._caption_files: dict[Path, dict[str, Path]] = {}
         self._decoded: set[Path] = set()
-        self._tables: set[Path] = set()
 
     def list(self, source: Path | Shards) -> Listing:
         if isinstance(source, Path) and source.is_dir() and not self._config.reader:
@@ -137,7 +136,7 @@ class _Lister:
         return self._table(source)
 
     def _folder(self, root: Path) -> Listing:
-        entries = list(self._walk(root))
+        entries = list(folders.files_below(root, stops_at_tables=True))
         images = defaultdict[Path, list[Path]](list)
         for file in entries:
             if folders.is_image(file) and not is_companion(file):
@@ -149,7 +148,7 @@ class _Lister:
             yield Problem(str(folder), "not_trained_on", f"{count:,} images are skipped: {why}.")
         for file in entries:
             name = file.relative_to(root).as_posix()
-            if file in self._tables:
+            if folders.is_metadata(file):
                 yield from _renamed(self._table(file), name.removesuffix(file.name))
             elif file in beside:
                 yield from () if file in skipped else self._image(str(file), name, file)
@@ -159,56 +158,26 @@ class _Lister:
                 message = "it is neither an image nor an image's caption, and is skipped."
                 yield Problem(str(file), "stray_file", message)
 
-    def _walk(self, folder: Path) -> Iterator[Path]:
-        """Its files at any depth. A metadata file stands for all of its folder."""
-        if table := folders.metadata_in(folder):
-            self._tables.add(table)
-            yield table
-            return
-        for child in folders.visible(folder):
-            yield from (
-                self._walk(child) if child.is_dir() and not folders.is_loop(child) else [child]
-            )
-
-    def _table(self, listing: Path | Shards) -> Listing:
-        table = listing.path if isinstance(listing, Shards) else listing
-        config, folder = self._config, table if table.is_dir() else table.parent
-        caption = Role(
-            _CAPTION_NAMES, "data.caption_column", config.caption_column, takes_lists=True
-        )
-        roles = {"image": _IMAGE, "caption": caption}
-        locator = Locator([folder], config, sorted(folders.SUFFIXES))
-        rows: Iterable[Any] | None
-        if isinstance(listing, Shards):
-            rows = shards.image_rows(listing, caption, config)
-        elif config.reader:
-            rows = folders.own_images(config.reader, table, '"caption": "a cat"')
-        else:
-            rows = table_rows(table, roles, locator)
-        if rows is None:
-            raise InputError(
-                f"{table} is not a folder of images, or a table with a column named file_name."
-            )
-        for row in folders.rows_of_split(rows, roles, table, self._split, config, self._problems):
+    def _table(self, source: Path | Shards) -> Listing:
+        config, path = self._config, source.path if isinstance(source, Shards) else source
+        role = Role(_CAPTION_NAMES, "data.caption_column", config.caption_column, takes_lists=True)
+        table = folders.Table(path, {"image": _IMAGE, "caption": role}, config)
+        rows = shards.image_rows(source, role, config) if isinstance(source, Shards) else None
+        for row in table.images(rows or table.rows(config.reader), self._split, self._problems):
             if isinstance(row, Problem):
                 yield row
                 continue
-            source, values = row
-            written = str(values["image"]).strip()
+            image, file = row[0], Path(row[0].path)
             try:
-                texts = captions_in_cell(values.get("caption"))
+                texts = captions_in_cell(row[1].get("caption"))
             except ValueError as error:
-                yield bad_row(source, str(error))
+                yield bad_row(image.source, str(error))
                 continue
-            if isinstance(stored := values["image"], Stored):
-                image = ListedImage(source, stored.member.id, stored.member.path, "", stored=stored)
+            if image.stored:
                 yield from self._captioned(image, texts, "Add one")
-            elif found := locator.find(written):
-                name, file = written.replace("\\", "/"), Path(found[0])
-                is_below = file.absolute().is_relative_to(folder.absolute())
-                yield from self._image(source, name, file, texts, reads_folder=is_below)
             else:
-                yield Problem(source, "missing", locator.explain(written, "image"), refuses=True)
+                is_below = file.absolute().is_relative_to(table.folder.absolute())
+                yield from self._image(image.source, image.id, file, texts, reads_folder=is_below)
 
     def _image(
         self,
@@ -287,3 +256,42 @@ def _renamed(rows: Listing, prefix: str) -> Listing:
 
 def _composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
+
+
+def captions_in_file(text: str, lines: CaptionLines | None) -> list[str]:
+    """A line that ends with a comma goes on in the next. Raises ValueError with the fix."""
+    found = tidied(re.split(r"(?<![,\s])\s*[\r\n](?!\s*,)", text))
+    if len(found) > 1 and lines is None:
+        raise ValueError(
+            f"it has {len(found)} lines, which tools read in different ways. Set "
+            "data.caption_lines to alternatives (one is drawn each time), first or join."
+        )
+    return (
+        [" ".join(found)] if found and lines == "join" else found[: 1 if lines == "first" else None]
+    )
+
+
+def captions_in_cell(value: Any) -> list[str]:
+    """A list holds alternatives, as in COCO. Raises ValueError with the fix."""
+    values = value if isinstance(value, list) else [value]
+    if not all(isinstance(each, str | int | None) for each in values):
+        raise ValueError("the caption is not text. Give each row a text, or a list of texts.")
+    return tidied([str(each) for each in values if each is not None])
+
+
+def fault_of(caption: str, is_literal: bool) -> str | None:
+    """With its fix."""
+    if len(caption) > MAX_CAPTION_BYTES:
+        return f"the caption has over {MAX_CAPTION_BYTES:,} characters."
+    for meaning, pattern in () if is_literal else _SYNTAX.items():
+        if found := pattern.search(caption):
+            return (
+                f"the caption has {found[0][:60]}, {meaning}, which is not supported. Write the "
+                "plain words or, if it is meant as text, set data.literal_captions=true."
+            )
+    return None
+
+
+def tidied(texts: list[str]) -> list[str]:
+    """Without empty ones."""
+    return [unicodedata.normalize("NFC", " ".join(text.split())) for text in texts if text.strip()]

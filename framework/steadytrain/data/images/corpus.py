@@ -18,14 +18,20 @@ from pydantic import PositiveFloat
 from steadytrain._util.process import in_parallel
 from steadytrain._util.text import decoding_as
 from steadytrain.batching.config import DataConfig
-from steadytrain.batching.dataset import Blocks, Contents, SplitName, split_named, splits_named_in
+from steadytrain.batching.dataset import Blocks, Contents, SplitName
 from steadytrain.batching.problems import Inspection, Problem, Problems
 from steadytrain.data.cache import probe
 from steadytrain.data.formats.images import folders, shards
 from steadytrain.data.formats.images.idx import IdxImages, is_idx
 from steadytrain.data.formats.shards.finding import Finder, Shards
 from steadytrain.data.formats.shards.rows import limit_buffer, scan_all
-from steadytrain.data.formats.split_names import EVAL, are_splits_of_one_corpus, split_kind
+from steadytrain.data.formats.split_names import (
+    EVAL,
+    are_splits_of_one_corpus,
+    split_kind,
+    split_named,
+    splits_named_in,
+)
 from steadytrain.data.images.files import ImageCorpus, ImageFiles
 from steadytrain.errors import InputError, abridge
 from steadytrain.fields import Names
@@ -34,6 +40,8 @@ log = logging.getLogger(__name__)
 
 
 class ImageDataConfig(DataConfig):
+    free_on_resume = ("disk_cache_gb",)
+
     label_column: Names = []  # noqa: RUF012 (pydantic copies defaults)
     """The column of a metadata file that holds the class, or `none` to train without classes."""
     reader: str | None = None
@@ -120,7 +128,7 @@ def _digest(corpus: ImageCorpus, index: int) -> bytes:
     return hashlib.blake2b(corpus.picture(index).tobytes(), digest_size=12).digest()
 
 
-class _Joined:
+class _Joined(ImageCorpus):
     def __init__(self, parts: list[ImageFiles | IdxImages], numbers: list[int]) -> None:
         self._parts, self._starts = parts, [0, *accumulate(len(part.ids) for part in parts)]
         self.ids: Sequence[str] = [f"{n}/{name}" for n, p in enumerate(parts) for name in p.ids]

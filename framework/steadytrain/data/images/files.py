@@ -35,7 +35,25 @@ class ListedImage(NamedTuple):
     """Alternative captions."""
 
 
-class ImageFiles:
+class ImageCorpus(Protocol):
+    """What every image reader returns. Subclass it for images that no reader knows."""
+
+    ids: Sequence[str]
+    labels: Sequence[str]
+    paths: Sequence[str] = ()
+    corpus_numbers: Sequence[int] | np.ndarray | None = None
+    blocks: Blocks | None = None
+
+    def file(self, index: int) -> str: ...
+
+    def stamp(self, index: int) -> str:
+        """Text that changes when the image does."""
+
+    def picture(self, index: int) -> Image.Image:
+        """Upright, opaque, and in mode L or RGB."""
+
+
+class ImageFiles(ImageCorpus):
     def __init__(self, rows: Iterable[ListedImage | Problem], problems: Problems) -> None:
         listed = list(rows)
         self._rows: list[ListedImage] = []
@@ -51,7 +69,7 @@ class ImageFiles:
         self.ids: Sequence[str] = [row.id for row in self._rows]
         self.labels: Sequence[str] = [row.label for row in self._rows]
         self.paths = [row.path for row in self._rows]
-        self.corpus_numbers = [row.corpus for row in self._rows]
+        self.corpus_numbers: Sequence[int] = [row.corpus for row in self._rows]
         self.blocks: Blocks | None = None
         if any(members := [row.stored and row.stored.member for row in self._rows]):
             ids, sizes = np.array([(m.block, m.size) if m else (0, 0) for m in members]).T
@@ -132,21 +150,6 @@ def _plain(picture: Image.Image) -> Image.Image:
         paper = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(paper, picture.convert("RGBA"))
     return picture.convert(mode)
-
-
-class ImageCorpus(Protocol):
-    """What every image reader returns."""
-
-    ids: Sequence[str]
-    labels: Sequence[str]
-
-    def file(self, index: int) -> str: ...
-
-    def stamp(self, index: int) -> str:
-        """Text that changes when the image does."""
-
-    def picture(self, index: int) -> Image.Image:
-        """Upright, opaque, and in mode L or RGB."""
 
 
 def to_pixels(picture: Image.Image, size: int | tuple[int, int], channels: int) -> np.ndarray:

@@ -17,10 +17,9 @@ from steadytrain.data.formats.shards.rows import limit_buffer, scan_all
 from steadytrain.data.formats.speech.layouts import find_listings
 from steadytrain.data.formats.speech.nemo_tars import own_tar
 from steadytrain.data.mapped_arrays import Arrays, joined
-from steadytrain.data.speech.config import SpeechDataConfig
+from steadytrain.data.speech.config import SpeechDataConfig, TextConfig
 from steadytrain.data.speech.index import Index
 from steadytrain.data.speech.measuring import ListingReader
-from steadytrain.data.speech.normalization import TextConfig
 from steadytrain.data.speech.utterances import Measured, Utterances, packed
 from steadytrain.errors import InputError
 

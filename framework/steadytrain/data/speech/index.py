@@ -24,8 +24,7 @@ from steadytrain.data.mapped_arrays import (
     map_arrays,
     save_arrays,
 )
-from steadytrain.data.speech.config import SpeechDataConfig
-from steadytrain.data.speech.normalization import TextConfig
+from steadytrain.data.speech.config import SpeechDataConfig, TextConfig
 from steadytrain.data.speech.utterances import Utterances
 from steadytrain.errors import MachineError
 

@@ -24,17 +24,16 @@ from steadytrain.data.audio.reading import (
     audio_header,
     too_long,
 )
-from steadytrain.data.cache import digest
+from steadytrain.data.cache import digest, drafted
 from steadytrain.data.formats.shards.finding import Shards
 from steadytrain.data.formats.speech import kaldi
 from steadytrain.data.formats.speech.layouts import read_listing
 from steadytrain.data.formats.speech.sources import Found, Sources
 from steadytrain.data.formats.tables.split_columns import SplitTally
-from steadytrain.data.speech.config import SpeechDataConfig
+from steadytrain.data.speech.config import SpeechDataConfig, TextConfig
 from steadytrain.data.speech.index import stamp_of
-from steadytrain.data.speech.normalization import TextConfig
 from steadytrain.data.speech.utterances import Listed, Measured
-from steadytrain.errors import InputError
+from steadytrain.errors import InputError, MachineError
 
 DURATION_TOLERANCE = 0.1  # seconds; manifests round their durations
 ROWS_VERIFIED = MANY_SAMPLES
@@ -289,11 +288,9 @@ class Headers:
             return
         keys, values = map(np.concatenate, zip(*self._seen, strict=True))
         keys, rows = np.unique(keys, return_index=True)
-        draft = self._path.with_suffix(f".{os.getpid()}")
-        with suppress(OSError, SafetensorError):  # without a cache, start-up is only slower
-            draft.parent.mkdir(parents=True, exist_ok=True)
+        # Without a cache, start-up is only slower.
+        with suppress(InputError, MachineError, SafetensorError), drafted(self._path) as draft:
             save_file({"keys": keys, "values": values[rows]}, draft)
-            draft.replace(self._path)
 
 
 def _probe(clips: Sequence[Clip]) -> list[Header]:

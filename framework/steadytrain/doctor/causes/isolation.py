@@ -13,9 +13,9 @@ from steadytrain.doctor.cures.trial import OTHER_SEEDS, other_steps
 from steadytrain.doctor.replay import tensors
 from steadytrain.doctor.replay.batches import Piece
 from steadytrain.doctor.replay.case import Case, Cut
-from steadytrain.doctor.replay.findings import Finding
 from steadytrain.doctor.replay.outcome import Outcome
 from steadytrain.doctor.replay.replayer import Replayer
+from steadytrain.doctor.replay.trace import Finding
 from steadytrain.doctor.report import Blame
 from steadytrain.stability.precision import widen
 

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from steadytrain.doctor.causes import wording
 from steadytrain.doctor.cures.trial import Trial, beyond_rounding, other_steps
-from steadytrain.doctor.replay.findings import Finding
 from steadytrain.doctor.replay.replayer import Replayer
+from steadytrain.doctor.replay.trace import Finding
 from steadytrain.stability.applying import Guards
 from steadytrain.stability.cures import WHOLE_MODEL, Cure, Proven
 from steadytrain.stability.grad_clamp import hook_border_gradients
-from steadytrain.stability.selection import blocks_and_output
+from steadytrain.stability.layout import find_blocks
 
 _UNCHANGED = 1e-3  # relative error of the other samples' loss and gradient
 _CLAMP_MARGIN = 4  # headroom over this step's healthy gradients, for later steps
@@ -60,9 +60,7 @@ def _clamp_at(replay: Replayer, module: str, healthy_rows: list[int] | None) -> 
     modules = [module or WHOLE_MODEL]
     guards = Guards.of(model)
     if guards and guards.stability.grad_clamp is not None:  # one bound serves all: keep the user's
-        already = guards.stability.grad_clamp_modules or [
-            name or WHOLE_MODEL for name in blocks_and_output(model)
-        ]
+        already = guards.stability.grad_clamp_modules or [WHOLE_MODEL, *find_blocks(model)]
         return {"grad_clamp_modules": [*already, *modules]}
     return {"grad_clamp": bound, "grad_clamp_modules": modules}
 

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from functools import cached_property
 
-from steadytrain.doctor.replay.findings import Finding
 from steadytrain.doctor.replay.outcome import Outcome
 from steadytrain.doctor.replay.replayer import Replayer
 from steadytrain.doctor.replay.sites import Site
+from steadytrain.doctor.replay.trace import Finding
 from steadytrain.stability.cures import Cure
 
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 0.01, 0.05

@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from steadytrain.doctor.replay.tensors import float_tensors
 from steadytrain.stability.buffers import BufferSnapshot
+from steadytrain.stability.layout import find_blocks
 from steadytrain.stability.precision import FP16_MAX, no_autocast
-from steadytrain.stability.selection import blocks_and_output
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class HeadroomWatch:
     def _measure(
         self, forward: Callable[[], object], step: int, first_logit: float
     ) -> dict[str, float]:
-        blocks = {name: block for name, block in blocks_and_output(self._model).items() if name}
+        blocks = find_blocks(self._model)
         seen: list[tuple[str, str, bool, Tensor]] = []  # block, module, is it fp16, peak
         failures: list[Exception] = []
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from steadytrain.doctor.cures.trial import other_steps
-from steadytrain.doctor.replay.module_outputs import hookable_modules
 from steadytrain.doctor.replay.outcome import Outcome
 from steadytrain.doctor.replay.replayer import Replayer
+from steadytrain.doctor.replay.sites import hookable_modules
 from steadytrain.doctor.report import Cause, Origin, Report
 from steadytrain.errors import abridge
 from steadytrain.stability.precision import eval_mode

@@ -14,10 +14,10 @@ from steadytrain.doctor.cures.trial import (
 )
 from steadytrain.doctor.probes.missing_gradients import missing_gradients, underflowed_gradients
 from steadytrain.doctor.probes.updates import bad_update, held_by
-from steadytrain.doctor.replay.findings import Finding
 from steadytrain.doctor.replay.outcome import Outcome
 from steadytrain.doctor.replay.replayer import Replayer
 from steadytrain.doctor.replay.tensors import extremes, float_tensors, summary
+from steadytrain.doctor.replay.trace import Finding
 from steadytrain.doctor.report import Origin, Report
 from steadytrain.errors import is_out_of_memory, shortened
 

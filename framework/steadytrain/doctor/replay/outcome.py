@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from steadytrain.doctor.replay.arithmetic import MatmulFlops
-from steadytrain.doctor.replay.findings import Finding
-from steadytrain.doctor.replay.module_outputs import ModuleOutputs
-from steadytrain.doctor.replay.trace import Tracer
+from steadytrain.doctor.replay.sites import ModuleOutputs
+from steadytrain.doctor.replay.trace import Finding, Tracer
 from steadytrain.doctor.report import Origin
 
 

@@ -18,7 +18,6 @@ from steadytrain.doctor.budget import Budget, OutOfBudget
 from steadytrain.doctor.replay import tensors
 from steadytrain.doctor.replay.arithmetic import Arithmetic, is_fused_attention
 from steadytrain.doctor.replay.case import CUTS, Case, Cut, Part
-from steadytrain.doctor.replay.module_outputs import recording
 from steadytrain.doctor.replay.outcome import Outcome
 from steadytrain.doctor.replay.preservation import (
     RandomTape,
@@ -28,13 +27,13 @@ from steadytrain.doctor.replay.preservation import (
     needed_wide,
     random_state,
 )
-from steadytrain.doctor.replay.sites import error_place, source_line
+from steadytrain.doctor.replay.sites import error_place, recording, source_line
 from steadytrain.doctor.replay.trace import Tracer
 from steadytrain.doctor.report import Origin
 from steadytrain.errors import InputError, SteadytrainError, is_out_of_memory, shortened
-from steadytrain.stability.backends import true_fp32
 from steadytrain.stability.buffers import BufferSnapshot
 from steadytrain.stability.cures import Cure, as_overrides, trying
+from steadytrain.stability.kernels import true_fp32
 from steadytrain.stability.precision import DTYPES, autocast, unfused, widen
 
 _aten = torch.ops.aten

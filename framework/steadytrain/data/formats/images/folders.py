@@ -1,4 +1,4 @@
-"""Folders of images: by class, as kohya names them, flat, or with Hugging Face's metadata."""
+"""List the images of a folder or a table. The text of each is a class here, or else a caption."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from typing import Any
 from steadytrain.batching.config import DataConfig
 from steadytrain.batching.dataset import SplitName
 from steadytrain.batching.problems import Problem, Problems, bad_row
-from steadytrain.data.formats.images.tool_layouts import is_companion
+from steadytrain.data.formats.images.tool_layouts import KOHYA_NAME, is_companion
 from steadytrain.data.formats.locating import Locator
 from steadytrain.data.formats.shards.members import Stored
 from steadytrain.data.formats.tables.columns import Role, assign, plain_name, words_in
@@ -37,19 +37,89 @@ ONLY_CLASS = "all"
 SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff"}
 SUFFIXES |= {".avif", ".webp"}
 _SYSTEM_NAMES = {"__macosx", "desktop.ini", "thumbs.db"}
-_KOHYA = re.compile(r"([1-9]\d*)_(.+)")
 FILE_COLUMN = Role(["filename", "image imagepath imagefile path filepath file img"], required=True)
 _LABEL_NAMES = ["label labels class classname category", "labelname classid target cls"]
 _CAPTION_WORDS = re.compile(r"\b(text|txt|caption|prompt|description|alt|additional feature)s?\b")
 _CAPTION_SUFFIXES = {".txt", ".caption", ".captions", ".json", ".tags"}
 _UNUSED = "is not used: the model learns from classes, not captions."
 
+Found = Iterator[tuple[ListedImage, dict[str, Any]] | Problem]
+
+
+class Table:
+    """A metadata file, shards, or what `data.reader` yields for a path."""
+
+    def __init__(self, path: Path, roles: dict[str, Role], config: DataConfig) -> None:
+        """`roles` has the column of the "image", and that of its "label" or "caption"."""
+        self.path, self.roles, self._config = path, roles, config
+        self.folder = path if path.is_dir() else path.parent
+        self._locator = Locator([self.folder], config, sorted(SUFFIXES))
+
+    def rows(self, reader: str | None) -> Iterable[Row | Problem]:
+        if reader:
+            example = f'{{"image": "a.png", "{list(self.roles)[-1]}": "cat"}}'
+            fix = f"yield the path of an image file, as in {example}."
+            return (
+                row
+                if isinstance(row, Problem) or isinstance(row[1].get("image"), str)
+                else bad_row(row[0], fix)
+                for row in own_rows(reader, self.path, example)
+            )
+        if (rows := table_rows(self.path, self.roles, self._locator)) is None:
+            raise InputError(
+                f"{self.path} is not a folder of images, or a table with a column named file_name."
+            )
+        return rows
+
+    def images(self, rows: Iterable[Row | Problem], split: SplitName, problems: Problems) -> Found:
+        """The images of one split, each with its row's values by role."""
+        tally, marked = SplitTally(self.path), []
+        for row in with_layouts(rows, self._config.ignore_columns, self._layout):
+            if isinstance(row, Problem):
+                yield row
+                continue
+            source, values, (columns, split_column) = row
+            by_role = {role: values[column] for role, column in columns.items()}
+            for role, column in columns.items():  # tags are the parts of one text
+                if isinstance(tags := values[column], list) and plain_name(column) == "tags":
+                    by_role[role] = ", ".join(map(str, tags))
+            image = by_role["image"]
+            path = image.member.file if isinstance(image, Stored) else str(image)
+            marked.append((tally.add(source, mark_of(values, split_column, path)), source, by_role))
+        kinds = tally.kinds_for(split, problems)
+        for source, by_role in (row[1:] for row in marked if row[0] in kinds):
+            if isinstance(image := by_role["image"], Stored):
+                yield ListedImage(source, image.member.id, image.member.path, "", 1, image), by_role
+            elif found := self._locator.find(written := str(image).strip()):
+                yield ListedImage(source, written.replace("\\", "/"), found[0], ""), by_role
+            else:
+                reason = self._locator.explain(written, "image")
+                yield Problem(source, "missing", reason, refuses=True)
+
+    def _layout(
+        self, source: str, values: dict[str, list[Any]]
+    ) -> tuple[dict[str, str], SplitColumn | None]:
+        lists = [n for role in self.roles.values() if role.takes_lists for n in role.among(values)]
+        columns = assign(list(dict.fromkeys([*plain_columns(values), *lists])), self.roles, source)
+        others = {name: column for name, column in values.items() if name not in columns.values()}
+        return columns, find_split_column(others)
+
+
+def files_below(folder: Path, stops_at_tables: bool = False) -> Iterator[Path]:
+    """A metadata file may stand for all of its folder. A link that loops counts as a file."""
+    if stops_at_tables and (table := metadata_in(folder)):
+        yield table
+        return
+    for child in visible(folder):
+        loops = child.is_symlink() and child.resolve() in map(Path.resolve, child.parents)
+        yield from files_below(child, stops_at_tables) if child.is_dir() and not loops else [child]
+
 
 def list_folder(folder: Path, class_names: "ClassNames") -> list[ListedImage | Problem]:
-    files = [file for child in visible(folder) for file in _files(child)]
+    files = list(files_below(folder))
     images = [file for file in files if is_image(file) and not is_companion(file)]
     # kohya reads nothing below the images of a folder such as 10_dog, where it keeps masks.
-    subsets = {f.parent for f in images if f.parent != folder and _KOHYA.fullmatch(f.parent.name)}
+    subsets = {f.parent for f in images if f.parent != folder and _kohyas_class(f.parent.name)}
     images = (
         [file for file in images if subsets.isdisjoint(file.parents[1:])] if subsets else images
     )
@@ -76,10 +146,7 @@ def list_folder(folder: Path, class_names: "ClassNames") -> list[ListedImage | P
 
 
 def metadata_in(folder: Path) -> Path | None:
-    found = [
-        file for file in visible(folder) if re.match(r"metadata\.(csv|tsv|json)", file.name.lower())
-    ]
-    if len(found) > 1:
+    if len(found := list(filter(is_metadata, visible(folder)))) > 1:
         raise InputError(f"Give one of these as the data: {abridge(map(str, found))}.")
     return found[0] if found else None
 
@@ -98,10 +165,8 @@ def list_metadata(
 ) -> Iterator[ListedImage | Problem]:
     """`rows` are given for shards, of which `table` is the first."""
     label = label_role(label_column)
-    roles, locator = {"image": FILE_COLUMN, "label": label}, Locator([table.parent], config)
-    if (rows := rows or table_rows(table, roles, locator)) is None:
-        raise InputError(f"{table} is not an IDX file, or a table with a column named file_name.")
-    if not (listed := list(rows)):
+    listing = Table(table, {"image": FILE_COLUMN, "label": label}, config)
+    if not (listed := list(rows or listing.rows(None))):
         raise InputError(f"{table} lists no images.")
     source, columns = "", defaultdict(list)
     for place, values in (row for row in listed if not isinstance(row, Problem)):
@@ -113,32 +178,17 @@ def list_metadata(
         problems.add(Problem(source, "unused_caption", f"the column {captions[0]} {_UNUSED}"))
     is_unlabelled = list(label_column) == ["none"]
     if is_unlabelled or (columns and not _has_labels(source, columns, label, config)):
-        del roles["label"]
-    return _with_captions_named(_of_split(listed, roles, table, split, config, locator, problems))
+        del listing.roles["label"]
+    found = listing.images(listed, split, problems)
+    return _with_captions_named(_labelled(found, is_required="label" in listing.roles))
 
 
 def list_own(
     reader: str, path: Path, split: SplitName, config: DataConfig, problems: Problems
 ) -> Iterator[ListedImage | Problem]:
-    rows = own_images(reader, path, '"label": "cat"')
-    locator = Locator([path if path.is_dir() else path.parent], config)
-    roles = {"image": Role(["image"]), "label": Role(["label"])}
-    return _of_split(rows, roles, path, split, config, locator, problems)
-
-
-def own_images(reader: str, path: Path, other_field: str) -> Iterator[Row | Problem]:
-    example = f'{{"image": "a.png", {other_field}}}'
-    for row in own_rows(reader, path, example):
-        is_fine = isinstance(row, Problem) or isinstance(row[1].get("image"), str)
-        yield (
-            row
-            if is_fine
-            else bad_row(row[0], f"yield the path of an image file, as in {example}.")
-        )
-
-
-def is_loop(path: Path) -> bool:
-    return path.is_symlink() and any(path.resolve() == parent.resolve() for parent in path.parents)
+    """A reader can give a class to some rows and not to others."""
+    listing = Table(path, {"image": Role(["image"]), "label": Role(["label"])}, config)
+    return _labelled(listing.images(listing.rows(reader), split, problems), is_required=False)
 
 
 def visible(folder: Path) -> list[Path]:
@@ -155,6 +205,10 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES
 
 
+def is_metadata(path: Path) -> bool:
+    return bool(re.match(r"metadata\.(csv|tsv|json)", path.name.lower()))
+
+
 class ClassNames:
     """For one split. kohya's `10_dog` is the class `dog`, unless that would merge two folders."""
 
@@ -163,7 +217,7 @@ class ClassNames:
         self._known, self._folder_of = known, dict[str, str]()
 
     def __call__(self, folders: set[str]) -> dict[str, str]:
-        short = {match[0]: match[2] for match in map(_KOHYA.fullmatch, folders) if match}
+        short = {folder: name for folder in folders if (name := _kohyas_class(folder))}
         if self._known:
             return {f: short[f] if short.get(f) in self._known else f for f in folders} | {
                 folder: folder for folder in folders if folder in self._known
@@ -214,76 +268,19 @@ def _has_labels(
     return False
 
 
-def _of_split(
-    rows: Iterable[Row | Problem],
-    roles: Mapping[str, Role],
-    table: Path,
-    split: SplitName,
-    config: DataConfig,
-    locator: Locator,
-    problems: Problems,
-) -> Iterator[ListedImage | Problem]:
-    # Only a custom reader can give a class to some rows and not to others.
-    has_labels = "label" in roles and roles["label"].key is not None
-    for row in rows_of_split(rows, roles, table, split, config, problems):
-        if isinstance(row, Problem):
-            yield row
-        else:
-            yield _listed(*row, locator, has_labels or "label" in row[1])
-
-
-def rows_of_split(
-    rows: Iterable[Row | Problem],
-    roles: Mapping[str, Role],
-    table: Path,
-    split: SplitName,
-    config: DataConfig,
-    problems: Problems,
-) -> Iterator[Row | Problem]:
-    """With their values by role."""
-
-    def layout_of(
-        source: str, values: dict[str, list[Any]]
-    ) -> tuple[dict[str, str], SplitColumn | None]:
-        lists = [name for role in roles.values() if role.takes_lists for name in role.among(values)]
-        columns = assign(list(dict.fromkeys([*plain_columns(values), *lists])), roles, source)
-        return columns, find_split_column(
-            {k: v for k, v in values.items() if k not in columns.values()}
-        )
-
-    tally, marked = SplitTally(table), []
-    for row in with_layouts(rows, config.ignore_columns, layout_of):
+def _labelled(found: Found, is_required: bool) -> Iterator[ListedImage | Problem]:
+    for row in found:
         if isinstance(row, Problem):
             yield row
             continue
-        source, values, (columns, split_column) = row
-        by_role = {role: values[column] for role, column in columns.items()}
-        for role, column in columns.items():  # tags are the parts of one text, not alternatives
-            if isinstance(tags := values[column], list) and plain_name(column) == "tags":
-                by_role[role] = ", ".join(map(str, tags))
-        image = by_role["image"]
-        path = image.member.file if isinstance(image, Stored) else str(image)
-        kind = tally.add(source, mark_of(values, split_column, path))
-        marked.append((kind, source, by_role))
-    kinds = tally.kinds_for(split, problems)
-    yield from ((source, by_role) for kind, source, by_role in marked if kind in kinds)
+        image, label = row[0], row[1].get("label", None if is_required else ONLY_CLASS)
+        if isinstance(label, str | int) and str(label).strip(". "):
+            # Samples go into a folder of this name.
+            yield image._replace(label=re.sub(r"[/\\\0]", "_", str(label).strip()))
+        else:
+            yield bad_row(image.source, "the row has no class. Add one as text or a whole number.")
 
 
-def _listed(
-    source: str, values: dict[str, object], locator: Locator, has_labels: bool
-) -> ListedImage | Problem:
-    written, label = str(values["image"]).strip(), values.get("label") if has_labels else ONLY_CLASS
-    if not isinstance(label, str | int) or not str(label).strip(". "):
-        return bad_row(source, "the row has no class. Add one as text or a whole number.")
-    name = re.sub(r"[/\\\0]", "_", str(label).strip())  # samples go into a folder of this name
-    if isinstance(stored := values["image"], Stored):
-        return ListedImage(source, stored.member.id, stored.member.path, name, stored=stored)
-    if not (found := locator.find(written)):
-        return Problem(source, "missing", locator.explain(written, "image"), refuses=True)
-    return ListedImage(source, written.replace("\\", "/"), found[0], name)
-
-
-def _files(path: Path) -> list[Path]:
-    if is_loop(path):
-        return [path]  # a link that loops is reported like any stray file
-    return [file for child in visible(path) for file in _files(child)] if path.is_dir() else [path]
+def _kohyas_class(folder: str) -> str | None:
+    """A leading zero, as in 0_dog or 01_cat, shows that the numbers are not repeats."""
+    return None if folder.startswith("0") else (name := KOHYA_NAME.fullmatch(folder)) and name[2]

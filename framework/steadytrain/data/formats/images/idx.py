@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from steadytrain.data.cache import file_stamp
+from steadytrain.data.images.files import ImageCorpus
 from steadytrain.errors import InputError
 
 MAX_BYTES = 2**32
@@ -21,9 +22,7 @@ def is_idx(path: Path) -> bool:
     return "idx" in path.name.lower() or "ubyte" in path.name.lower()
 
 
-class IdxImages:
-    blocks = None
-
+class IdxImages(ImageCorpus):
     def __init__(self, path: Path) -> None:
         self._stamp = file_stamp(str(path))
         self._images = _read_array(path, dimensions=3)

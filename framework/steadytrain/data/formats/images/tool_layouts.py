@@ -12,7 +12,7 @@ from typing import NamedTuple
 from steadytrain.errors import InputError
 
 MAX_REPEATS = 1000
-_KOHYA = re.compile(r"([0-9]+)_(.*)")
+KOHYA_NAME = re.compile(r"([0-9]+)_(.*)")
 _USUAL_SIDES = (256, 384, 512, 640, 768)
 _SIZE = re.compile(r"(px|pixels?|res|resolution|x?_?\d{3,4}(px)?)([\W_].*)?", re.IGNORECASE)
 _COMPANION = re.compile(r".*-(mask|cond)label\d*")
@@ -42,7 +42,7 @@ def is_companion(image: Path) -> bool:
 
 def subset_of(folder: Path) -> Subset:
     """What the name of a folder that holds images asks for."""
-    match = _KOHYA.fullmatch(folder.absolute().name)
+    match = KOHYA_NAME.fullmatch(folder.absolute().name)
     if not match or (int(match[1]) >= _USUAL_SIDES[0] and _SIZE.fullmatch(match[2])):
         return Subset()
     if (repeats := int(match[1])) > MAX_REPEATS or repeats in _USUAL_SIDES:

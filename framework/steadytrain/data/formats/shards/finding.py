@@ -11,10 +11,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from steadytrain._util.paths import local_path
-from steadytrain.batching.dataset import SplitName, split_named, splits_named_in
-from steadytrain.data.formats.patterns import expand, is_pattern, named_for, natural_order, split_of
+from steadytrain.batching.dataset import SplitName
+from steadytrain.data.formats.patterns import expand, is_pattern, natural_order
 from steadytrain.data.formats.shards.members import Media
-from steadytrain.data.formats.split_names import UNKNOWN
+from steadytrain.data.formats.split_names import (
+    UNKNOWN,
+    named_for,
+    split_named,
+    split_of,
+    splits_named_in,
+)
 from steadytrain.errors import InputError, abridge
 
 log = logging.getLogger(__name__)

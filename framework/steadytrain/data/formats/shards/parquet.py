@@ -19,10 +19,11 @@ from steadytrain.data.formats.shards.members import (
     Member,
     Sample,
     described,
+    flattened,
+    open_parquet,
     sample_name,
     shard_version,
 )
-from steadytrain.data.formats.shards.row_groups import flattened, open_parquet
 from steadytrain.errors import InputError, import_extra
 
 MAX_ROW_GROUP_BYTES, MAX_ROWS = 2**31, 100_000_000

@@ -7,8 +7,7 @@ from typing import Any
 from steadytrain.batching.config import DataConfig
 from steadytrain.batching.problems import Problem, bad_row
 from steadytrain.data.formats.shards.finding import Shards, is_parquet
-from steadytrain.data.formats.shards.members import Media, Member, Sample, Stored
-from steadytrain.data.formats.shards.row_groups import ROW_GROUPS
+from steadytrain.data.formats.shards.members import ROW_GROUPS, Media, Member, Sample, Stored
 from steadytrain.data.formats.shards.scans import Scans
 from steadytrain.data.formats.tables.columns import Role, ignoring, plain_name
 from steadytrain.data.formats.tables.json_rows import Row

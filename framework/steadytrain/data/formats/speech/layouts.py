@@ -1,26 +1,29 @@
 """Find a split's manifest in a folder, and detect a manifest's format from its content."""
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from steadytrain.batching.dataset import SplitName, split_named, splits_named_in
+from steadytrain._util.text import decode_together, numbered_lines
+from steadytrain.batching.dataset import SplitName
 from steadytrain.batching.problems import Problem
 from steadytrain.data.audio.reading import AUDIO
 from steadytrain.data.formats.patterns import is_pattern
 from steadytrain.data.formats.shards.finding import Finder, Shards, is_parquet, is_shard, shards_in
 from steadytrain.data.formats.shards.rows import ShardRows
-from steadytrain.data.formats.speech import folders, headerless, kaldi, nemo_tars
+from steadytrain.data.formats.speech import headerless, kaldi, nemo_tars
 from steadytrain.data.formats.speech.lhotse import read_lhotse
 from steadytrain.data.formats.speech.manifests import read_manifest, speech_roles
 from steadytrain.data.formats.speech.sources import Sources, audio_locator
+from steadytrain.data.formats.split_names import split_named, splits_named_in
 from steadytrain.data.formats.tables.json_rows import Row, is_json, json_rows
 from steadytrain.data.formats.tables.reading import own_rows, table_rows
 from steadytrain.data.speech.config import SpeechDataConfig
 from steadytrain.data.speech.utterances import Listed
-from steadytrain.errors import InputError, abridge
+from steadytrain.errors import AmbiguousTableError, InputError, abridge
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +31,9 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt", ".manife
 _LISTING_FOLDERS = ("data", "etc", "manifests", "librispeech")
 _USUAL_NAMES = ("cuts", "metadata", "manifest", nemo_tars.MANIFEST)
 _MOST_SNIFFED = 200
+LIBRISPEECH_SUFFIX = ".trans.txt"
+SPHINX_SUFFIXES = (".fileids", ".transcription")
+_TRANSCRIPT = re.compile(r"(?P<text>.*)\((?P<id>[^()]*)\)")
 
 
 def find_listings(
@@ -57,10 +63,10 @@ def read_listing(path: Path | Shards, config: SpeechDataConfig) -> Iterator[List
     folder = path.parent if name in kaldi.FILES else path
     if folder.is_dir() and kaldi.kaldi_file(folder, "wav.scp"):
         return kaldi.read_kaldi(folder, config.needs_text)
-    if path.is_dir() or name.endswith(folders.LIBRISPEECH_SUFFIX):
-        return folders.read_librispeech(path)
-    if path.suffix in folders.SPHINX_SUFFIXES:
-        return folders.read_sphinx(path)
+    if path.is_dir() or name.endswith(LIBRISPEECH_SUFFIX):
+        return read_librispeech(path)
+    if path.suffix in SPHINX_SUFFIXES:
+        return read_sphinx(path)
     if is_json(path):
         rows = json_rows(path)
         first = next(rows, None)
@@ -98,7 +104,7 @@ def is_manifest(path: Path) -> bool:
         return bool(kaldi.kaldi_file(path, "wav.scp")) or any(shards)
     if is_pattern(path) and not name.endswith(AUDIO.suffixes):
         return True
-    suffixes = (*TABLE_SUFFIXES, *folders.SPHINX_SUFFIXES, *headerless.FAIRSEQ_SUFFIXES)
+    suffixes = (*TABLE_SUFFIXES, *SPHINX_SUFFIXES, *headerless.FAIRSEQ_SUFFIXES)
     return path.exists() and (name.endswith(suffixes) or name in kaldi.FILES or is_shard(path))
 
 
@@ -150,7 +156,7 @@ def _find_plain(
 
 
 def _is_listing_folder(folder: Path) -> bool:
-    return bool(kaldi.kaldi_file(folder, "wav.scp") or any(folders.transcript_files(folder)))
+    return bool(kaldi.kaldi_file(folder, "wav.scp") or any(transcript_files(folder)))
 
 
 def _candidates(folder: Path, config: SpeechDataConfig, depth: int) -> Iterator[Path]:
@@ -158,7 +164,7 @@ def _candidates(folder: Path, config: SpeechDataConfig, depth: int) -> Iterator[
     tables = [c for c in children if c.name.lower().removesuffix(".gz").endswith(TABLE_SUFFIXES)]
     tables.sort(key=lambda table: not _has_telling_name(table))
     yield from (table for table in tables[:_MOST_SNIFFED] if _is_listing(table, config))
-    yield from (child for child in children if child.suffix == folders.SPHINX_SUFFIXES[0])
+    yield from (child for child in children if child.suffix == SPHINX_SUFFIXES[0])
     for child in children if depth else ():
         is_likely = splits_named_in(child.name) or child.name.lower() in _LISTING_FOLDERS
         if (is_likely or folder.name == "data") and child.is_dir():
@@ -180,4 +186,44 @@ def _is_listing(table: Path, config: SpeechDataConfig) -> bool:
     try:
         return any(isinstance(row, Listed) for row in islice(read_listing(table, config), 20))
     except InputError as error:
-        return any(sign in str(error) for sign in ("more than one column", "start_ms"))
+        return isinstance(error, AmbiguousTableError)
+
+
+def transcript_files(folder: Path) -> Iterator[Path]:
+    """`folder` is a subset, a speaker or a chapter. Subsets nested inside it are not searched."""
+    for depth in ("", "*/", "*/*/"):
+        for file in folder.glob(f"{depth}[!.]*{LIBRISPEECH_SUFFIX}"):
+            if not splits_named_in(str(file.parent.relative_to(folder))):
+                yield file
+
+
+def read_librispeech(path: Path) -> Iterator[Listed]:
+    """LibriSpeech has SPEAKER/CHAPTER/*.trans.txt, each beside its audio."""
+    decode_together(files := sorted(transcript_files(path)) if path.is_dir() else [path])
+    for file in files:
+        folder = file.parent.absolute()
+        for number, line in numbered_lines(file):
+            name, *text = line.split(maxsplit=1)
+            speaker = name.partition("-")[0]
+            yield Listed(f"{file}:{number}", name, f"{folder}/{name}", "".join(text), speaker)
+
+
+def read_sphinx(listing: Path) -> Iterator[Listed]:
+    """`listing` is etc/NAME_SPLIT.fileids or etc/NAME_SPLIT.transcription, beside wav/."""
+    fileids, transcription = (listing.with_suffix(suffix) for suffix in SPHINX_SUFFIXES)
+    names, transcripts = list(numbered_lines(fileids)), list(numbered_lines(transcription))
+    if len(names) != len(transcripts):
+        raise InputError(
+            f"{fileids} lists {len(names)} files, but {transcription} has {len(transcripts)} "
+            "transcripts. They must match line by line."
+        )
+    for (number, written), (text_number, line) in zip(names, transcripts, strict=True):
+        name = PurePosixPath(written.strip().replace("\\", "/"))
+        match = _TRANSCRIPT.fullmatch(line.strip())
+        if not match or PurePosixPath(match["id"].strip()).name.lower() != name.name.lower():
+            raise InputError(
+                f"{transcription}:{text_number}: the line should end with ({name.name}), to match "
+                f"{fileids}:{number}."
+            )
+        text = re.sub(r"</?s>", " ", match["text"], flags=re.IGNORECASE)
+        yield Listed(f"{fileids}:{number}", name.name, f"wav/{name}", text, name.parent.name)

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from steadytrain.batching.problems import Problem
-from steadytrain.data.audio.external import import_lhotse
-from steadytrain.data.audio.reading import AUDIO_SUFFIXES, Clip
+from steadytrain.data.audio.reading import AUDIO_SUFFIXES, Clip, import_lhotse
 from steadytrain.data.cache import file_stamp
 from steadytrain.data.formats.locating import Locator
 from steadytrain.data.formats.speech import lhotse

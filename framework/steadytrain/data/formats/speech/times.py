@@ -12,7 +12,7 @@ from itertools import pairwise, permutations
 from typing import Any, NamedTuple
 
 from steadytrain.data.formats.tables.columns import ignoring, plain_name, words_in
-from steadytrain.errors import InputError
+from steadytrain.errors import AmbiguousTableError, InputError
 
 _ROLES = {
     "start": ["offset", "start", "begin", "onset", "from", "tmin", "xmin", "t0"],
@@ -147,7 +147,7 @@ def _with_units_agreed(source: str, times: Times) -> Times:
         in_samples = {unit in _SAMPLES for unit in stated}
         is_doubtful = "" in stated and any(_UNITS.get(unit, 1) != 1 for unit in stated)
         if len(in_samples) > 1 or is_doubtful:
-            raise InputError(
+            raise AmbiguousTableError(
                 f"{source}: the columns {start.name} and {other.name} seem to have different "
                 "units. Give both one unit, and name it, as in start_ms and end_ms."
             )
@@ -195,7 +195,7 @@ def refuse_unread_times(source: str, times: Times, columns: Columns, files: Sequ
     if not (names or times.start):
         names = next(_intervals(unread, files), [])
     if names:
-        raise InputError(
+        raise AmbiguousTableError(
             f"{source}: cannot tell what times {' and '.join(names[:2])} give. Write them as start "
             "and end in seconds, as start_ms and end_ms, or as start_sample and end_sample. If "
             f"each file holds one utterance, set {ignoring(*names)}."

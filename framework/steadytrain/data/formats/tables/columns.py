@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from steadytrain.errors import InputError, abridge
+from steadytrain.errors import AmbiguousTableError, InputError, abridge
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def assign(columns: Sequence[str], roles: Mapping[str, Role], source: str) -> di
     for name, role in roles.items():
         matches = role.among(columns)
         if len(matches) > 1 and role.key:
-            raise InputError(
+            raise AmbiguousTableError(
                 f"{source}: more than one column could hold the {name}. Set {role.key} to one of: "
                 f"{', '.join(map(str.strip, matches))}."
             )

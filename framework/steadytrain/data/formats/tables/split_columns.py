@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
-from steadytrain.batching.dataset import SplitName, splits_named_in
+from steadytrain.batching.dataset import SplitName
 from steadytrain.batching.problems import Problem, Problems
 from steadytrain.data.formats.split_names import (
     EVAL,
@@ -16,6 +16,7 @@ from steadytrain.data.formats.split_names import (
     are_splits_of_one_corpus,
     hints_at_split,
     split_kind,
+    splits_named_in,
 )
 from steadytrain.data.formats.tables.columns import ignoring, plain_name, words_in
 
