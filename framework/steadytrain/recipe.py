@@ -63,7 +63,8 @@ class Recipe(RecipeExtras, ABC, Generic[ConfigT]):
 
     @abstractmethod
     def dataset(self, split: SplitName) -> Dataset | None:
-        """Return a split's data, or None. A new run asks for "train" first: fill `assets` then."""
+        """Return a split's data, or None. A new run asks for "train" first, so fill `assets`
+        then."""
 
     @abstractmethod
     def build_model(self) -> nn.Module:

@@ -165,9 +165,9 @@ class Config(Section):
     fixed_by_weights: ClassVar[tuple[str, ...]] = ("recipe.name", "model")
     """Keys that a trained model depends on, and that resuming or evaluating cannot change."""
     free_at_inference: ClassVar[tuple[str, ...]] = ()
-    """Those among them that `eval`, `load` and the like may change after all."""
+    """The fixed keys that `eval`, `load` and the like may change after all."""
     advice_at_inference: ClassVar[Mapping[str, str]] = {}
-    """By fixed key or section: what to tell a user who changes it there."""
+    """By fixed key or section, advice for a user who changes that key in `eval` or `load`."""
     changes_scores: ClassVar[tuple[str, ...]] = ()
     """Keys after whose change the earlier validation scores no longer compete for best."""
     chosen_by_recipe: ClassVar[tuple[str, ...]] = ()

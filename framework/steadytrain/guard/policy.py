@@ -1,4 +1,4 @@
-"""The one place that decides what happens to a step. It sees only numbers."""
+"""Decide what happens to a step, from its loss and gradient norm. Start at `Policy.decide`."""
 
 import math
 import statistics
@@ -35,14 +35,15 @@ class Policy:
     def watch(
         self, step: int, loss: float | None, is_finite: bool, norms: Sequence[float], rates: Rates
     ) -> BlowUp | None:
-        """Before each `decide`: the evidence that training has blown up, if there is any."""
+        """Return any evidence that training has blown up. Call this before each `decide`."""
         self._rates = rates
         if is_finite:
             return self.blow_ups.check(step, loss, norms, rates)
         return self.blow_ups.check_bad_step(step, norms, rates)
 
     def forget_norms(self) -> None:
-        """For when other parameters begin to train, whose norms cannot be compared."""
+        """Call this when more parameters begin to train, since the earlier norms no longer
+        compare."""
         self._spikes.forget_norms()
         self.blow_ups.first_norms = []
 
@@ -62,7 +63,10 @@ class Policy:
         blow_up: BlowUp | None = None,
         worst_sample: str | None = None,
     ) -> Verdict:
-        """`loss` is None if no sample counted. `fault` says what is not finite, if anything."""
+        """Return the verdict: update, skip, roll back or stop.
+
+        `loss` is None if every sample was left out. `fault` says which value is not finite, if any.
+        """
         verdict = Verdict(
             step, StepKind.HEALTHY, Action.UPDATE, math.nan if loss is None else loss, grad_norm
         )
@@ -95,22 +99,25 @@ class Policy:
         return verdict
 
     def allow_rollbacks(self, has_start: bool) -> None:
-        """For a loop that carries out `Action.ROLL_BACK`. `has_start` if step 0 is saved."""
+        """Only a loop with checkpoints can roll back. `has_start` says whether step 0 is saved."""
         self._rolls_back, self._has_start = True, has_start
 
     def forget_checkpoint(self, step: int) -> None:
-        """For a rollback's target that turned out damaged. The next step is judged anew."""
+        """Drop a rollback's target that has turned out damaged. The next step is judged anew."""
         self._has_start &= step > 0
         self.good_step = None if step == self.good_step else self.good_step
         self.blow_ups.standing = None
 
     def note_checkpoint(self, step: int) -> None:
-        """Not for one that a signal asked for, or stopping a run would change its course."""
+        """Offer a periodic checkpoint as a target for rollbacks.
+
+        A checkpoint that a signal caused is not offered, so that stopping a run changes nothing.
+        """
         if not (self._stability.heal and self._untried_step):
             self._untried_step = step
 
     def note_rollback(self, earlier: dict[str, Any], step: int) -> None:
-        """`earlier` is the checkpoint's `state_dict`. The budget is not restored with it."""
+        """Restore the history in `earlier`, a checkpoint's state, and count the rollback."""
         self._load_history(earlier)
         self._divergence.begin_probation()
         self._bad_in_a_row, self.good_step, self._untried_step = 0, step or None, None
@@ -180,7 +187,7 @@ class Policy:
             verdict.blow_up = blow_up
 
     def _rescue_target(self, blow_up: BlowUp | None) -> int | None:
-        """The step to go back to, with a lower learning rate."""
+        """Return the step that a rescue would go back to, or None if there is to be no rescue."""
         if not (blow_up and blow_up.lr_to_try and self._stability.heal):
             return None
         steps = [0] if blow_up.is_from_start else [self.good_step, 0]
@@ -203,14 +210,14 @@ class Policy:
 class Spike(NamedTuple):
     reason: str
     max_norm: float
-    """What the gradient's norm is cut to. Zero if the batch is taken to be corrupt."""
+    """The limit on this step's gradient norm. Zero means that the batch is corrupt."""
 
 
 class SpikeDetector:
-    """Compares a step with the upper quartile of the recent steps, and with that of the first.
+    """Compares a step with the upper quartiles of the recent steps and of the first steps.
 
-    A batch of rare data looks like one from the start of training, however far it is from the
-    usual ones by now. Spikes count as recent, so a change that lasts becomes the new range.
+    A batch of rare data has a loss like those at the start of training, so it is not a spike.
+    Spikes count among the recent steps, so a lasting change becomes the new range.
     """
 
     def __init__(self, stability: Stability) -> None:
@@ -221,7 +228,7 @@ class SpikeDetector:
         self._suspects: list[str] = []
 
     def check(self, loss: float, norm: float, sample: str | None = None) -> Spike | None:
-        """For a finite step. `sample` has its largest loss, if samples have names."""
+        """Judge a finite step. `sample` is the id of the sample with the largest loss, if known."""
         norms, losses, factor = *self._recent.values(), self._stability.spike_factor
         spike = None
         if factor and len(norms) >= _LEAST_STEPS:
@@ -278,7 +285,8 @@ class DivergenceWatch:
         self._probation = 0
 
     def begin_probation(self) -> None:
-        """After a rollback. If good weights have a high loss too, it is the data that changed."""
+        """Call this after a rollback. If the restored weights do badly too, the data has
+        changed."""
         self._probation = _PROBATION_STEPS
 
     def check(self, loss: float) -> str | None:

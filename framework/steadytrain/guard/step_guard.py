@@ -87,7 +87,7 @@ class StepGuard:
         self._has_checked = False
 
     def run_step(self, step: Step) -> Verdict:
-        """Internal. The trainer calls it, and so do `step` and `accumulate`."""
+        """Internal. Take one step. The trainer calls this method, as do `step` and `accumulate`."""
         with self._undoing_errors(step):
             # Gradients. In fp16, the pass is repeated at a lower loss scale while they overflow.
             gradients = self._compute_gradients(step, self._loss_scale.value)
@@ -178,7 +178,7 @@ class StepGuard:
         return copy.deepcopy(state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """This applies the stored cures to the model again."""
+        """Restore the state, and apply the stored cures to the model again."""
         state = upgraded_state(state)
         self._steps, self._has_checked = state["steps"], state["has_checked"]
         self._loss_scale.load_state_dict(state["loss_scale"])
@@ -194,7 +194,7 @@ class StepGuard:
         self.policy.note_rollback(earlier["policy"], self._steps)
 
     def dry_run(self, step: Step) -> None:
-        """Internal. Forward and backward, for the memory that they use. Only gradients change."""
+        """Internal. Run forward and backward without an update, to see whether memory suffices."""
         with self._undoing_errors(step):
             self._compute_gradients(step, self._loss_scale.value)
         step.buffers.restore()
@@ -234,8 +234,8 @@ class StepGuard:
     def _avoid_overflow(self, step: Step, gradients: Gradients) -> Gradients:
         """Halve the loss scale until the gradients fit fp16.
 
-        Only trouble that a pass at the lowest scale does not have is overflow. A clamp turns
-        overflow into finite values, so the infinities that it met are held to the same test.
+        If the step fails at the lowest scale too, the fault is not overflow. A gradient clamp hides
+        infinities, so the infinities that it has clamped count as overflow as well.
         """
         scale = self._loss_scale
         is_clean = gradients.is_finite and not gradients.clamped_infinities
@@ -258,7 +258,7 @@ class StepGuard:
         return gradients
 
     def _judge(self, step: Step, gradients: Gradients) -> tuple[Verdict, Gradients]:
-        """Healing runs the step again, so this also returns the gradients that it has judged."""
+        """Return the verdict and the step's gradients, which are new if the step was healed."""
         report, blow_up, healed = None, None, []
         if fault := describe_fault(gradients, step, self._model):
             report, blow_up = self._diagnose(step, gradients)
@@ -290,7 +290,7 @@ class StepGuard:
         return verdict, gradients
 
     def _diagnose(self, step: Step, gradients: Gradients) -> tuple[Report | None, BlowUp | None]:
-        """Also gives the blow-up that a bad step is a symptom of, unless its samples explain it."""
+        """Return the doctor's report, and the blow-up behind the bad step, if there is one."""
         blow_up = self._watch(step, gradients)
         report = self._incidents.diagnose(
             step, lambda: self._recompute(step, step.loss_scale).is_finite, blow_up

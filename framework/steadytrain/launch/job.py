@@ -32,13 +32,13 @@ log = logging.getLogger(__name__)
 @dataclass
 class Job:
     recipe: Recipe[Any]
-    """Its `config.run.dir` is the run's folder."""
+    """The recipe's `config.run.dir` is the run's folder."""
     overrides: Sequence[str] = ()
-    """For the record in launches.json."""
+    """The overrides as typed, which launches.json records."""
     has_new_folder: bool = False
-    """Whether the folder is only a default, which gets a number if it exists."""
+    """True if the user named no folder. If the default folder exists, a number is added to it."""
     swept_keys: Collection[str] = ()
-    """A run in the folder has to agree on these too, or it belongs to another job."""
+    """Keys on which a run in the folder must agree with this job, or it belongs to another job."""
     owns_process: bool = False
     """Whether the process may be tuned in ways that cannot be undone."""
 
@@ -52,7 +52,7 @@ class Job:
 
 
 def launch(job: Job) -> dict[str, Any]:
-    """Returns what summary.json holds."""
+    """Join the other ranks, check the folder, and train. Return what summary.json holds."""
     recipe, config, exit_status = job.recipe, job.recipe.config, None
     with job_ranks(config.trainer) as ranks:
         job.ranks = ranks

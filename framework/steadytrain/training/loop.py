@@ -70,12 +70,15 @@ class News(NamedTuple):
 
 
 class TrainingLoop:
-    """Building it reads the data and the newest checkpoint. Hooks know it as `Trainer`."""
+    """One run. `_train` is the loop itself. Hooks get this object, as a `Trainer`."""
 
     def __init__(
         self, recipe: Recipe[Any], folder: RunFolder, ranks: Ranks, owns_process: bool = False
     ) -> None:
-        """Only a loop that `owns_process` may tune the process in ways that cannot be undone."""
+        """Read the data, build the model, and restore the newest checkpoint, if there is one.
+
+        With `owns_process`, the loop may tune the process in ways that cannot be undone.
+        """
         self.config = config = recipe.config
         self.recipe, self._folder, self._ranks = recipe, folder, ranks
         self._stop_request: str | None = None
@@ -253,7 +256,7 @@ class TrainingLoop:
         return News(minutes, self._signals.received, self._stop_request, self._unread)
 
     def _note_step(self, verdict: Verdict) -> News:
-        """Tell the recorder and the hooks. Returns the news of all ranks together."""
+        """Pass the verdict to the recorder and the hooks. Return the news of all ranks, merged."""
         if self.step == self._first_step:  # start-up's encoders and checks needed more memory
             release_freed_memory()
         each = self._exchange.news(verdict.is_usual) if self._exchange else [self._own_news()]
@@ -269,7 +272,8 @@ class TrainingLoop:
         return News(clocks[0], signal, request, list(chain(*unreadable)))
 
     def _act_on(self, news: News) -> SteadytrainError | None:
-        """Returns the reason to stop, if too many samples have turned out unreadable."""
+        """Note unreadable samples and requests to stop. Return an error if too many are
+        unreadable."""
         if news.unreadable:
             for problem in self._unreadable.add(news.unreadable):
                 self.recorder.event(self.step, "unreadable", reason=problem)
@@ -285,7 +289,7 @@ class TrainingLoop:
         self._progress.stopped = self._progress.stopped or request
 
     def _row(self, verdict: Verdict, step: Step, lr_factor: float) -> dict[str, Any] | None:
-        """The training metrics and whether to validate, if this step is one to report."""
+        """Return the training metrics and whether to validate, or None if no report is due."""
         limits, progress, stops = self.config.trainer, self._progress, verdict.action is Action.STOP
         # A stop that is not the schedule's end writes no record, so that resuming leaves no trace.
         is_last = bool(progress.stopped) or progress.share_of_schedule() >= 1
@@ -400,7 +404,7 @@ class TrainingLoop:
         return self._write_summary("finished", averaged_steps=best)
 
     def _fail(self, error: BaseException) -> BaseException:
-        """Save what can be saved. Returns the error for the user, and raises no other."""
+        """Save the last good step if possible, and return the error to show. This never raises."""
         step = self._running
         error = self._ranks.held_failure or error  # what that left behind may be the cause
         cause = error

@@ -63,7 +63,7 @@ class Dit(Recipe[DitConfig]):
 
     @cached_property
     def vae(self) -> Autoencoder | None:
-        """The stored fingerprint binds a model to its VAE, so the VAE's folder may move."""
+        """The VAE is recognised by a stored fingerprint, so its folder may move."""
         name, is_new = self.config.vae.pretrained, "images" not in self.assets
         if self.loaded_from and (self.loaded_from / "vae").is_dir() and self.latent:
             name = str(self.loaded_from / "vae")
@@ -92,7 +92,7 @@ class Dit(Recipe[DitConfig]):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Of what the model sees."""
+        """The channels, height and width of the model's input: pixels or latents."""
         size, latent = self.images.size, self.latent
         if latent is None:
             return self.images.channels, size, size
@@ -147,7 +147,7 @@ class Dit(Recipe[DitConfig]):
     def score_model(
         self, model: nn.Module, dataset: Dataset, indices: np.ndarray
     ) -> dict[str, float]:
-        """Compares the split's images with as many samples, which have the same classes."""
+        """The Frechet distance between the split's images and as many generated images."""
         config = self.config.frechet
         is_wanted = config.samples and (self.loaded_from or config.at_validation)
         if is_wanted and (count := min(config.samples, len(indices))) < FEWEST_IMAGES:
@@ -226,7 +226,7 @@ class Dit(Recipe[DitConfig]):
             self.vae.module.save_pretrained(out / "vae")
 
     def _choose_format(self, corpus: ImageCorpus) -> None:
-        """From the first split that a new run reads, which is the training one."""
+        """Choose the image size, the channels and the classes, from a new run's training data."""
         if "images" in self.assets:
             return
         self.assets["images"] = asdict(ImageFormat.of(corpus, self.config.data, self.vae))
