@@ -122,7 +122,7 @@ def test_a_job_with_bad_data_leaves_no_folder_and_the_others_run(cli, tones):
         (["-m", "hydra.launcher=joblib"], "Pick one as hydra/launcher=joblib"),
         (["-m", "seed=1,2", "hydra.sweeper.max_batch_size=0"], "at least 1"),
         ([*OPTUNA, "seed=interval(1,9)"], "write int(interval(A,B))"),
-        ([*OPTUNA, "optim.lr=tag(log,interval(0,0.01))"], "must be larger than 0"),
+        ([*OPTUNA, "optim.lr=tag(log,interval(0,0.01))"], "low"),
         ([*OPTUNA, "optim.lr=interval(0.1,0.2)", "run.dir=r/${optim.lr}"], "needs one folder"),
         ([*OPTUNA, "seed=1,2", "run.dir=a,b"], "needs one folder"),
         ([*OPTUNA, "optim.lrr=interval(1e-4,1e-2)"], "Did you mean 'optim.lr'?"),

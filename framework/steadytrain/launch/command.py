@@ -184,6 +184,7 @@ def _hydra_part(config: DictConfig, number: int | None, resolve: bool) -> dict[s
         del config.hydra["help"], config.hydra["hydra_help"]
     if resolve:
         with naming_the_key(), as_job(config, number), read_write(config.hydra):
+            config.hydra.job.num = number or 0  # the sweep's keys refer to it
             OmegaConf.resolve(config.hydra)
     return {"hydra": yaml.safe_load(OmegaConf.to_yaml(config.hydra))}
 
