@@ -72,7 +72,11 @@ class Recipe(RecipeExtras, ABC, Generic[ConfigT]):
 
     @abstractmethod
     def losses(self, model: nn.Module, batch: Batch) -> Losses:
-        """Compute each sample's loss, under autocast. Only dropout may draw random numbers."""
+        """Compute each sample's loss. The trainer calls this under autocast.
+
+        Only dropout may draw random numbers here. Draw noise in `Dataset.batch`, and put it in the
+        batch, so that the step can be replayed.
+        """
 
     # Evaluating
 

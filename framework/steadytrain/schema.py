@@ -46,7 +46,8 @@ class RunConfig(Section):
     """A run, checkpoint or export whose weights a new run starts from. It also takes over the
     keys that those weights depend on, unless you override them."""
     accept_data_change: bool = Field(False, exclude=True)
-    """Resume though `data.*` differs, as after moving a corpus. It holds for this launch only."""
+    """Resume though `data.*` or a frozen helper differs, as after moving a corpus. It holds for
+    this launch only."""
     force: bool = Field(False, exclude=True)
     """As `--force`: let a new run replace files in `run.dir` that are not its own."""
     trust_code: bool = Field(False, exclude=True)

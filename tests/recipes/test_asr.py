@@ -210,3 +210,19 @@ def test_silence_with_a_transcript_is_not_trained_on(cli, tones, other_tones, tm
     data = [f"data.train={write_manifest(tmp_path / 'm.jsonl', rows)}", f"data.valid={other_tones}"]
     run = cli.train("asr_ctc", *data)
     assert run.summary["unreadable_samples"] == 1 and "silent.wav is silent" in run.err
+
+
+def test_masked_frames_give_a_new_conformer_no_huge_gradient(cli):
+    def norm(*overrides):
+        run = cli.train(
+            "asr_ctc",
+            "model.depth=3",
+            "augment.masks_after_steps=0",
+            "augment.masks_after_epochs=0",
+            *overrides,
+            steps=1,
+        )
+        return read_rows(run.dir / "metrics.jsonl")[0]["train/grad_norm"]
+
+    masked = norm("augment.time_masks_per_second=5", "augment.time_mask_frames=50")
+    assert masked < 5 * norm("augment.time_masks_per_second=0")

@@ -1,5 +1,6 @@
 """A transducer can be written from the public parts, with a loss that refuses extra padding."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,6 +37,7 @@ def test_it_learns_and_exports_a_graph_for_each_part(cli, tones):
 
     assert cli("export", "run", "--out", "out", "--format", "onnx").status == 0
     assert {file.name for file in Path("out").glob("*.onnx")} == {"predictor.onnx", "joiner.onnx"}
+    assert json.loads(Path("out/tokens.json").read_text())[:2] == ["", " do"]
     scores = [
         steadytrain.load(folder, f"data.test={tones}").evaluate()["test"].metrics["test/wer"]
         for folder in ("run", "out")

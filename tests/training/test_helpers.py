@@ -68,3 +68,18 @@ def test_the_doctor_replays_a_step_that_uses_them(cli, train):
 
 def test_the_recipe_keeps_the_contract(train):
     assert check_recipe(*TAUGHT) is None
+
+
+def test_a_run_does_not_resume_with_another_teacher(cli, train, monkeypatch):
+    train("run", steps=1)
+    build = Taught.build_helpers
+
+    def with_another(recipe):
+        helpers = build(recipe)
+        helpers["teacher"][0].output.bias.add_(1)
+        return helpers
+
+    monkeypatch.setattr(Taught, "build_helpers", with_another)
+    refused = cli("train", "run.dir=run", "trainer.max_steps=2")
+    assert refused.status == 2 and "build_helpers" in refused.err
+    train("run", "run.accept_data_change=true")

@@ -124,7 +124,8 @@ def test_damaged_or_newer_files_get_a_message(cli):
     assert "Upgrade steadytrain" in cli.train("dit", steps=9, into="run").err
     (run.dir / "model.safetensors").write_bytes(b"junk")
     assert "model.safetensors is damaged" in cli("eval", "run").err
-    assert "holds no trained model" in cli("eval", "nowhere").err
+    assert "There is no nowhere" in cli("eval", "nowhere").err
+    assert "holds no trained model" in cli("eval", ".").err
 
 
 def test_minutes_drive_the_schedule_unless_steps_are_given(cli, monkeypatch):

@@ -86,7 +86,7 @@ class Policy:
             if spike:
                 verdict.kind, verdict.reason = StepKind.SPIKE, spike.reason
                 verdict.max_norm = spike.max_norm
-            if spike and not spike.max_norm:
+            if spike and spike.is_corrupt:
                 verdict.action = Action.SKIP
             elif divergence := self._divergence.check(loss):
                 verdict.kind, verdict.reason = StepKind.DIVERGED, divergence
@@ -210,7 +210,9 @@ class Policy:
 class Spike(NamedTuple):
     reason: str
     max_norm: float
-    """The limit on this step's gradient norm. Zero means that the batch is corrupt."""
+    """The limit on this step's gradient norm."""
+    is_corrupt: bool = False
+    """Whether the batch is so far from the others that it is skipped."""
 
 
 class SpikeDetector:
@@ -250,7 +252,7 @@ class SpikeDetector:
             if sample in self._suspects:  # it is part of the data, and so has to be learnt
                 return Spike(of_loss, factor * usual_norm)
             self._suspects = [*self._suspects, *filter(None, [sample])][-_MOST_SUSPECTS:]
-            return Spike(of_loss, 0.0)
+            return Spike(of_loss, 0.0, is_corrupt=True)
         max_norm = factor * max(usual_norm, self._first_norm) or math.inf
         if norm > max_norm:
             return Spike(

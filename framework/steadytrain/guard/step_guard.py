@@ -114,10 +114,11 @@ class StepGuard:
             is_last = number + 1 == len(step.micro_batches)
             with model.accumulating(is_last), fast_matmuls(device, self._precision):
                 with autocast(device, self._precision):
-                    loss, kept = model.call(partial(step.loss.forward, model.model, batch))
-                factor = step.loss_scale * step.factors[number]
+                    # This calls the recipe's `losses`, or your `loss_fn`, inside any DDP or FSDP.
+                    loss, detached = model.call(partial(step.loss.forward, model.model, batch))
+                factor = step.loss_scale * step.factors[number]  # the factors make the sum a mean
                 (loss if factor == 1 else loss * factor).backward(retain_graph=has_graph(batch))
-            step.losses.append(kept)
+            step.losses.append(detached)
 
     def step(self, loss_fn: LossFunction, batch: Any) -> Verdict:
         """Take one step on `loss_fn(model, batch)`, which returns the batch's mean loss.

@@ -56,15 +56,10 @@ def launch(job: Job) -> dict[str, Any]:
     recipe, config, exit_status = job.recipe, job.recipe.config, None
     with job_ranks(config.trainer) as ranks:
         job.ranks = ranks
-        place = unused_folder(config.run.dir) if job.has_new_folder else config.run.dir
-        config.run.dir = Path(ranks.share(str(place)))
-        (folder := job.folder).check_fits(config, job.swept_keys)
-        config.resolve_auto(ranks)
-        if config.chosen_by_recipe:
-            goes_on = ranks.is_main and folder.checkpoints.steps()
-            keep_choices(ranks.share(folder.stored_config() if goes_on else None) or {}, config)
+        _settle_config(job)
+        folder = job.folder
         if finished := ranks.share(_finished(config, folder) if ranks.is_main else None):
-            if folder.weights.is_file():  # what is said about the run may need them
+            if folder.weights.is_file():  # the recipe's `next_command` may read its assets
                 recipe.assets = Weights.load_header(folder.weights).assets
             return finished | monitor_of(recipe)
 
@@ -75,6 +70,18 @@ def launch(job: Job) -> dict[str, Any]:
     if exit_status is not None:  # a result would tell submitit that the job is over
         raise SystemExit(exit_status)
     return summary
+
+
+def _settle_config(job: Job) -> None:
+    """Agree on the folder, check that a run in it fits the config, and fill in each `auto`."""
+    config, ranks = job.recipe.config, job.ranks
+    place = unused_folder(config.run.dir) if job.has_new_folder else config.run.dir
+    config.run.dir = Path(ranks.share(str(place)))
+    job.folder.check_fits(config, job.swept_keys)
+    config.resolve_auto(ranks)
+    if config.chosen_by_recipe:  # a resumed run keeps the values that its recipe chose at first
+        resumes = ranks.is_main and job.folder.checkpoints.steps()
+        keep_choices(ranks.share(job.folder.stored_config() if resumes else None) or {}, config)
 
 
 @contextmanager

@@ -48,6 +48,24 @@ def add_helpers(recipe: Recipe[Any], model: nn.Module) -> None:
     vars(model).setdefault(_ATTRIBUTE, set()).update(_frozen_names(helpers, HELPERS))
 
 
+class FrozenHelpers:
+    """A checkpoint's record of the helpers' frozen weights, which it does not hold."""
+
+    def __init__(self, model: nn.Module, may_change: bool) -> None:
+        checksums = _checksums_of_base(model, HELPERS)
+        self._checksum, self._may_change = zlib.crc32(str(checksums).encode()), may_change
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"checksum": self._checksum}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["checksum"] != self._checksum and not self._may_change:
+            raise InputError(
+                "The frozen weights from `build_helpers`, such as a teacher's, are not those that "
+                "this run was trained with. Restore them, or add run.accept_data_change=true."
+            )
+
+
 def has_helpers(model: nn.Module) -> bool:
     return isinstance(model._modules.get("helpers"), Helpers)
 
@@ -94,12 +112,12 @@ def refuse_other_base(stored: FrozenBase | None, now: FrozenBase | None) -> None
     )
 
 
-def _checksums_of_base(model: nn.Module) -> dict[str, int]:
+def _checksums_of_base(model: nn.Module, prefix: str = "") -> dict[str, int]:
     names, named = left_out(model), model.named_parameters(remove_duplicate=False)
     return {
         name: zlib.crc32(parameter.cpu().reshape(-1).view(torch.uint8).numpy().data)
         for name, parameter in named
-        if name in names and not parameter.requires_grad
+        if name in names and name.startswith(prefix) and not parameter.requires_grad
     }
 
 

@@ -203,6 +203,8 @@ def weights_file(run: Path) -> Path:
         return RunFolder(newest).weights
     if found := next(filter(Path.is_file, [folder.weights, run / ONNX_FILE]), None):
         return found
+    if not run.exists():
+        raise InputError(f"There is no {run}. Give the folder of a run, a checkpoint or an export.")
     raise InputError(f"{run} holds no trained model. Give the folder of one run, such as SWEEP/0.")
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from steadytrain.errors import warnings_hidden
 from steadytrain.launch.composer import RecipeGiven, python_job
 from steadytrain.testing import batches, flags, learning
 from steadytrain.testing.subject import Breach, Subject
@@ -28,7 +29,8 @@ def check_recipe(
     values = python_job(
         ["trainer.max_steps=4", *overrides], config_dir, recipe
     ).recipe.config.to_values()
-    with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[]):
+    # The checks cause bad steps on purpose, whose warnings would read as failures.
+    with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng([]), warnings_hidden():
         subject = Subject(values, Path(scratch))
         name = subject.recipe.config.recipe.name
         breaches = _breaches(subject, {"has a loss for each sample": batches.check_rows})

@@ -34,6 +34,7 @@ from steadytrain.guard.verdict import Action, Verdict
 from steadytrain.recipe import Recipe
 from steadytrain.report.metrics import finite
 from steadytrain.report.recorder import Recorder
+from steadytrain.store.model_state import FrozenHelpers, has_helpers
 from steadytrain.store.run_folder import RunFolder
 from steadytrain.training.best import (
     note_validation,
@@ -98,6 +99,8 @@ class TrainingLoop:
         progress.ranks_steps = not valid.is_trained_on
 
         self.model = checkpointer.track("model", build_model(recipe, train, device, owns_process))
+        if has_helpers(self.model):
+            checkpointer.track("helpers", FrozenHelpers(self.model, config.run.accept_data_change))
         self.warm_starts = [] if self.step else warm_start(recipe, self.model)
         choose_trainable(self, self._hooks)
         wrapped = ParallelModel(self.model, config.trainer, config.stability, device, ranks)
@@ -148,7 +151,7 @@ class TrainingLoop:
 
     def _train(self, batches: "Iterator[RankBatch] | Exchange") -> None:
         progress, stepper = self._progress, self._stepper
-        if progress.unreported:  # the last launch ended in this step's validation
+        if progress.unreported:  # a row of metrics whose validation the last launch did not finish
             self._report_and_save()
 
         while not progress.is_over():
@@ -166,14 +169,14 @@ class TrainingLoop:
                 if verdict.updated:
                     stepper.ema.update()
 
-            news = self._note_step(verdict)
+            news = self._note_step(verdict)  # signals and requests to stop, from every rank
             if verdict.action is Action.ROLL_BACK:
                 self._roll_back(verdict)
                 continue
 
             # Log, validate, save and stop, when each is due.
-            failure = verdict.error() if verdict.action is Action.STOP else self._act_on(news)
-            progress.unreported = self._row(verdict, step, lr_factor)
+            failure = verdict.error() if verdict.action is Action.STOP else self._find_failure(news)
+            progress.unreported = self._row_of_metrics(verdict, step, lr_factor)
             self._report_and_save(failure)
             if failure:
                 raise failure
@@ -271,7 +274,7 @@ class TrainingLoop:
             self._ranks.sync()  # so that a hook's failure comes before a rollback or a stop
         return News(clocks[0], signal, request, list(chain(*unreadable)))
 
-    def _act_on(self, news: News) -> SteadytrainError | None:
+    def _find_failure(self, news: News) -> SteadytrainError | None:
         """Note unreadable samples and requests to stop. Return an error if too many are
         unreadable."""
         if news.unreadable:
@@ -288,7 +291,9 @@ class TrainingLoop:
         request = exchanged if self._exchange else self._stop_request
         self._progress.stopped = self._progress.stopped or request
 
-    def _row(self, verdict: Verdict, step: Step, lr_factor: float) -> dict[str, Any] | None:
+    def _row_of_metrics(
+        self, verdict: Verdict, step: Step, lr_factor: float
+    ) -> dict[str, Any] | None:
         """Return the training metrics and whether to validate, or None if no report is due."""
         limits, progress, stops = self.config.trainer, self._progress, verdict.action is Action.STOP
         # A stop that is not the schedule's end writes no record, so that resuming leaves no trace.

@@ -1,6 +1,6 @@
 """What the speech recognition recipes share, and what a new one can build on."""
 
-from steadytrain_recipes.asr.augment import AugmentConfig, spec_augment
+from steadytrain_recipes.asr.augment import AugmentConfig, LateMasksConfig, spec_augment
 from steadytrain_recipes.asr.conformer import Conformer, ConformerSettings
 from steadytrain_recipes.asr.dataset import AsrDataset, example_speech
 from steadytrain_recipes.asr.features import FeatureConfig, LogMel
@@ -27,6 +27,7 @@ __all__ = [
     "Conformer",
     "ConformerSettings",
     "FeatureConfig",
+    "LateMasksConfig",
     "LogMel",
     "ScoringConfig",
     "Subwords",

@@ -43,12 +43,29 @@ class AugmentConfig(Section):
     def speed_percent(self, rng: np.random.Generator) -> int:
         return round(100 * self.speeds[int(rng.random() * len(self.speeds))])
 
+    def steps_without_masks(self, steps_in_epoch: float) -> float:
+        return 0
+
     def kept_bins(self, mels: int, rng: np.random.Generator) -> np.ndarray:
         return _kept(mels, self.frequency_masks, int(self.frequency_mask_share * mels), rng)
 
     def kept_frames(self, frames: int, seconds: float, rng: np.random.Generator) -> np.ndarray:
         count = int(self.time_masks_per_second * seconds + rng.random())
         return _kept(frames, count, min(self.time_mask_frames, frames // 5), rng)
+
+
+class LateMasksConfig(AugmentConfig):
+    """For a model from scratch. `AsrDataset` then holds back "kept_frames" and "kept_bins"."""
+
+    masks_after_steps: NonNegativeInt = 0
+    """SpecAugment starts after this many steps. Masks keep a new model from finding a first
+    alignment."""
+    masks_after_epochs: NonNegativeFloat = 0
+    """SpecAugment also waits for about this many epochs. Until the data repeats, masks only slow
+    learning."""
+
+    def steps_without_masks(self, steps_in_epoch: float) -> float:
+        return max(self.masks_after_steps, self.masks_after_epochs * steps_in_epoch)
 
 
 def spec_augment(features: Tensor, kept_frames: Tensor, kept_bins: Tensor) -> Tensor:

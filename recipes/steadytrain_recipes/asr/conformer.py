@@ -86,7 +86,9 @@ class Conformer(nn.Module):
         for layer in (*self.subsampling.convolutions.values(), self.subsampling.project):
             assert isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None
             nn.init.kaiming_normal_(layer.weight)
-            layer.bias.zero_()
+            # Without one bias, masked frames would be zero, where a norm's gradient is huge.
+            if layer is not self.subsampling.project:
+                layer.bias.zero_()
         for module in self.blocks.modules():
             if isinstance(module, FeedForward | SelfAttention | ConvolutionModule):
                 module.out.weight.zero_()

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -56,6 +57,17 @@ class AsrDataset(SpeechDataset):
         utterances = [self.utterances[index] for index in indices]
         details = [json.dumps({"speaker": u.speaker, "audio": _place(u.clip)}) for u in utterances]
         return replace(batch, texts=batch.texts | {"details": details})
+
+    def at_step(self, batch: Batch, step: int) -> Batch:
+        if step > self._unmasked_steps:
+            return batch
+        masks = {"kept_frames", "kept_bins"} & batch.tensors.keys()
+        return replace(batch, tensors=batch.tensors | {m: torch.ones_like(batch[m]) for m in masks})
+
+    @cached_property
+    def _unmasked_steps(self) -> float:
+        steps_in_epoch = float(self.utterances.seconds.sum() / self.batch_size)
+        return self.augment.steps_without_masks(steps_in_epoch)
 
 
 def example_speech(sample_rate: int) -> Tensor:

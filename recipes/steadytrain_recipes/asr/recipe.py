@@ -5,6 +5,7 @@ import unicodedata
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from anyascii import anyascii
@@ -27,6 +28,7 @@ from steadytrain_recipes.asr.augment import AugmentConfig
 from steadytrain_recipes.asr.dataset import AsrDataset
 from steadytrain_recipes.asr.normalizers import load_normalizer, read_spellings
 from steadytrain_recipes.asr.scoring import COUNTS, ScoringConfig, rate_to_beat, score_transcripts
+from steadytrain_recipes.asr.tokenizers import Tokenizer
 
 
 class AsrRecipeConfig(Config):
@@ -105,6 +107,11 @@ class AsrRecipe(Recipe[ConfigT]):
 
     def similar_labels(self, label: str) -> Sequence[str]:
         return similar_letters(label)
+
+    def export_files(self, out: Path) -> None:
+        if isinstance(tokenizer := getattr(self, "tokenizer", None), Tokenizer):
+            labels = json.dumps(tokenizer.labels, ensure_ascii=False)
+            (out / "tokens.json").write_text(labels + "\n", encoding="utf-8")
 
     def next_command(self, run: str) -> list[str]:
         if self.has("transcribe") and self._example_clip:

@@ -3,11 +3,9 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from steadytrain.data import Batch, Utterance, Utterances
@@ -38,17 +36,6 @@ class CtcDataset(AsrDataset):
         batch = super().batch(indices, rngs, training)
         weights = [max(count, 1) for count in batch["token_counts"].tolist()]
         return replace(batch, weights=weights, on_host=("tokens", "token_counts", "frames"))
-
-    @cached_property
-    def _unmasked_steps(self) -> float:
-        augment, epoch = self._config.augment, self.utterances.seconds.sum() / self.batch_size
-        return max(augment.masks_after_steps, augment.masks_after_epochs * float(epoch))
-
-    def at_step(self, batch: Batch, step: int) -> Batch:
-        if step > self._unmasked_steps:
-            return batch
-        masks = {"kept_frames", "kept_bins"} & batch.tensors.keys()
-        return replace(batch, tensors=batch.tensors | {m: torch.ones_like(batch[m]) for m in masks})
 
     def padded_lengths(self, tensors: dict[str, Tensor], multiple: int) -> dict[str, int]:
         if self._reads_padding:

@@ -1,6 +1,5 @@
 """The ASR recipe."""
 
-import json
 import logging
 import os
 import shutil
@@ -194,8 +193,7 @@ class AsrCtc(AsrRecipe[AsrConfig]):
             config["model"]["pretrained"] = _without_folder(name)
 
     def export_files(self, out: Path) -> None:
-        labels = json.dumps(self.tokenizer.labels, ensure_ascii=False)
-        (out / "tokens.json").write_text(labels + "\n", encoding="utf-8")
+        super().export_files(out)
         if source := self._language_model():
             shutil.copyfile(
                 source, out / _exported_lm_name(_without_folder(self.config.decoding.lm))

@@ -103,11 +103,12 @@ class Dit(Recipe[DitConfig]):
         return self.config.model.patch_size or self.assets.get("patch_size")
 
     def dataset(self, split: SplitName) -> Dataset | None:
+        """`ImageDataset` draws each sample's noise and timestep, and puts them in the batch."""
         if (corpus := self._read(split)) is None:
             return None
         self._choose_format(corpus)
         if self.config.frechet.at_validation and self.config.frechet.samples:
-            _ = self._frechet  # so that it fails before training, if ever
+            _ = self._frechet  # load its model now, so that a failure comes before training
         if split == "train" and (fault := self._patch_fault()):
             log.warning("%s", fault)
         data, latents = self.config.data, None
