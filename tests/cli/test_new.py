@@ -11,7 +11,7 @@ import pytest
 from hatchling.builders.wheel import WheelBuilder
 from safetensors.torch import load_file
 
-from helpers import assert_same, small
+from helpers import assert_same, fine_tune, small
 from steadytrain.config.groups import SHIPPED_CONF, group_options
 
 
@@ -134,3 +134,8 @@ def test_edits_to_a_copy_take_effect_in_it_alone(cli):
     original = cli("train", "recipe=dit", "model=dit_mini", "-c", "job")
     assert "width: 128" in original.out and not original.err
     assert "Did you mean 'dit'" in cli("new", "other", "--from", "ditt").err
+
+
+def test_a_copy_of_text_to_image_trains(cli, pipeline, captioned):
+    cli("new", "mine", "--from", "text_to_image", "--dir", ".")
+    assert cli("train", "recipe=mine", *fine_tune(pipeline("flux"), captioned)[1:]).status == 0
