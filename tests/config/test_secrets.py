@@ -1,8 +1,10 @@
 """No file holds a secret from the environment, and an export holds nothing about the corpus."""
 
+import os
 from pathlib import Path
 
 import pytest
+import yaml
 
 import steadytrain
 from helpers import assert_same, fine_tune, hook, read_rows, write_files, write_manifest
@@ -46,6 +48,22 @@ def test_no_file_holds_it_and_the_run_resumes_exactly(cli, notifies, given):
     assert_same(resumed.weights, whole.weights)
     assert cli("export", "whole", "--out", "out").status == 0
     assert not holding(SECRET, "whole", "broken", "out")
+
+
+@pytest.mark.parametrize(
+    ("given", "stored"),
+    [
+        ("run7-${oc.env:TRIAL}", "run7-${oc.env:TRIAL}"),
+        ("run7-${wandb.entity}", "run7-p${oc.env:TRIAL}"),
+        ("run7-${recipe.name}", "run7-dit"),
+        ("run7-${oc.env:MY_TOKEN}", "run7-${oc.env:MY_TOKEN}"),
+    ],
+)
+def test_a_short_value_is_hidden_only_where_it_was_read(cli, notifies, monkeypatch, given, stored):
+    monkeypatch.setenv("TRIAL", "7")
+    run = cli.train("dit", "wandb.entity=p${oc.env:TRIAL}", f"wandb.name={given}", steps=1)
+    assert yaml.safe_load((run.dir / "config.yaml").read_text())["wandb"]["name"] == stored
+    assert (os.environ["TRIAL"], os.environ["MY_TOKEN"]) == ("7", SECRET)
 
 
 def test_an_error_that_quotes_it_is_stored_without_it(cli, notifies):

@@ -6,6 +6,7 @@ which makes `+` optional and takes a path as it is typed. The schema checks the 
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -97,7 +98,8 @@ def resolved(config: DictConfig | dict[str, Any]) -> dict[str, Any]:
             whole, config = config, OmegaConf.masked_copy(config, list(job_part(config)))
             OmegaConf.copy_cache(whole, config)
         values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    if found := secrets.interpolations(unresolved(config), values):
+    resolve = partial(OmegaConf.select, config, throw_on_resolution_failure=False)
+    if found := secrets.interpolations(unresolved(config), values, resolve):
         values["run"] = (values.get("run") or {}) | {secrets.KEY: found}
     return cast(dict[str, Any], values)
 

@@ -18,16 +18,23 @@ _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|WEBHOOK|(API|ACCESS|PR
 _LEAST_LENGTH = 8  # a shorter text may occur anywhere by chance
 
 
-def interpolations(written: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, str]:
-    """For `KEY`, from a config before and after it was resolved."""
+def interpolations(
+    written: Mapping[str, Any], values: Mapping[str, Any], resolve: Callable[[str], Any]
+) -> dict[str, str]:
+    """For `KEY`, from a config before and after it was resolved. `resolve` reads one key again."""
     texts, found, secrets = dict(leaves(written)), {}, _named_as_secrets()
     used = _variables(_REFERENCE.findall(str(list(texts.values()))))
     for key, value in leaves(values):
         text = texts.get(key, "${")  # a whole section may be an interpolation
         is_interpolated = isinstance(text, str) and "${" in text
         variables = secrets | (used if is_interpolated else {})  # the shell may have put one there
-        if isinstance(value, str) and (hidden := _hidden(value, variables)) != value:
-            found[key] = hidden
+        if isinstance(value, str) and _hidden(value, variables) != value:
+            if is_interpolated and revealed(traced := _traced(resolve, key, used)) == value:
+                hidden = _hidden(traced, secrets | _long(used))
+            else:
+                hidden = _hidden(value, variables)
+            if hidden != value:
+                found[key] = hidden
         elif is_interpolated and _variables(_REFERENCE.findall(text)):  # as through oc.decode
             found[key] = text
     return found
@@ -36,8 +43,7 @@ def interpolations(written: Mapping[str, Any], values: Mapping[str, Any]) -> dic
 def without_secrets(text: str, interpolated: Mapping[str, str]) -> str:
     """For a log or a message. `interpolated` is a config's `KEY`."""
     variables = _variables(_REFERENCE.findall(" ".join(interpolated.values())))
-    long = {name: value for name, value in variables.items() if len(value) >= _LEAST_LENGTH}
-    return _hidden(text, long | _named_as_secrets())
+    return _hidden(text, _long(variables) | _named_as_secrets())
 
 
 def revealed(text: str) -> str:
@@ -99,7 +105,23 @@ def _variables(names: Any) -> dict[str, str]:
 def _named_as_secrets() -> dict[str, str]:
     found = _variables(filter(_SECRET_NAME.search, os.environ))
     # HF_TOKEN_PATH and TOKENIZERS_PARALLELISM hold none.
-    return {k: v for k, v in found.items() if len(v) >= _LEAST_LENGTH and not v.startswith("/")}
+    return {name: value for name, value in _long(found).items() if not value.startswith("/")}
+
+
+def _long(variables: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if len(value) >= _LEAST_LENGTH}
+
+
+def _traced(resolve: Callable[[str], Any], key: str, variables: Mapping[str, str]) -> str:
+    """The key's value while each variable holds its own placeholder.
+
+    This tells the 7 that came from a variable from a 7 that the text has by chance.
+    """
+    os.environ.update({name: f"${{oc.env:{name}}}" for name in variables})
+    try:
+        return str(resolve(key))
+    finally:
+        os.environ.update(variables)
 
 
 def _hidden(text: str, variables: Mapping[str, str]) -> str:
