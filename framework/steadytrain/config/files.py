@@ -73,6 +73,7 @@ class ConfigFiles:
         self._projects = project_folders()
         self.groups = group_options(*self._first, *self._projects)
         self._merged: dict[tuple[str, ...], DictConfig] = {}
+        self._listed: dict[tuple[str, ...], list[str]] = {}
         self._ignored: set[Path] = set()
 
     def split(self, texts: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -81,7 +82,10 @@ class ConfigFiles:
         for text in texts:
             override = grammar.parse(text)
             group, is_section = override.key_or_group, isinstance(override.value(), dict)
-            if not is_section and (options := self.group_options(group, texts)):
+            options = self.groups.get(group, [])
+            if override.value() not in options:  # starting Hydra takes longer than the rest
+                options = [] if is_section else self.group_options(group, texts)
+            if options:
                 picks.append(self._checked(text, options))
             elif group.startswith("hydra/"):
                 known = [f"hydra/{name}" for name in _HYDRA_GROUPS]
@@ -96,10 +100,12 @@ class ConfigFiles:
         """Empty if it is no group. One of `texts` may set hydra.searchpath."""
         if "." in group:
             return []
-        with self.hydra() as loader:
-            name, searchpath = self.options.config_name, searchpath_among(texts)
-            found = loader.get_group_options(group, config_name=name, overrides=searchpath)
-        return sorted({*found, *self.groups.get(group, ())})
+        name, searchpath = self.options.config_name, searchpath_among(texts)
+        if (key := (group, *searchpath)) not in self._listed:
+            with self.hydra() as loader:
+                found = loader.get_group_options(group, config_name=name, overrides=searchpath)
+            self._listed[key] = sorted({*found, *self.groups.get(group, ())})
+        return self._listed[key]
 
     def options_naming(self, group: str, target: str) -> list[str]:
         """The options of a group whose own file names this class."""
