@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import re
@@ -70,6 +71,13 @@ logging.getLogger("steadytrain").addHandler(_watcher)
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """Accelerate collects garbage for every run, which would scan all that was ever imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
