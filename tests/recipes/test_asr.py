@@ -11,7 +11,7 @@ import soundfile
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from helpers import assert_same, build, decoded, hook, read_rows, tone_words, write_manifest
+from helpers import assert_same, build, hook, read_rows, tone_words, write_manifest
 from steadytrain.config.compose import compose
 from steadytrain.data import Clip
 from steadytrain.data.speech.utterances import Listed, Utterances, packed
@@ -33,10 +33,10 @@ def test_tokenizers_round_trip_through_json(kind):
     tokenizer = load_tokenizer(json.loads(json.dumps(fit(TEXTS, kind))))
     for text in TEXTS:
         ids, missing = tokenizer.encode(text)
-        assert (decoded(tokenizer, ids), missing) == (text, [])
+        assert (tokenizer.decode(ids), missing) == (text, [])
         assert all(BLANK < token < tokenizer.classes for token in ids)
     ids, missing = tokenizer.encode("the z")
-    assert (decoded(tokenizer, ids), missing) == ("the", ["z"])
+    assert (tokenizer.decode(ids), missing) == ("the", ["z"])
 
 
 def test_auto_takes_words_only_for_a_closed_vocabulary():

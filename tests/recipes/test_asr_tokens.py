@@ -9,7 +9,7 @@ import tokenizers
 import yaml
 
 import steadytrain
-from helpers import decoded, read_rows, renamed, write_files
+from helpers import read_rows, renamed, write_files
 from steadytrain_recipes.asr.tokenizer_files import read_tokenizer
 from steadytrain_recipes.asr.tokenizers import load_tokenizer
 
@@ -42,7 +42,7 @@ def test_a_warm_start_begins_as_its_source(cli, tone_runs, tones, other_tones, t
     assert found == expected
     tokenizer = steadytrain.load(wider.dir).recipe.tokenizer
     ids, missing = tokenizer.encode("Dó re 你 do")
-    assert (decoded(tokenizer, ids), missing) == ("Dó re 你 do", [])
+    assert (tokenizer.decode(ids), missing) == ("Dó re 你 do", [])
 
 
 def test_what_is_overridden_is_not_inherited(cli, tones):
@@ -112,7 +112,7 @@ def test_each_kind_of_tokenizer_file(tmp_path):
     for name in ("pieces.model", "tokenizer.json", "vocab.json", "words.txt"):
         tokenizer = load_tokenizer(json.loads(json.dumps(read_tokenizer(tmp_path / name))))
         ids, missing = tokenizer.encode("mi fa z do")
-        assert (decoded(tokenizer, ids), missing) == ("mi fa do", ["z"]) and 0 not in ids
+        assert (tokenizer.decode(ids), missing) == ("mi fa do", ["z"]) and 0 not in ids
     for name, content in {"a.model": "text", "b.json": "{", "c.json": "[1]", "d.txt": ""}.items():
         (tmp_path / name).write_text(content)
         with pytest.raises(steadytrain.InputError, match=rf"{name} .* Set tokenizer\.file"):

@@ -14,7 +14,7 @@ import soundfile
 import torch
 
 import steadytrain
-from helpers import PITCHES, arpa, decoded, needs_flashlight, read_rows, tone_words, write_manifest
+from helpers import PITCHES, arpa, needs_flashlight, read_rows, tone_words, write_manifest
 from steadytrain.data import Clip, Recording, read_audio
 from steadytrain_recipes.asr.scoring import bootstrap
 from steadytrain_recipes.asr.tokenizers import load_tokenizer
@@ -38,7 +38,7 @@ def test_the_beam_finds_the_likeliest_transcript_where_greedy_does_not():
     for _ in range(20):
         probabilities, totals = torch.randn(5, 3).softmax(-1), defaultdict(float)
         for path in itertools.product(range(3), repeat=5):
-            text = decoded(tokenizer, [token for token, _ in itertools.groupby(path)])
+            text = tokenizer.decode([token for token, _ in itertools.groupby(path)])
             totals[text] += float(probabilities[range(5), path].prod())
         assert transcript(search, tokenizer, probabilities) == max(totals, key=totals.get)
         greedy_misses += transcript(greedy, tokenizer, probabilities) != max(totals, key=totals.get)

@@ -39,10 +39,11 @@ def _in_own_format(args: Namespace, overrides: list[str]) -> None:
     trained = load(args.run, *overrides)
     with writing_to(args.out):
         error = export(trained, args.out, args.format, args.force)
-    parts = [name for name in signatures_of(trained) if name and args.format == "onnx"]
+    signatures = signatures_of(trained)
+    parts = [name for name in signatures if name and args.format == "onnx"]
     for part in parts or ["model"]:
         print(printable(f"Wrote {args.out / part}.{args.format} in {args.precision}."))
-    if trained.recipe.signature():
+    if signatures:
         print(f"At each shape tried, it is within {error:.1e} of the fp32 model (relative L2).")
 
 

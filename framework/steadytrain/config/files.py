@@ -71,7 +71,8 @@ class ConfigFiles:
         self.options = options = options or ConfigOptions()
         self._first = [f for f in (options.config_path, SHIPPED_CONF, options.config_dir) if f]
         self._projects = project_folders()
-        self.groups = group_options(*self._first, *self._projects)
+        self._folders = (*self._first, *self._projects)
+        self.groups = group_options(*self._folders)
         self._merged: dict[tuple[str, ...], DictConfig] = {}
         self._listed: dict[tuple[str, ...], list[str]] = {}
         self._ignored: set[Path] = set()
@@ -110,8 +111,8 @@ class ConfigFiles:
     def options_naming(self, group: str, target: str) -> list[str]:
         """The options of a group whose own file names this class."""
         pattern = re.compile(rf"_target_:\W*{re.escape(target)}\b")
-        folders = [*self._first, *self._projects]
-        files = {o: [f / group / f"{o}.yaml" for f in folders] for o in self.groups.get(group, ())}
+        options = self.groups.get(group, ())
+        files = {o: [folder / group / f"{o}.yaml" for folder in self._folders] for o in options}
         texts = {option: map(whole_text, filter(Path.is_file, files[option])) for option in files}
         return [option for option in files if any(map(pattern.search, texts[option]))]
 
@@ -150,7 +151,7 @@ class ConfigFiles:
     def hydra(self, picks: Sequence[str] = ()) -> Iterator[ConfigLoader]:
         choices = (text.partition("=") for text in picks)
         chosen = [_file_name(f"{g}/{name}") for g, _, name in choices if g in WHOLE_RUN_GROUPS]
-        folders = [*self._first, *self._projects]
+        folders = list(self._folders)
         homes = [next((f for f in folders if (f / name).exists()), None) for name in chosen]
         if own := [folder for folder in self._projects if folder in homes]:
             folders.sort(key=lambda f: f == SHIPPED_CONF or (f in self._projects and f not in own))
@@ -202,7 +203,7 @@ class ConfigFiles:
                     advice = f"To read {_USUAL_FOLDER / name}, add --config-dir conf."
                 raise InputError(f"There is no {group}={option}. {advice}")
             # ./conf is not read, though a user may expect it to be.
-            found = [f for f in (*self._first, *self._projects) if (f / name).is_file()]
+            found = [f for f in self._folders if (f / name).is_file()]
             if _USUAL_FOLDER.resolve() not in map(Path.resolve, found):
                 self._warn_if_ignored(name, [*found[:1], _USUAL_FOLDER])
         package = f"@{override.package}" if override.package not in (None, "_global_") else ""

@@ -43,10 +43,8 @@ _MATMULS = (nn.Linear, nn.Conv1d, nn.Conv2d)
 def export(trained: TrainedModel, out: Path, file_format: Format, force: bool = False) -> float:
     """In the precision of the model's config. Returns the largest error that the check found."""
     recipe, precision = trained.recipe, trained.config.trainer.chosen_precision
-    if not (signatures := signatures_of(trained)) and (file_format, precision) != (
-        "safetensors",
-        "fp32",
-    ):
+    signatures = signatures_of(trained)
+    if not signatures and (file_format, precision) != ("safetensors", "fp32"):
         others = "".join(f" and --format {name}" for name in recipe.export_formats)
         raise InputError(
             f"The recipe has no signature method, so it exports only fp32 safetensors{others}."

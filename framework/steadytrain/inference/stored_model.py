@@ -104,7 +104,7 @@ def is_pretrained(run: Path) -> bool:
     except (OSError, ValueError):
         return False
     # Our own exports have a config.json too, and so may a run that was exported into.
-    is_ours = "format_version" in settings or (run / "launches.json").exists()
+    is_ours = "format_version" in settings or RunFolder(run).launches.exists()
     return "model_type" in settings and not is_ours
 
 

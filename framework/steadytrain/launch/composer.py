@@ -200,8 +200,9 @@ def _no_recipe(settings: Sequence[Override], groups: Mapping[str, list[str]]) ->
     lead = ""
     for override in settings:
         if override.key_or_group == "run.dir":
-            folder = Path(str(override.value()))  # another program may have a config.yaml too
-            is_run = (folder / "config.yaml").is_file() and (folder / "launches.json").is_file()
+            run = RunFolder(Path(str(override.value())))
+            # Another program may have a config.yaml too.
+            is_run = run.config.is_file() and run.launches.is_file()
             lead = (
                 "Only a single `train` reads the config in run.dir. "
                 if is_run

@@ -84,8 +84,7 @@ def as_job(config: DictConfig, number: int | None = None) -> Iterator[None]:
 
 def runtime_path(hydra: Any, key: str) -> Path:
     """`cwd` or `output_dir`. Hydra stores them unescaped, so they must not be interpolated."""
-    values: Any = OmegaConf.to_container(hydra.runtime)
-    return local_path(values[key])
+    return local_path(unresolved(hydra.runtime)[key])
 
 
 def stop_clock(config: DictConfig, time: datetime) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from steadytrain.store.run_folder import RunFolder
+
 
 def monitored(summary: Mapping[str, Any]) -> float | None:
     """A finished run's monitored metric."""
@@ -66,6 +68,6 @@ def closing_words(summary: dict[str, Any], run_dir: Path, next_command: str) -> 
         lines += ["", *(f"  {line}" for line in summary["examples"])]
     if summary["preview"]:
         lines += ["", f"Samples: {run_dir / summary['preview']}"]
-    if (run_dir / "report.html").is_file():
-        lines += ["", f"Report: {run_dir / 'report.html'}"]
+    if (report := RunFolder(run_dir).report).is_file():
+        lines += ["", f"Report: {report}"]
     return "\n".join([*lines, "", f"Next: {next_command}"])

@@ -86,8 +86,9 @@ def _load(
             "out. Export it, and use the export as the base."
         )
     # Helpers that the source lacks are no sign of a misfit.
-    helpers = {n for n in stored_state(model) if has_helpers(model) and n.startswith(HELPERS)}
-    own = {n: t for n, t in stored_state(model).items() if n in offered or n not in helpers}
+    own = stored_state(model)
+    if has_helpers(model):
+        own = {n: t for n, t in own.items() if n in offered or not n.startswith(HELPERS)}
     loaded, partly, new = [], {}, {}
     for name, tensor in own.items():
         source = offered.pop(_plain(name), None)
