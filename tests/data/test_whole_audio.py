@@ -35,6 +35,7 @@ class Pipe:
 
 def piped(kind):
     with av.open(pipe := Pipe(), "w", format=kind) as container:
+        container.metadata["title"] = "cafe au lait"
         stream = container.add_stream(CODECS[kind], rate=RATE, layout="mono")
         if kind == "mp3":
             stream.codec_context.options = {"flags": "+qscale", "global_quality": "236"}
@@ -62,6 +63,13 @@ def lengths(name, content):
 @pytest.mark.parametrize("kind", CODECS)
 def test_what_was_written_to_a_pipe_is_read_whole(kind):
     assert lengths(f"a.{kind}", piped(kind)) == pytest.approx([SECONDS] * 4, abs=0.15)
+
+
+@pytest.mark.parametrize("kind", ["mp3", "flac"])
+def test_a_tag_that_is_not_utf8_does_no_harm(kind):
+    content = piped(kind).replace(b"cafe au", "café au".encode("latin-1"))
+    assert b"\xe9 au" in content
+    assert lengths(f"a.{kind}", content) == pytest.approx([SECONDS] * 4, abs=0.15)
 
 
 @pytest.mark.parametrize("kind", ["mp3", "flac", "ogg"])

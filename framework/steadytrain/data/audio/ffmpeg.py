@@ -112,7 +112,7 @@ def _demuxing(source: Source, container: str, name: str) -> Iterator[tuple[Any, 
     try:
         with from_start(source) as file, ExitStack() as stack:
             # Given an open file and its format, FFmpeg follows no playlist or URL.
-            opened = av.open(file, "r", format=container, metadata_errors="ignore")
+            opened = av.open(file, "r", format=container)
             streams = stack.enter_context(opened).streams.audio
             if not streams:
                 raise InputError(f"{name} holds no audio. Replace the file.")
