@@ -24,6 +24,7 @@ from steadytrain.stability.kernels import without_cudnn_attention
 from steadytrain.training.step import RecipeStepper
 
 RECIPES = ("asr_ctc", "dit")
+FP32 = ["trainer.precision=fp32"]
 WARM_UP = 5
 Work = Callable[[Any], object]
 
@@ -32,7 +33,7 @@ class Setup:
     """A recipe with its default model, at a rate low enough that the weights barely change."""
 
     def __init__(self, name: str, *overrides: str) -> None:
-        self.recipe = load_recipe(compose([f"recipe={name}", "optim.lr=1e-4", *overrides]))
+        self.recipe = load_recipe(compose([f"recipe={name}", "optim.lr=1e-4", *FP32, *overrides]))
         self.recipe.config.resolve_auto()
         self._split = load_splits(self.recipe, ["train"])["train"]
         self.device = pick_device(self.recipe.config.trainer)

@@ -62,7 +62,11 @@ def table(title: str, keys: dict[str, Key]) -> str:
 
 def page() -> str:
     def keys(overrides: str) -> dict[str, Key]:
-        return dict(keys_of(load_recipe(compose(overrides.split())).config))
+        config = load_recipe(compose(overrides.split())).config
+        return {
+            name: key._replace(default="`auto`") if config.is_open(name) else key
+            for name, key in keys_of(config)
+        }
 
     recipes = {name: keys(f"recipe={name}") for name in group_options(SHIPPED_CONF)["recipe"]}
     base = load_recipe(compose(["recipe=dit"])).config.model_dump(

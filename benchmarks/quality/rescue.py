@@ -13,9 +13,8 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
 from safetensors.torch import load_file
-
-from steadytrain.config.compose import compose
 
 RECIPES = ("asr_ctc", "dit", "speech_dit")
 ADAMW_LR = 3e-3
@@ -24,6 +23,7 @@ ADAMW_LR = 3e-3
 class Run(NamedTuple):
     summary: dict[str, Any]
     seconds: float
+    lr: float
     weights: dict[str, Any]
 
     @property
@@ -38,7 +38,8 @@ def train(*overrides: str) -> Run:
         subprocess.run(command, check=True, capture_output=True)
         seconds = time.perf_counter() - started
         summary = json.loads(Path(folder, "summary.json").read_text())
-        return Run(summary, seconds, load_file(Path(folder, "model.safetensors")))
+        lr = yaml.safe_load(Path(folder, "config.yaml").read_text())["optim"]["lr"]
+        return Run(summary, seconds, lr, load_file(Path(folder, "model.safetensors")))
 
 
 def main() -> None:
@@ -54,10 +55,9 @@ def main() -> None:
     print("|---|---|---|---|---|---|---|")
     for recipe, optimizer in itertools.product(args.recipes, args.optimizers):
         given = [f"recipe={recipe}", f"optim={optimizer}", *args.overrides]
-        lr = ADAMW_LR if optimizer == "adamw" else compose(given)["optim"]["lr"]
-        usual = train(*given, f"optim.lr={lr}")
+        usual = train(*given, *[f"optim.lr={ADAMW_LR}"] * (optimizer == "adamw"))
         for factor in args.factors:
-            run = train(*given, f"optim.lr={lr * factor:g}", "stability.heal=true")
+            run = train(*given, f"optim.lr={usual.lr * factor:g}", "stability.heal=true")
             rescues = [f"step {each['step']}, to {each['lr']:g}" for each in run.summary["rescues"]]
             is_same = all(tensor.equal(usual.weights[name]) for name, tensor in run.weights.items())
             cells = [recipe, optimizer, f"{factor:g}x", "; ".join(rescues) or "none"]

@@ -90,6 +90,7 @@ def measure(corpus: Path, *overrides: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as run:
         settings = [f"data.train={corpus}", f"run.dir={run}", *overrides]
         settings += ["tokenizer.kind=char", "data.cache_mb=0", "trainer.log_every=30"]
+        settings += ["model=conformer_tiny", "trainer.precision=fp32"]  # the same for every corpus
         command = [sys.executable, "-m", "steadytrain", "train", "recipe=asr_ctc", *settings]
         command.append("hooks.measure._target_=benchmarks.scale.large_corpus.Measure")
         environment = os.environ | {"XDG_CACHE_HOME": str(corpus.parent / "cache")}

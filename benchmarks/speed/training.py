@@ -24,6 +24,7 @@ from steadytrain_recipes import SPOKEN_DIGITS
 
 # diffusers fixes the MLP: ungated, and four times the width.
 DIT = ["model=dit_mini", "model.mlp_ratio=4", "model.swiglu=false", "data.image_size=28"]
+ASR = ["model=conformer_tiny", "data.batch_seconds=24"]
 # Each contender is a script and its arguments.
 RACES = {
     "dit": {"ours": ["ours"], "peer": ["diffusers"], "bare loop": ["ours", "bare"]},
@@ -96,7 +97,9 @@ def main() -> None:
     shared = [f"trainer.{key}={getattr(args, key)}" for key in ("device", "precision", "compile")]
     with tempfile.TemporaryDirectory() as scratch:
         for recipe in [args.recipe] if args.recipe else RACES:
-            own = DIT if recipe == "dit" else [f"data.train={write_flac_corpus(Path(scratch))}"]
+            own = (
+                DIT if recipe == "dit" else [*ASR, f"data.train={write_flac_corpus(Path(scratch))}"]
+            )
             race(recipe, [*SHARED, *shared, *own, *args.overrides], args)
 
 

@@ -1,28 +1,37 @@
 # @package _global_
-# Conformer (L) with CTC, for about 100 epochs. Not yet trained to the end, and so not tuned.
+# The recipe's largest model, trained as icefall's CR-CTC Zipformer is: 50 epochs of two views, with
+# 500 tokens and heavy time masks. It has not been trained to the end, and so is not tuned.
 defaults:
   - override /recipe: asr_ctc
-  - override /model: conformer_l
-  - override /optim: adamw
   - override /data: librispeech
   - _self_
 
+model:
+  width: 512
+  depth: 14
+  outer_depth: 6
+  heads: 8
+  mlp_ratio: 4
+  kernel: 15
+  norm_groups: 0
+  subsampling_channels: 128
+  extra_convolutions: 1
+  dropout: 0.1
+
+consistency: 0.2
+
 trainer:
-  max_steps: 120000
+  max_steps: null
+  max_epochs: 50
   validate_every: 1000
-  precision: auto
 
 checkpoint:
   every_steps: 1000
   average_best: 10
 
 optim:
-  lr: 1.0e-3
-  weight_decay: 0.01
-
-schedule:
-  warmup: 0.08
-  decay: cosine
+  lr: 2.0e-3
+  weight_decay: 0.05
 
 features:
   mels: 80
@@ -32,6 +41,7 @@ tokenizer:
   vocab_size: 500
 
 augment:
+  masks_after_epochs: 0
   frequency_mask_share: 0.34
-  time_masks_per_second: 0.8
-  time_mask_frames: 60
+  time_masks_per_second: 0.75 # about 37% of the frames, before the masks overlap
+  time_mask_frames: 100

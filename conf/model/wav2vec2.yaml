@@ -10,6 +10,9 @@ model:
   freeze_feature_extractor: true
   lora_rank: null # null trains all weights
 
+trainer:
+  precision: fp32
+
 optim:
   lr: auto # higher for a new alphabet, and with LoRA
   weight_decay: 0.01

@@ -1,8 +1,9 @@
 # @package _global_
+# Each `auto` follows from the corpus, the run's length and the machine, and is logged.
 defaults:
   - _self_
   - /optim: muon
-  - /model: conformer_tiny
+  - /model: conformer
   - /data: spoken_digits
 
 recipe:
@@ -11,10 +12,16 @@ recipe:
 
 trainer:
   max_steps: 1000
-  validate_every: 250
+  validate_every: auto
+  precision: auto
+
+data:
+  batch_seconds: auto
+  workers: auto
+  cache_mb: auto
 
 optim:
-  lr: 8.0e-3
+  lr: auto
   weight_decay: 0.15
 
 schedule:
@@ -24,6 +31,12 @@ schedule:
 augment:
   masks_after_steps: 500
   masks_after_epochs: 2
+  time_masks_per_second: auto
+  frequency_warp: auto
+
+features:
+  mels: auto
 
 tokenizer:
   kind: auto # auto, char, word or sentencepiece
+  vocab_size: auto

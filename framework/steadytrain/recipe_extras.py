@@ -37,6 +37,8 @@ class Scores:
     `reference`, a `hypothesis`, and counts of `errors` and `words`."""
     notes: dict[str, str] = field(default_factory=dict)
     """How the metrics were computed, such as a normalisation's name. Shown beside them."""
+    is_empty: bool = False
+    """True if the model has produced nothing. Such a step or run is never the best."""
 
 
 @dataclass
@@ -121,6 +123,10 @@ class RecipeExtras:
     def score_by_chance(self, scores: Scores) -> float | None:
         """Return the monitored score that a model has to beat to show that it uses its input."""
         return None
+
+    def lr_after_collapse(self, lr: float) -> float:
+        """Return the peak learning rate to try, for a model that ignores its input at `lr`."""
+        return lr / 3
 
     def score_model(
         self, model: nn.Module, dataset: Dataset, indices: np.ndarray

@@ -3,16 +3,21 @@
 import math
 import re
 from collections.abc import Mapping
+from copy import deepcopy
+from functools import reduce
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
+    ModelWrapValidatorHandler,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     SerializeAsAny,
+    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -21,8 +26,17 @@ from pydantic import (
 from steadytrain._util.outputs import paths_in
 from steadytrain.batching.config import DataConfig
 from steadytrain.config import secrets
+from steadytrain.config.changes import flatten
+from steadytrain.config.overrides import section_of
 from steadytrain.config.section import Section
-from steadytrain.distributed.device import ParallelConfig, best_precision, best_workers, pick_device
+from steadytrain.config.validation import key_of
+from steadytrain.distributed.device import (
+    ParallelConfig,
+    best_precision,
+    best_workers,
+    pick_device,
+    rough_speed,
+)
 from steadytrain.distributed.ranks import ALONE, Ranks
 from steadytrain.doctor.budget import DoctorConfig
 from steadytrain.fields import AbsolutePath, Share
@@ -199,6 +213,26 @@ class Config(Section):
     """Callbacks, each under a name of your choice. Give `_target_`, a `Hook` subclass, and its
     arguments."""
 
+    _open: set[str] = PrivateAttr(default_factory=set)
+    _speed: float | None = PrivateAttr(None)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _leave_open(cls, values: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        """A key that the recipe chooses needs no `auto` in its type. It waits at its default."""
+        try:
+            return handler(values)
+        except ValidationError as error:
+            refused = {key_of(each) for each in error.errors() if each["input"] == "auto"}
+            if not (isinstance(values, Mapping) and (keys := refused & {*cls.chosen_by_recipe})):
+                raise
+        rest = deepcopy(dict(values))
+        for key in keys:
+            del section_of(rest, key)[key.rpartition(".")[2]]
+        config = handler(rest)
+        config._open = keys
+        return config
+
     @field_validator("optim", mode="before")
     @classmethod
     def _adamw_unless_named(cls, values: Any) -> Any:
@@ -231,8 +265,51 @@ class Config(Section):
     def fixed_on_resume(self) -> tuple[str, ...]:
         return self.fixed_by_weights
 
+    def is_open(self, key: str) -> bool:
+        """Whether a dotted key is still `auto`."""
+        holder, name = self._place(key)
+        return key in self._open or getattr(holder, name, None) == "auto"
+
+    def choose(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Set those of the dotted keys that are `auto`, and return them."""
+        chosen = {key: value for key, value in values.items() if self.is_open(key)}
+        for key, value in chosen.items():  # unchecked at first, as one may have to fit another
+            holder, name = self._place(key)
+            vars(holder)[name] = value
+        for key, value in chosen.items():
+            setattr(*self._place(key), value)
+        self._open -= chosen.keys()
+        return chosen
+
+    def keep_choices(self, stored: Mapping[str, Any]) -> None:
+        """Internal. For a run that goes on: what it chose at the start fills the open keys."""
+        earlier = {key: value for key, value in flatten(stored) if value != "null"}
+        for key in filter(earlier.__contains__, self.chosen_by_recipe):
+            holder, name = self._place(key)
+            values = holder if isinstance(holder, dict) else vars(holder)
+            if key in self._open or values.get(name) in (None, "auto"):
+                values[name] = earlier[key]
+        self.close_choices()  # a key that is newer than the run keeps its default
+
+    def close_choices(self) -> None:
+        """Internal. Each key that is still open takes its default."""
+        self._open.clear()
+
+    @property
+    def machine_speed(self) -> float:
+        """A rough figure for all ranks together, in CPU cores with bf16 units. It is not timed, so
+        the same machine always gives the same choices."""
+        return self._speed or rough_speed(pick_device(self.trainer), self.trainer.precision)
+
+    def _place(self, key: str) -> tuple[Any, str]:
+        *path, name = key.split(".")
+        return reduce(getattr, path, self), name
+
     def resolve_auto(self, ranks: Ranks = ALONE) -> None:
         """Internal. Replaces each `auto` precision or count with what all the ranks can do."""
+        if self._open:
+            own = rough_speed(pick_device(self.trainer), self.trainer.precision)
+            self._speed = min(ranks.gather(own)) * ranks.size
         if "auto" not in (self.trainer.precision, self.data.workers):
             return
         device = pick_device(self.trainer)
@@ -252,6 +329,8 @@ class Config(Section):
     def to_values(self) -> dict[str, Any]:
         """To store or show. Text from the environment is replaced by its `${oc.env:NAME}`."""
         values = self.model_dump(mode="json")
+        for key in self._open:
+            section_of(values, key)[key.rpartition(".")[2]] = "auto"
         if hidden := self.run.from_environment:
             values = secrets.map_leaves(hidden.get, values)
             values["run"][secrets.KEY] = dict(hidden)

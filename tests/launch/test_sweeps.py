@@ -242,7 +242,10 @@ def test_each_recipe_has_a_search_that_runs(cli, tones, pipeline, captioned, tin
     assert done.status == 0, done.err
     assert len({stored(f"search/{n}")["optim"]["lr"] for n in range(2)}) == 2
     scores = [trial["metrics"][trial["monitor"]] for trial in summaries(Path("search"))]
-    assert stored("search", "optimization_results.yaml")["best_value"] == min(scores)
+    is_silent = all(trial["has_no_output"] for trial in summaries(Path("search")))
+    assert is_silent == (name == "asr_ctc") == ("none is the best" in done.err)
+    best = stored("search", "optimization_results.yaml")["best_value"]
+    assert best == (float("inf") if is_silent else min(scores))
 
 
 def test_the_report_of_a_long_search_keeps_the_best(cli, monkeypatch):

@@ -21,6 +21,7 @@ def test_a_warm_start_begins_as_its_source(cli, tone_runs, tones, other_tones, t
     def start(name, data):
         frozen = [
             "optim.lr=0",
+            "trainer.precision=fp32",
             "trainer.max_steps=1",
             f"data.train={data}",
             f"data.valid={other_tones}",

@@ -32,7 +32,7 @@ def test_librispeech(cli, tmp_path):
     result.dir = tmp_path / "run"
     assert "3 train, 1 valid, 1 test" in result.err
     assert result.metrics[0]["train/grad_norm"] > 0
-    assert millions_of_parameters(17, "cpu") == pytest.approx(110, rel=0.02)
+    assert millions_of_parameters(14, "cpu") == pytest.approx(103, rel=0.02)
 
 
 def test_imagenet256(cli, tmp_path):

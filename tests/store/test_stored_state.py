@@ -29,12 +29,16 @@ def test_links_that_were_copied_as_folders_move_on(cli):
 def test_scores_on_other_data_do_not_compete(cli, tones, tmp_path, change):
     rows = read_rows(tones)
     write_manifest(tmp_path / "v.jsonl", rows[:5])
-    cli.train("asr_ctc", "data.valid=v.jsonl", steps=20, into="run")
+    cli.train("asr_ctc", "data.valid=v.jsonl", "scoring.metric=loss", steps=20, into="run")
     valid = write_manifest(
         tmp_path / ("v.jsonl" if change == "content" else "w.jsonl"),
         rows[:5] if change == "move" else rows[5:10],
     )
-    worse = [*hook("Wreck", step=21, factor=-3), "run.accept_data_change=true"]
+    worse = [
+        *hook("Wreck", step=21, factor=-3),
+        "run.accept_data_change=true",
+        "scoring.metric=loss",
+    ]
     run = cli.train("asr_ctc", f"data.valid={valid}", *worse, steps=21, into="run")
     best = 20 if change == "move" else 21
     assert (run.summary["best_step"], linked(run)[0]) == (best, f"step-{best:08d}")
@@ -151,7 +155,9 @@ def test_a_stored_config_reads_no_environment_variable(cli, monkeypatch, tmp_pat
 @needs_flashlight
 def test_an_export_brings_its_language_model(cli, other_tones):
     Path("words.arpa").write_text(arpa(["do", "re"], ["do re"]))
-    run = cli.train("asr_ctc", "decoding.lm=words.arpa", f"data.test={other_tones}")
+    run = cli.train(
+        "asr_ctc", "decoding.lm=words.arpa", f"data.test={other_tones}", "scoring.metric=loss"
+    )
     assert cli("export", run.dir, "--out", "out").status == 0
     Path("words.arpa").unlink()
     assert cli("export", "out", "--out", "again").status == 0

@@ -56,8 +56,9 @@ def test_weights_that_do_not_fit_are_refused_and_a_resumed_run_needs_none(cli, t
 
 def test_the_final_weights_are_the_mean_of_the_best_checkpoints(cli, recipe):
     settings = ["checkpoint.average_best=3", "checkpoint.keep=1", "trainer.validate_every=2"]
+    settings += ["scoring.metric=loss"] * (recipe == "asr_ctc")  # it writes nothing so early
     run = cli.train(recipe, *settings, steps=12)
-    ranked = sorted(run.metrics, key=lambda row: (row.get("valid/wer", 0), row["valid/loss"]))
+    ranked = sorted(run.metrics, key=lambda row: row["valid/loss"])
     steps = sorted(row["step"] for row in ranked[:3])
     assert run.summary["averaged_steps"] == steps
     parts = [load_file(run.dir / f"checkpoints/step-{s:08d}/model.safetensors") for s in steps]

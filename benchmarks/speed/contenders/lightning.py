@@ -42,9 +42,9 @@ def collate(rows: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
 
 
 class Asr(lightning.LightningModule):
-    def __init__(self, terms: Terms, classes: int, stopwatch: Stopwatch) -> None:
+    def __init__(self, terms: Terms, recipe: AsrCtc, stopwatch: Stopwatch) -> None:
         super().__init__()
-        sizes, mels = terms.config["model"], terms.config["features"]["mels"]
+        sizes, mels = terms.config["model"], recipe.config.features.mels
         width, channels = sizes["width"], sizes["subsampling_channels"]
         self.rate, self.stopwatch = terms.config["optim"]["lr"], stopwatch
         self.mel = torchaudio.transforms.MelSpectrogram(RATE, 512, 400, 160, n_mels=mels)
@@ -66,7 +66,7 @@ class Asr(lightning.LightningModule):
         )
         for layer in self.encoder.conformer_layers if terms.config["trainer"]["compile"] else ():
             layer.compile(dynamic=True)  # or it would compile for length after length
-        self.output = nn.Linear(width, classes)
+        self.output = nn.Linear(width, recipe.tokenizer.classes)
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
         audio, tokens, samples, token_counts = batch
@@ -107,7 +107,7 @@ def main(terms: Terms) -> None:
     trainer = lightning.Trainer(
         accelerator=terms.device, devices=1, precision=precision, max_epochs=1, barebones=True
     )
-    model = Asr(terms, recipe.tokenizer.classes, stopwatch)
+    model = Asr(terms, recipe, stopwatch)
     stopwatch.built()
     with without_cudnn_attention():  # as we run, or its plans for new shapes would decide the race
         trainer.fit(model, loader)

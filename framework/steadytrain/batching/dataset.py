@@ -112,6 +112,8 @@ class Dataset(ABC):
     training_indices: np.ndarray | None = None
     """The samples that are trained on, in rising order. The trainer sets it. A row that mixes in
     other samples may take only these."""
+    input_name = "input"
+    """What messages call the model's input, such as "audio"."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -140,6 +142,19 @@ class Dataset(ABC):
 
     def at_step(self, batch: Batch, step: int) -> Batch:
         """A training batch as this step gets it, as with augmentation that starts late."""
+        return batch
+
+    def with_swapped_targets(
+        self, first: int, second: int, rngs: Sequence[np.random.Generator]
+    ) -> Batch | None:
+        """Both samples as in evaluation, each with the other's target. None if those are equal.
+
+        With this, the trainer notices a model that ignores its input.
+        """
+        return None
+
+    def eased(self, batch: Batch) -> Batch:
+        """A training batch without the augmentation that keeps such a model from learning."""
         return batch
 
     @abstractmethod

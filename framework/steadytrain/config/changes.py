@@ -1,7 +1,6 @@
 """How a config differs from the one that a run has stored."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from functools import reduce
 from typing import Any
 
 from pydantic import BaseModel
@@ -37,17 +36,6 @@ def refuse_changes(
 ) -> None:
     if found := changes(stored, config, keys, free):
         raise InputError(f"The config does not fit the run: {found}. {advice}")
-
-
-def keep_choices(stored: Mapping[str, Any], config: Any) -> None:
-    """For a run that goes on: what its recipe chose at the start fills the keys that are open."""
-    earlier = dict(flatten(stored))
-    for key in filter(earlier.__contains__, config.chosen_by_recipe):
-        *path, name = key.split(".")
-        holder = reduce(getattr, path, config)
-        values = holder if isinstance(holder, dict) else vars(holder)
-        if values.get(name) in _OPEN:
-            values |= {name: earlier[key]}
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -24,19 +24,19 @@ def validate(schema: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
     except ValidationError as error:
         first, *others = error.errors()
         # Each member of a union has an error. A validator's own message says the most.
-        worded = (e for e in others if e["type"] == "value_error" and _key(e) == _key(first))
+        worded = (e for e in others if e["type"] == "value_error" and key_of(e) == key_of(first))
         telling = first if first["type"] == "value_error" else next(worded, first)
         kind = NotWholeNumberError if telling["type"] == "int_from_float" else InputError
         raise kind(_explain(telling, schema, prefix)) from None
 
 
-def _key(error: ErrorDetails) -> str:
+def key_of(error: ErrorDetails) -> str:
     # In a union, pydantic adds the member that it tried, such as list[str].
     return ".".join(takewhile(lambda part: "[" not in part, map(str, error["loc"])))
 
 
 def _explain(error: ErrorDetails, schema: type[BaseModel], prefix: str) -> str:
-    key = ".".join(filter(None, [prefix, _key(error)]))
+    key = ".".join(filter(None, [prefix, key_of(error)]))
     context, value = error.get("ctx", {}), error["input"]
     if error["type"] == "unknown_key":
         advice = _option_with(key, context["key"], schema)

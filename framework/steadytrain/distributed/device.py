@@ -145,6 +145,16 @@ def has_bf16_units(device: torch.device) -> bool:
     return not is_emulated(device, "bf16") and (not is_x86 or torch.cpu._is_avx512_bf16_supported())
 
 
+def rough_speed(device: torch.device, precision: str) -> float:
+    """How fast one process trains, in CPU cores with bf16 units."""
+    precision = best_precision(device) if precision == "auto" else precision
+    if device.type == "cuda":
+        units = torch.cuda.get_device_properties(device).multi_processor_count
+        return units * (0.5 if precision == "fp32" else 1.5)
+    has_units = precision == "bf16" and has_bf16_units(device)
+    return torch.get_num_threads() ** 0.7 * (1.0 if has_units else 0.6)
+
+
 def best_workers(device: torch.device) -> int:
     """On a CPU, the step itself uses every core."""
     if device.type == "cpu":

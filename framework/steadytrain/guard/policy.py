@@ -156,7 +156,7 @@ class Policy:
             self._stop(verdict, "on_bad_step=raise")
         elif self._bad_in_a_row < flags.max_bad_steps:
             verdict.action = Action.SKIP
-        elif not has_cure and self._can_roll_back(self.good_step):  # or the weights are innocent
+        elif not has_cure and self.can_roll_back(self.good_step):  # or the weights are innocent
             verdict.action, verdict.rollback_to = Action.ROLL_BACK, self.good_step
         else:
             self._stop(verdict, f"max_bad_steps={flags.max_bad_steps}, all in a row")
@@ -166,7 +166,7 @@ class Policy:
         allowed, self._bad_in_a_row = self._stability.max_rollbacks, 0
         blow_up = blow_up or self.blow_ups.with_jump(verdict.reason, self._rates)
         risen = of_loss(verdict.reason, self._divergence.best, self._rates.peak / 4)
-        if self._can_roll_back(self.good_step):
+        if self.can_roll_back(self.good_step):
             verdict.action, verdict.rollback_to = Action.ROLL_BACK, self.good_step
             return blow_up or (risen if self._rollbacks else None)
         if 0 < allowed <= self._rollbacks:
@@ -191,13 +191,13 @@ class Policy:
         if not (blow_up and blow_up.lr_to_try and self._stability.heal):
             return None
         steps = [0] if blow_up.is_from_start else [self.good_step, 0]
-        return next(filter(self._can_roll_back, steps), None)
+        return next(filter(self.can_roll_back, steps), None)
 
     def _stop(self, verdict: Verdict, limit: str) -> None:
         verdict.action, verdict.limit = Action.STOP, f"stability.{limit}"
         self._bad_in_a_row = 0  # a resumed run gets a fresh allowance
 
-    def _can_roll_back(self, step: int | None) -> bool:
+    def can_roll_back(self, step: int | None) -> bool:
         is_saved = self._rolls_back and step is not None and (step > 0 or self._has_start)
         return is_saved and self._rollbacks < self._stability.max_rollbacks
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from steadytrain._util.signals import StopSignals
-from steadytrain.config.changes import changes, keep_choices
+from steadytrain.config.changes import changes
 from steadytrain.distributed.device import using_device
 from steadytrain.distributed.ranks import Ranks
 from steadytrain.errors import InputError
@@ -81,7 +81,8 @@ def _settle_config(job: Job) -> None:
     config.resolve_auto(ranks)
     if config.chosen_by_recipe:  # a resumed run keeps the values that its recipe chose at first
         resumes = ranks.is_main and job.folder.checkpoints.steps()
-        keep_choices(ranks.share(job.folder.stored_config() if resumes else None) or {}, config)
+        if stored := ranks.share(job.folder.stored_config() if resumes else None):
+            config.keep_choices(stored)
 
 
 @contextmanager

@@ -168,6 +168,8 @@ class Sweep:
             score, overrides = self._results[best]
             values = [t for t in overrides if key_of(t) in self._plan.swept_in(overrides)]
             log.info("Best: job %d, %s %.4g  %s", best, monitor, score, shlex.join(values))
+        elif not scored and any(result.has_no_output for result, _ in self._results.values()):
+            log.warning("No model gives any output yet, so none is the best. Train for longer.")
         elif self._results and not (scored or self._plan.is_grid):
             log.error("No trial finished with a %s, so the search has no result.", monitor)
         if any(RunFolder(folder).config.is_file() for folder in self._folders):
@@ -180,7 +182,8 @@ class Sweep:
         status = max((result.status for result in results), default=0)
         if self._plan.is_grid or not results or any(result.is_interrupted for result in results):
             return status
-        return 0 if any(map(math.isfinite, results)) else status or TrainingError.exit_status
+        has_finished = any(math.isfinite(result) or result.has_no_output for result in results)
+        return 0 if has_finished else status or TrainingError.exit_status
 
 
 def _set_direction(sweeper: DictConfig, higher_is_better: bool) -> bool:

@@ -20,7 +20,7 @@ from steadytrain.errors import MachineError, SteadytrainError, TrainingError, de
 from steadytrain.launch.hydra_job import in_launch_folder, job_of, runtime_path
 from steadytrain.launch.job import Job, launch
 from steadytrain.report.logs import console_log
-from steadytrain.report.summary import closing_words, monitored
+from steadytrain.report.summary import closing_words, competing_score
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class JobResult(float):
     status = 0
     """As an exit status."""
     error: str | None = None
-    is_interrupted = False
+    is_interrupted = has_no_output = False
 
 
 class Abort(BaseException):
@@ -119,8 +119,9 @@ class Task:
             if folder.checkpoints.steps():
                 log.info("To go on from the last checkpoint: %s", resume())
             raise
-        result = self._result(monitored(summary))
+        result = self._result(competing_score(summary))
         result.is_interrupted = summary["status"] == "interrupted"
+        result.has_no_output = summary["status"] == "finished" and summary["has_no_output"]
         if job.ranks.is_main and result.is_interrupted:
             log.info("To go on: %s", resume())
         elif job.ranks.is_main:

@@ -1,12 +1,13 @@
 """Muon: momentum, orthogonalised by Newton-Schulz iteration (Jordan and others, 2024).
 
 torch's own Muon iterates in bf16, one matrix at a time, which on a CPU without bf16 units takes
-several times as long as the rest of the step. This one stacks equal shapes, and uses fp32 on a CPU.
+several times as long as the rest of the step. This one stacks equal shapes, and uses fp32 there.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from steadytrain._util.tensors import is_sharded, local_shard, sharded_like
+from steadytrain.distributed.device import has_bf16_units
 from steadytrain.distributed.ranks import ALONE, Ranks, in_contact
 
 _POLYNOMIAL = (3.4445, -4.7750, 2.0315)
@@ -27,6 +29,8 @@ Work = Callable[[Tensor], Tensor]
 class Muon(torch.optim.Optimizer):
     ranks = ALONE
     """Those that hold the same gradients, or shards of them. They divide the matrices."""
+    is_bf16_run = False
+    """Such a run iterates in bf16 on a CPU too, if that has the units. A GPU does so anyway."""
 
     def __init__(
         self, matrices: Iterable[Tensor], lr: float, momentum: float, weight_decay: float
@@ -55,18 +59,18 @@ class Muon(torch.optim.Optimizer):
         averages = [local_shard(self.state[matrix]["momentum"]) for matrix in matrices]
         torch._foreach_lerp_(averages, gradients, 1 - group["momentum"])
         nesterov = torch.stack(torch._foreach_lerp(gradients, averages, group["momentum"]))
-        updates = map_stack(_orthogonalised, nesterov, matrices[0], self.ranks)
+        in_bf16 = (self.is_bf16_run or nesterov.is_cuda) and has_bf16_units(nesterov.device)
+        work = partial(_orthogonalised, torch.bfloat16 if in_bf16 else nesterov.dtype)
+        updates = map_stack(work, nesterov, matrices[0], self.ranks)
         rate = group["lr"] * _ADAMW_UPDATE_RMS * math.sqrt(max(matrices[0].shape))
         torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
         torch._foreach_sub_(weights, list(updates.contiguous()), alpha=rate)
 
 
-def _orthogonalised(stack: Tensor) -> Tensor:
+def _orthogonalised(dtype: torch.dtype, stack: Tensor) -> Tensor:
     is_tall = stack.shape[1] > stack.shape[2]
     x = stack.mT if is_tall else stack
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
-        x = x.bfloat16()
+    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(dtype)
     linear, cubic, quintic = _POLYNOMIAL
     for _ in range(_ITERATIONS):
         gram = x @ x.mT

@@ -20,12 +20,14 @@ _NOT_STATE = ("params", "param_names", "lr")  # the schedule sets the learning r
 class Optimizers:
     """The optimizers of one model, driven as one."""
 
-    def __init__(self, config: OptimizerConfig, model: nn.Module, ranks: Ranks = ALONE) -> None:
+    def __init__(
+        self, config: OptimizerConfig, model: nn.Module, ranks: Ranks = ALONE, is_bf16: bool = False
+    ) -> None:
         _ = config.chosen_lr  # a subclass may read `lr` itself
         self.all = config.build(model)
         for optimizer in self.all:
             if isinstance(optimizer, Muon):
-                optimizer.ranks = ranks
+                optimizer.ranks, optimizer.is_bf16_run = ranks, is_bf16
         apply_lr_factors(self.all, model, config.lr_factors)
         self._names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         self.peak_lrs = [group["lr"] for group in self.param_groups]

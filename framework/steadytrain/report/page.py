@@ -29,7 +29,7 @@ _TITLES = {
 }
 _LINEAR = ("train/lr", "time/samples_per_second")
 _COUNTS = ("skipped_steps", "spikes", "rollbacks", "zeroed_samples", "unreadable_samples")
-_RARE_EVENTS = ("healed", "rollback", "diverged")
+_RARE_EVENTS = ("healed", "rollback", "diverged", "collapsed")
 _MOST_EVENTS = 200
 _MOST_KEYS = 8
 

@@ -14,8 +14,15 @@ def monitored(summary: Mapping[str, Any]) -> float | None:
     return summary["metrics"].get(summary["monitor"]) if summary["status"] == "finished" else None
 
 
+def competing_score(summary: Mapping[str, Any]) -> float | None:
+    """None also for a model without output, whose error rate can be lower than a beginner's."""
+    return None if summary["has_no_output"] else monitored(summary)
+
+
 def describe_outcome(summary: Mapping[str, Any]) -> str:
     outcome, blow_up = summary["outcome"], summary["blow_up"]
+    if summary["collapse"] and not blow_up:
+        return f"{outcome}. {summary['collapse']}"
     if not blow_up:
         return f"{outcome}. {_comparison(summary)}".removesuffix(". ")
     text = f"{outcome}. Training blew up and did not recover: {blow_up['reason']}."
@@ -42,7 +49,7 @@ def _comparison(summary: Mapping[str, Any]) -> str:
 
 def badness(summary: Mapping[str, Any] | None) -> float:
     """Sorts runs from the best to those that have no score."""
-    if not summary or (score := monitored(summary)) is None:
+    if not summary or (score := competing_score(summary)) is None:
         return math.inf
     return -score if summary["higher_is_better"] else score
 

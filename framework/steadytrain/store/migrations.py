@@ -37,6 +37,7 @@ def summary(values: Values) -> Values:
     since_0_1: Values = {"outcome": "", "monitor": None, "higher_is_better": False, "epochs": 0}
     since_0_1 |= {"notes": {}, "stopped": None, "rescues": [], "blow_up": None}
     since_0_2: Values = {"before_training": {}, "chance": None}
+    since_0_2 |= {"has_no_output": False, "collapse": None}
     return since_0_1 | since_0_2 | values
 
 

@@ -50,7 +50,7 @@ class Subject:
 
     def variant(self, *overrides: str) -> Recipe[Any]:
         """It has the assets, and reads no data."""
-        return load_recipe(amend(self._values, overrides), self.recipe.assets)
+        return load_recipe(amend(self.recipe.config.to_values(), overrides), self.recipe.assets)
 
     def batch(self, indices: Sequence[int] | None = None, training: bool = True) -> Batch:
         indices = indices or self.indices

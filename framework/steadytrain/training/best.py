@@ -2,29 +2,35 @@
 
 import logging
 import math
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 from steadytrain.config.changes import changes
 from steadytrain.recipe import Recipe
+from steadytrain.recipe_extras import Scores
 from steadytrain.schema import Config
 from steadytrain.store.checkpoints import Checkpoints
 from steadytrain.training.progress import Progress
 
 log = logging.getLogger(__name__)
 
+_NO_BETTER_THAN_CHANCE = sys.float_info.max
 _PICK_HELD_OUT = ("data.train", "data.root", "data.valid_share", "data.split_seed", "data.hold_out")
 _DECIDE_THE_END = ["hooks", "trainer.early_stopping"]
 _DECIDE_THE_END += ["trainer.max_steps", "trainer.max_epochs", "trainer.max_minutes"]
 
 
-def note_validation(progress: Progress, metrics: Mapping[str, float], recipe: Recipe[Any]) -> None:
-    """A validation that lacks the monitored metric does not count."""
-    config, name = recipe.config, f"valid/{recipe.monitor}"
-    if name not in metrics:
+def note_validation(progress: Progress, scores: Scores, recipe: Recipe[Any]) -> None:
+    """A validation counts if it has the monitored metric and, unless that is the loss, output."""
+    config, name, metrics = recipe.config, f"valid/{recipe.monitor}", scores.metrics
+    if name not in metrics or (scores.is_empty and recipe.monitor != "loss"):
         return
     score, stopping = metrics[name] * (-1) ** recipe.higher_is_better, config.trainer.early_stopping
     entry = [score, metrics.get("valid/loss", math.nan)]  # the loss breaks error rates' ties
+    chance = recipe.score_by_chance(scores)
+    if chance is not None and score >= chance * (-1) ** recipe.higher_is_better:
+        entry[0] = _NO_BETTER_THAN_CHANCE  # or the model that says the least would win
     competes = progress.ranks_steps or config.checkpoint.average_best or stopping.patience
     if competes and all(map(math.isfinite, entry)) and progress.step not in progress.best_steps:
         progress.best = sorted([*progress.best, [entry, progress.step]])

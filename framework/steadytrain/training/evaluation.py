@@ -3,13 +3,13 @@
 import logging
 import math
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -36,6 +36,8 @@ from steadytrain.training.failures import advising_on_memory
 from steadytrain.training.step import batch_loss, guarded_losses
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 def evaluate(
@@ -147,7 +149,7 @@ class Evaluator:
         """The step whose weights gave `scores`."""
         self.preview: Path | None = None
 
-    def score(self, name: str, step: int, decodes: bool = True) -> dict[str, float]:
+    def score(self, name: str, step: int, decodes: bool = True) -> Scores:
         with self._for_inference() as model:
             scores = self._evaluate(model, self.splits[name], name, decodes)
             with self._ranks.together():
@@ -155,7 +157,7 @@ class Evaluator:
                     self._store(name, scores, model, step)
         if decodes:
             self.scores[name], self.scored_step = scores, step
-        return scores.metrics
+        return scores
 
     def score_start(self, stride: int) -> dict[str, float]:
         """The metrics before training, of one in `stride` validation samples. Nothing changes.
@@ -190,6 +192,17 @@ class Evaluator:
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
+
+    def measure(self, measure: Callable[[nn.Module], T]) -> T:
+        """Give the main rank's result to all. Nothing changes."""
+        with (
+            self._leaving_no_trace(),
+            warnings_hidden(),
+            self._for_inference() as model,
+            self._ranks.together(),
+        ):
+            result = measure(model)
+        return self._ranks.share(result)
 
     def first_logit(self) -> float | None:
         """The largest attention logit on the first training batch."""

@@ -43,6 +43,7 @@ from steadytrain.training.best import (
     stop_still_holds,
 )
 from steadytrain.training.checkpointing import Checkpointer
+from steadytrain.training.collapse import CollapseWatch
 from steadytrain.training.evaluation import Evaluator
 from steadytrain.training.exchange import Exchange
 from steadytrain.training.failures import explained, out_of_memory
@@ -113,6 +114,7 @@ class TrainingLoop:
         self._unreadable = checkpointer.track("unreadable", unreadable)
         self._evaluator = Evaluator(recipe, wrapped, self._loader, self.splits, folder)
         self._baseline = checkpointer.track("baseline", Baseline(recipe, valid.fingerprint))
+        self._collapse = checkpointer.track("collapse", CollapseWatch(recipe, train))
         checkpointer.track_stepper(self._stepper)
         recipe.assets |= plain_assets(recipe.assets)
         self._review_best()
@@ -157,6 +159,8 @@ class TrainingLoop:
         while not progress.is_over():
             with self.recorder.timing("waiting"):
                 batch = next(batches)
+            if self._collapse.is_rescued:
+                batch = self._collapse.eased(batch)
             lr_factor = progress.next_lr_factor(batch.epochs) * stepper.rescues.lr_factor
 
             # The guard runs forward and backward, judges the step, and updates the weights.
@@ -177,6 +181,8 @@ class TrainingLoop:
             # Log, validate, save and stop, when each is due.
             failure = verdict.error() if verdict.action is Action.STOP else self._find_failure(news)
             progress.unreported = self._row_of_metrics(verdict, step, lr_factor)
+            if self._collapse.applies and not failure:
+                self._check_for_collapse()
             self._report_and_save(failure)
             if failure:
                 raise failure
@@ -337,15 +343,15 @@ class TrainingLoop:
 
     def _validate(self, decodes: bool) -> dict[str, float]:
         self._ranks.sync()
-        progress, metrics = self._progress, self._evaluator.score("valid", self.step, decodes)
-        note_validation(progress, metrics, self.recipe)
+        progress, scores = self._progress, self._evaluator.score("valid", self.step, decodes)
+        note_validation(progress, scores, self.recipe)
         if decodes:  # or there are no new scores
             self._baseline.note_validation(self._evaluator.scores["valid"])
         if (keeps := self.config.checkpoint.keep_previewed) is None:
             keeps = bool(self.recipe.frozen_base())
         if keeps and self._ranks.share(self._evaluator.preview is not None):
             progress.previewed = sorted({*progress.previewed, self.step})
-        return metrics
+        return scores.metrics
 
     def _save(self, waits: bool, prune: bool = True) -> None:
         self.recorder.sync()
@@ -354,20 +360,44 @@ class TrainingLoop:
             self._checkpointer.finish_write()
 
     def _roll_back(self, verdict: Verdict) -> None:
-        reason, rescues, target = verdict.reason, self._stepper.rescues, verdict.rollback_to or 0
-        if not self._checkpointer.roll_back(target, counts_epochs=not verdict.is_rescue):
-            return
+        reason, lr = verdict.reason, None
         if verdict.is_rescue and verdict.blow_up:
             reason = verdict.blow_up.reason
-            lr = rescues.lr * verdict.blow_up.lr_to_try / self._stepper.peak_lr
-            rescues.add(verdict.step, target, reason, float(f"{lr:.2g}"))
+            lr = self._stepper.rescues.lr * verdict.blow_up.lr_to_try / self._stepper.peak_lr
         elif verdict.skipped:
             reason = f"{self.config.stability.max_bad_steps} steps in a row were bad"
+        if self._go_back(verdict.rollback_to or 0, reason, lr):
+            self._report_and_save()
+
+    def _go_back(self, target: int, reason: str, lr: float | None) -> bool:
+        """With a new peak `lr`, it is a rescue. False if the checkpoint is damaged."""
+        step, lr, is_eased = self.step, lr and float(f"{lr:.2g}"), self._collapse.is_rescued
+        if not self._checkpointer.roll_back(target, counts_epochs=lr is None):
+            return False
+        self._collapse.is_rescued = is_eased
+        if lr is not None:
+            self._stepper.rescues.add(step, target, reason, lr)
         self._review_best()
-        facts = verdict.step, target, reason, rescues.lr if verdict.is_rescue else None
-        self._guard.counters.count_rollback(*facts)
-        self.recorder.note_rollback(*facts, self._progress.recorded_step)
-        self._report_and_save()
+        self._guard.counters.count_rollback(step, target, reason, lr)
+        self.recorder.note_rollback(step, target, reason, lr, self._progress.recorded_step)
+        return True
+
+    def _check_for_collapse(self) -> None:
+        """Name a model that ignores its input. Under `heal`, go back and try another rate."""
+        watch, progress = self._collapse, self._progress
+        if not watch.is_due(progress):
+            return
+        self._ranks.sync()
+        if not watch.note(self._evaluator.measure(watch.losses)):
+            return
+        reason, lr = str(watch.reason), self.recipe.lr_after_collapse(self._stepper.rescues.lr)
+        target = (watch.has_used_input and progress.best_step) or 0
+        heals = self.config.stability.heal and self._guard.policy.can_roll_back(target)
+        if heals and lr and not progress.is_over() and self._go_back(target, reason, lr):
+            watch.is_rescued = True
+        else:
+            log.warning("Step %d: %s", self.step, watch.describe(self._stepper.rescues.lr))
+            self.recorder.event(self.step, "collapsed", reason=reason, lr_to_try=float(f"{lr:.2g}"))
 
     def _review_best(self) -> None:
         progress, checkpoints = self._progress, self._folder.checkpoints
@@ -438,7 +468,7 @@ class TrainingLoop:
         watch = self._guard.policy.blow_ups
         summary = {
             "status": status,
-            "outcome": self._baseline.outcome(watch),
+            "outcome": self._baseline.outcome(watch, bool(self._collapse.reason)),
             **self._baseline.for_summary(),
             "step": self.step,
             "minutes": progress.minutes,
@@ -451,6 +481,7 @@ class TrainingLoop:
             "healed": self._guard.cures,
             "rescues": self._stepper.rescues.listed,
             "blow_up": watch.standing and watch.standing.describe(),
+            "collapse": self._collapse.describe(self._stepper.rescues.lr),
             "best_step": progress.best_step,
             "averaged_steps": [],
             "examples": scores[-1].examples if scores else [],

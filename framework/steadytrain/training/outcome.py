@@ -57,11 +57,13 @@ class Baseline:
             "valid/loss" not in scores.metrics
         )
         if score is not None and math.isfinite(score):
-            self._latest = {"score": score, "chance": chance}
+            self._latest = {"score": score, "chance": chance, "is_empty": scores.is_empty}
 
-    def outcome(self, watch: BlowUpWatch) -> Outcome:
+    def outcome(self, watch: BlowUpWatch, has_collapsed: bool = False) -> Outcome:
         if watch.standing or self.has_no_finite_loss:
             return "diverged"
+        if has_collapsed:
+            return "no_progress"
         before, score = self.before.get(self._monitor), self._latest.get("score")
         if score is None:  # the run has stopped before its first validation
             is_by_loss = self._recipe.monitor == "loss"
@@ -76,7 +78,8 @@ class Baseline:
         return "learned" if has_gained and self._beats_chance(score) else "no_progress"
 
     def for_summary(self) -> dict[str, Any]:
-        return {"before_training": self.before, "chance": self._latest.get("chance")}
+        chance, is_empty = self._latest.get("chance"), bool(self._latest.get("is_empty"))
+        return {"before_training": self.before, "chance": chance, "has_no_output": is_empty}
 
     def state_dict(self) -> dict[str, Any]:
         scores = {"measure": self._measure, "before": self.before, "latest": self._latest}

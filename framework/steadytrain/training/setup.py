@@ -32,6 +32,7 @@ def load_data(recipe: Recipe[Any], device: torch.device, is_new_run: bool) -> di
     if is_new_run:
         inherit(recipe)
     splits = load_splits(recipe, split_names(recipe.config.data))
+    recipe.config.close_choices()
     for dataset in {id(split.dataset): split.dataset for split in splits.values()}.values():
         dataset.prepare(device)
     return splits

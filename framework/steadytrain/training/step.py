@@ -46,7 +46,8 @@ class RecipeStepper:
         """With the `dataset`, the doctor can try a sample under other random draws."""
         self._config = config = recipe.config
         self.model, self._loss = model, RecipeLoss(recipe, dataset)
-        self.optimizers = Optimizers(config.optim, model.module, model.ranks)
+        is_bf16 = config.trainer.precision == "bf16"
+        self.optimizers = Optimizers(config.optim, model.module, model.ranks, is_bf16)
         self.ema, self.rescues = (
             Ema(config.ema.decay, model.module),
             Rescues(config.optim.chosen_lr),

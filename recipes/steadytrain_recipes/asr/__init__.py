@@ -2,7 +2,7 @@
 
 from steadytrain_recipes.asr.augment import AugmentConfig, LateMasksConfig, spec_augment
 from steadytrain_recipes.asr.conformer import Conformer, ConformerSettings
-from steadytrain_recipes.asr.dataset import AsrDataset, example_speech
+from steadytrain_recipes.asr.dataset import AsrDataset, decoded_mb, example_speech
 from steadytrain_recipes.asr.features import FeatureConfig, LogMel
 from steadytrain_recipes.asr.recipe import AsrRecipe, AsrRecipeConfig, similar_letters
 from steadytrain_recipes.asr.scoring import ScoringConfig
@@ -33,6 +33,7 @@ __all__ = [
     "Subwords",
     "Tokenizer",
     "TokenizerConfig",
+    "decoded_mb",
     "example_speech",
     "extend_tokens",
     "load_tokenizer",

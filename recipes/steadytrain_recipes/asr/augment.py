@@ -3,6 +3,7 @@
 from typing import Annotated, Self
 
 import numpy as np
+import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, model_validator
 from torch import Tensor
 
@@ -63,6 +64,16 @@ class LateMasksConfig(AugmentConfig):
     masks_after_epochs: NonNegativeFloat = 0
     """SpecAugment also waits for about this many epochs. Until the data repeats, masks only slow
     learning."""
+    frequency_warp: float = Field(0, ge=0, le=0.25)
+    """Moves mel bins by up to this share of the spectrum, as another voice would."""
+
+    def warped_bins(self, mels: int, rng: np.random.Generator) -> np.ndarray:
+        """Where each bin reads from. All move together, and each part of the spectrum a little."""
+        shift, *wobble = rng.uniform(-1, 1, 6) * self.frequency_warp * mels
+        moves = shift * np.array([0.3, 0.8, 1, 1, 1]) + np.array(wobble) / 2
+        bins = np.arange(mels)
+        moved = bins + np.interp(bins, np.linspace(0, mels - 1, len(moves)), moves)
+        return moved.clip(0, mels - 1).astype(np.float32)
 
     def steps_without_masks(self, steps_in_epoch: float) -> float:
         return max(self.masks_after_steps, self.masks_after_epochs * steps_in_epoch)
@@ -71,6 +82,14 @@ class LateMasksConfig(AugmentConfig):
 def spec_augment(features: Tensor, kept_frames: Tensor, kept_bins: Tensor) -> Tensor:
     """Zeroes (batch, frames, bins) outside the masks that `AugmentConfig` drew for each row."""
     return features * (kept_frames[:, :, None] & kept_bins[:, None])
+
+
+def warp_frequencies(features: Tensor, warped_bins: Tensor) -> Tensor:
+    """Reads each row of (batch, frames, bins) at its `warped_bins`, by linear interpolation."""
+    bins = torch.arange(features.shape[2], device=features.device)
+    weights = (1 - (bins[:, None] - warped_bins[:, None]).abs()).relu()
+    with torch.autocast(features.device.type, enabled=False):
+        return features @ weights
 
 
 def _kept(size: int, masks: int, widest: int, rng: np.random.Generator) -> np.ndarray:

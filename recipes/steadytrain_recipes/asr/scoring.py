@@ -64,7 +64,8 @@ def score_transcripts(
     intervals = {"wer": bootstrap(column("errors"), column("words"))}
     if by_characters:
         intervals["cer"] = bootstrap(column("character_errors"), column("characters"))
-    return Scores(metrics, _examples(records), intervals, counted, {"normalizer": name})
+    is_empty = any(sides[0]) and not any(sides[1])
+    return Scores(metrics, _examples(records), intervals, counted, {"normalizer": name}, is_empty)
 
 
 def rate_to_beat(records: list[dict[str, Any]], by_characters: bool) -> float:

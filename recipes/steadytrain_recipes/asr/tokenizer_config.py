@@ -25,7 +25,8 @@ _MOST_SENTENCES = 50_000  # that SentencePiece learns from
 class TokenizerConfig(Section):
     kind: Literal["auto", "char", "word", "sentencepiece"] = "auto"
     """What a token is. `auto` takes words if the training text has at most 200 distinct words, and
-    those seen once make up at most 1% of it. Otherwise it takes characters."""
+    those seen once make up at most 1% of it. Otherwise it takes characters or, in `asr_ctc`
+    with enough speech, subwords."""
     vocab_size: PositiveInt = 256
     """The most pieces that SentencePiece may use."""
     file: AbsolutePath | None = None
@@ -39,19 +40,25 @@ class TokenizerConfig(Section):
         is_as_large = self.vocab_size == earlier["vocab_size"] or stored["kind"] != "sentencepiece"
         return self.kind in ("auto", stored["kind"]) and is_as_large
 
+    def kind_for(self, utterances: Utterances) -> str:
+        if self.kind != "auto":
+            return self.kind
+        return "word" if _is_closed(utterances.words(_MOST_WORDS)) else "char"
+
     def fit(self, utterances: Utterances) -> dict[str, Any]:
         """Read `file`, or learn tokens from the text. Returns JSON values for `load_tokenizer`."""
         if self.file:
             return read_tokenizer(self.file)
-        words = utterances.words(math.inf if self.kind == "word" else _MOST_WORDS)
+        kind = self.kind_for(utterances)
+        words = utterances.words(math.inf if kind == "word" else _MOST_WORDS)
         if not words:
             raise InputError("Every training transcript is empty. Give each utterance its text.")
-        if self.kind == "word" or (self.kind == "auto" and _is_closed(words)):
+        if kind == "word":
             return {"kind": "word", "tokens": sorted(words)}
         characters = utterances.characters() | {" "}
-        if self.kind == "sentencepiece":
+        if kind == "sentencepiece":
             model = _train_pieces(utterances, characters, self.vocab_size)
-            return {"kind": self.kind, "model": model}
+            return {"kind": kind, "model": model}
         return {"kind": "char", "tokens": sorted(characters)}
 
 

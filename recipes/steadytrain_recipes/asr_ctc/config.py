@@ -1,8 +1,14 @@
 """The recipe's config."""
 
-from pydantic import SerializeAsAny
+from pydantic import NonNegativeFloat, SerializeAsAny
 
-from steadytrain_recipes.asr import AsrRecipeConfig, FeatureConfig, LateMasksConfig, TokenizerConfig
+from steadytrain_recipes.asr import (
+    AsrRecipeConfig,
+    ConformerSettings,
+    FeatureConfig,
+    LateMasksConfig,
+    TokenizerConfig,
+)
 from steadytrain_recipes.asr_ctc.decoding import DecodingConfig
 from steadytrain_recipes.asr_ctc.encoders import EncoderConfig
 from steadytrain_recipes.asr_ctc.model import ConformerConfig
@@ -10,7 +16,13 @@ from steadytrain_recipes.asr_ctc.model import ConformerConfig
 
 class AsrConfig(AsrRecipeConfig):
     fixed_by_weights = (*AsrRecipeConfig.fixed_by_weights, "features", "tokenizer")
-    chosen_by_recipe = ("optim.lr", "optim.lr_factors.output", "text.punctuation")
+    chosen_by_recipe = (
+        *(f"model.{name}" for name in ConformerSettings.model_fields),
+        *("features.mels", "tokenizer.kind", "tokenizer.vocab_size", "text.punctuation"),
+        *("optim.lr", "optim.lr_factors.output", "trainer.validate_every"),
+        *("data.batch_seconds", "data.cache_mb"),
+        *("augment.time_masks_per_second", "augment.frequency_warp"),
+    )
     changes_scores = (
         *AsrRecipeConfig.changes_scores,
         *("decoding.beam", "decoding.lm", "decoding.lm_weight", "decoding.word_bonus"),
@@ -21,3 +33,6 @@ class AsrConfig(AsrRecipeConfig):
     features: FeatureConfig = FeatureConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     decoding: DecodingConfig = DecodingConfig()
+    consistency: NonNegativeFloat = 0.0
+    """The weight of CR-CTC's loss, such as 0.2. Each utterance is then trained on twice in a step,
+    with other masks. It pays only in long runs."""

@@ -45,8 +45,8 @@ class CtcDataset(AsrDataset):
         # The most samples that give these frames, so that the audio has few shapes too.
         longer = range(samples, samples + (multiple + 2) * self._stride)
         lengths = {"audio": longer[bisect_right(longer, frames, key=self._frames) - 1]}
-        if "kept_frames" in tensors:
-            lengths["kept_frames"] = self._config.features.frames(lengths["audio"])
+        for name in tensors.keys() & {"kept_frames", "second_kept_frames"}:
+            lengths[name] = self._config.features.frames(lengths["audio"])
         return lengths
 
     def row(self, utterance: Utterance, rng: np.random.Generator, training: bool) -> dict[str, Any]:
@@ -61,8 +61,11 @@ class CtcDataset(AsrDataset):
         samples, row = audio.numel(), dict[str, Any](tokens=np.array(tokens, np.int64))
         if training:
             frames, seconds = features.frames(samples), samples / features.sample_rate
-            row["kept_frames"] = augment.kept_frames(frames, seconds, rng)
-            row["kept_bins"] = augment.kept_bins(features.mels, rng)
+            for view in ("", "second_") if self._config.consistency else ("",):
+                row[f"{view}kept_frames"] = augment.kept_frames(frames, seconds, rng)
+                row[f"{view}kept_bins"] = augment.kept_bins(features.mels, rng)
+            if augment.frequency_warp:
+                row["warped_bins"] = augment.warped_bins(features.mels, rng)
             audio = self.add_noise(audio, rng)
         inputs, length = self._input_features(audio) or (audio.numpy(), samples)
         lengths = {"samples": length, "token_counts": len(tokens), "frames": self._frames(samples)}

@@ -35,9 +35,10 @@ class CtcConformer(Conformer):
         samples: Tensor,
         kept_frames: Tensor | None = None,
         kept_bins: Tensor | None = None,
+        warped_bins: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return logits of (batch, frames, classes), and each utterance's number of frames."""
-        x, frames = super().forward(audio, samples, kept_frames, kept_bins)
+        x, frames = super().forward(audio, samples, kept_frames, kept_bins, warped_bins)
         return self.output(x), frames
 
 

@@ -25,13 +25,14 @@ from steadytrain.data import (
     Utterances,
     inspect_speech,
 )
-from steadytrain.nn import ctc_loss, length_mask
+from steadytrain.nn import CtcLosses, ctc_loss, length_mask
 from steadytrain.pretrained import ModelFiles
 from steadytrain_recipes.asr import BLANK, AsrRecipe, Tokenizer, example_speech, load_tokenizer
-from steadytrain_recipes.asr_ctc import hub, hub_vocabulary
+from steadytrain_recipes.asr_ctc import hub, hub_vocabulary, plan
 from steadytrain_recipes.asr_ctc.beam_search import BeamSearch
 from steadytrain_recipes.asr_ctc.checks import Transcripts
 from steadytrain_recipes.asr_ctc.config import AsrConfig
+from steadytrain_recipes.asr_ctc.consistency import disagreement
 from steadytrain_recipes.asr_ctc.dataset import CtcDataset
 from steadytrain_recipes.asr_ctc.decoding import Search, greedy, words_of
 from steadytrain_recipes.asr_ctc.encoders import Encoder
@@ -40,6 +41,7 @@ from steadytrain_recipes.asr_ctc.hub_encoder import HubEncoder
 from steadytrain_recipes.asr_ctc.hub_export import save_for_transformers
 from steadytrain_recipes.asr_ctc.learning_rates import choose_rates
 from steadytrain_recipes.asr_ctc.long_audio import passages, stitched
+from steadytrain_recipes.asr_ctc.model import ConformerConfig
 from steadytrain_recipes.asr_ctc.text_style import needs_turkic_case, style_of, styled
 from steadytrain_recipes.asr_ctc.vocabulary import Vocabulary, inherited_tokens
 
@@ -55,6 +57,7 @@ class AsrCtc(AsrRecipe[AsrConfig]):
     charts: ClassVar[Mapping[str, str | None]] = {**AsrRecipe.charts, "valid/blank_share": None}
     _inherited_tokens: dict[str, Any] | None = None
     _inherits_weights = False
+    _train_seconds = 0.0
     _style: dict[str, Any] | None = None
 
     @classmethod
@@ -91,7 +94,12 @@ class AsrCtc(AsrRecipe[AsrConfig]):
             self.assets["encoder"], self._inherits_weights = assets["encoder"], True
 
     def dataset(self, split: SplitName) -> Dataset | None:
-        if not (utterances := self._read(split)):
+        utterances = self._read(split)
+        if split == "valid" and self._train_seconds:
+            held_out = self._train_seconds * self.config.data.valid_share
+            seconds = float(utterances.seconds.sum()) if utterances else held_out
+            plan.choose_validation(self.config, self._train_seconds, seconds)
+        if not utterances:
             return None
         self._transcripts(utterances, split).refuse_or_warn()
         if split == "train":
@@ -119,18 +127,24 @@ class AsrCtc(AsrRecipe[AsrConfig]):
             return None
         return self.encoder.pretrained(bool(self._vocabulary.of_head))
 
+    def lr_after_collapse(self, lr: float) -> float:
+        """The usual rate if this one is far from it, be it too high or too low."""
+        usual = plan.usual_lr(self.config)
+        return usual if usual and not usual / 4 < lr < 2 * usual else super().lr_after_collapse(lr)
+
     def row_labels(self) -> dict[str, list[str]]:
         return dict.fromkeys(["output.weight", "output.bias"], self.tokenizer.labels)
 
     def losses(self, model: nn.Module, batch: Batch) -> Losses:
-        masks = batch.tensors.get("kept_frames"), batch.tensors.get("kept_bins")
-        logits, frames = model(batch["audio"], batch["samples"], *masks)
-        ctc = ctc_loss(
-            logits, batch["frames"], batch["tokens"], batch["token_counts"], self.config.stability
-        )
+        logits, frames, ctc = self._view(model, batch, "")
+        values = ctc.values
+        if "second_kept_frames" in batch.tensors:
+            second, _, its_ctc = self._view(model, batch, "second_")
+            penalty = disagreement(logits, second, frames).masked_fill(ctc.zeroed, 0)
+            values = (values + its_ctc.values) / 2 + self.config.consistency * penalty
         blanks = ((logits.argmax(-1) == BLANK) & length_mask(frames, logits.shape[1])).sum(1)
         outputs = {"logits": logits, "frames": frames}
-        return Losses(ctc.values, ctc.zeroed, {"blank_share": blanks / frames}, outputs=outputs)
+        return Losses(values, ctc.zeroed, {"blank_share": blanks / frames}, outputs=outputs)
 
     def hypotheses(
         self, model: nn.Module, batch: Batch, outputs: Mapping[str, Tensor]
@@ -142,12 +156,9 @@ class AsrCtc(AsrRecipe[AsrConfig]):
         return list(map(self._text, logits.float().cpu(), frames.tolist()))
 
     def score(self, records: list[dict[str, Any]]) -> Scores:
-        if any(r["reference"] for r in records) and not any(r["hypothesis"] for r in records):
-            log.warning(
-                "The model emits only blanks (blank_share is 1). That is normal early in a run. "
-                "If it lasts, train longer, lower optim.lr, or check that text and audio match."
-            )
-        return super().score(records)
+        if (scores := super().score(records)).is_empty:
+            log.warning("The model emits only blanks. That is normal early in a run.")
+        return scores
 
     def transcribe(self, model: nn.Module, audio: Recording) -> Iterator[Word]:
         rate, device = self.config.features.sample_rate, next(model.parameters()).device
@@ -246,14 +257,29 @@ class AsrCtc(AsrRecipe[AsrConfig]):
         return found
 
     def _transcripts(self, utterances: Utterances, split: SplitName) -> Transcripts:
+        is_training = split == "train" and self.loaded_from is None
+        if is_training and not self._train_seconds:
+            self._plan(utterances)
         if "tokenizer" not in self.assets:
-            is_training = split == "train" and self.loaded_from is None
             tokens, is_new = self._vocabulary.for_text(utterances, is_training)
             self.assets["tokenizer"] = tokens | (self._style or {})
             if is_training:
                 choose_rates(self.config, is_new)
         stored = self.assets["tokenizer"]
         return Transcripts(utterances, split, self.tokenizer, self.encoder, self.config, stored)
+
+    def _view(self, model: nn.Module, batch: Batch, view: str) -> tuple[Tensor, Tensor, CtcLosses]:
+        masks = (batch.tensors.get(f"{view}kept_{name}") for name in ("frames", "bins"))
+        warp = {name: batch[name] for name in {"warped_bins"} & batch.tensors.keys()}
+        logits, frames = model(batch["audio"], batch["samples"], *masks, **warp)
+        targets = batch["frames"], batch["tokens"], batch["token_counts"]
+        return logits, frames, ctc_loss(logits, *targets, self.config.stability)
+
+    def _plan(self, train: Utterances) -> None:
+        self._train_seconds = float(train.seconds.sum())
+        plan.choose_for_training(self.config, train, self._stored_tokens().get("kind"))
+        if isinstance(self.config.model, ConformerConfig):
+            vars(self).pop("encoder", None)  # its stride may have changed
 
     def _text(self, logits: Tensor, frames: int) -> str:
         path = self.search(logits[:frames].log_softmax(-1).nan_to_num())

@@ -63,6 +63,10 @@ class SpeechDataset(Dataset):
         """On a GPU: by tensor, the length that gives the model a `multiple` of frames."""
         return {}
 
+    def utterance(self, index: int) -> Utterance:
+        """The one that `row` gets."""
+        return self.utterances[index]
+
     @abstractmethod
     def row(self, utterance: Utterance, rng: np.random.Generator, training: bool) -> dict[str, Any]:
         """Arrays and numbers, for `collate`."""
@@ -70,7 +74,7 @@ class SpeechDataset(Dataset):
     def batch(
         self, indices: Sequence[int], rngs: Sequence[np.random.Generator], training: bool
     ) -> Batch:
-        utterances, rows = [self.utterances[index] for index in indices], []
+        utterances, rows = list(map(self.utterance, indices)), []
         for utterance, rng in zip(utterances, rngs, strict=True):
             try:
                 rows.append(self.row(utterance, rng, training))
