@@ -57,8 +57,10 @@ def test_digits_get_the_tiny_model():
 def test_tokens_and_frames_follow_the_corpus():
     large = planned(100, "trainer.max_epochs=30")
     assert (large.tokenizer.kind, large.features.mels) == ("sentencepiece", 80)
-    assert planned(100, "tokenizer.kind=char").tokenizer.kind == "char"
-    assert [planned(1, letters_per_second=n).model.subsampling for n in (15, 30)] == [4, 2]
+    assert planned(5).tokenizer.vocab_size < large.tokenizer.vocab_size
+    assert planned(0.1).tokenizer.kind == "auto"  # which then gives characters
+    by_letters = (planned(1, "tokenizer.kind=char", letters_per_second=n) for n in (15, 30))
+    assert [config.model.subsampling for config in by_letters] == [4, 2]
 
 
 @pytest.mark.parametrize("given", ["heads=3", "heads=6", "width=40", "norm_groups=3", "depth=9"])
