@@ -29,6 +29,7 @@ from speechbrain.utils.data_utils import batch_pad_right
 from torch import Tensor, nn
 
 from steadytrain.data import Utterance, Utterances, read_audio, read_speech
+from steadytrain.distributed.device import has_bf16_units
 
 RATE, WARMUP, VALIDATIONS = 16_000, 0.1, 6
 
@@ -48,7 +49,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--dropout", type=float, default=0.1)
     parser.add_argument("--masks-after", type=float, default=0.0, help="a share of the time")
     parser.add_argument("--attention", default="RoPEMHA", choices=["RoPEMHA", "RelPosMHAXL"])
-    parser.add_argument("--precision", default="bf16", choices=["bf16", "fp32"])
+    fastest = "bf16" if has_bf16_units(torch.device("cpu")) else "fp32"
+    parser.add_argument("--precision", default=fastest, choices=["bf16", "fp32"])
     parser.add_argument("--seed", type=int, default=0)
     return parser.parse_args()
 
