@@ -31,6 +31,7 @@ schedule:
 augment:
   masks_after_steps: 500
   masks_after_epochs: 2
+  frequency_masks: auto
   time_masks_per_second: auto
   frequency_warp: auto
 

@@ -42,7 +42,8 @@ def test_the_model_grows_with_the_budget_and_the_machine_as_far_as_the_corpus_al
 def test_only_a_run_that_repeats_its_data_is_regularised():
     short, long = (planned(5, f"trainer.max_minutes={minutes}") for minutes in (2, 60))
     assert short.model.dropout == 0 < long.model.dropout
-    assert short.augment.time_masks_per_second < long.augment.time_masks_per_second
+    assert short.augment.frequency_masks == 0 < long.augment.frequency_masks
+    assert short.augment.time_masks_per_second == 0 < long.augment.time_masks_per_second
     assert short.data.batch_seconds < long.data.batch_seconds
 
 
@@ -59,8 +60,9 @@ def test_tokens_and_frames_follow_the_corpus():
     assert (large.tokenizer.kind, large.features.mels) == ("sentencepiece", 80)
     assert planned(5).tokenizer.vocab_size < large.tokenizer.vocab_size
     assert planned(0.1).tokenizer.kind == "auto"  # which then gives characters
-    by_letters = (planned(1, "tokenizer.kind=char", letters_per_second=n) for n in (15, 30))
-    assert [config.model.subsampling for config in by_letters] == [4, 2]
+    for kind in ("char", "auto"):  # a few subwords leave nearly as many tokens as letters
+        by_speed = (planned(0.5, f"tokenizer.kind={kind}", letters_per_second=n) for n in (15, 30))
+        assert [config.model.subsampling for config in by_speed] == [4, 2]
 
 
 @pytest.mark.parametrize("given", ["heads=3", "heads=6", "width=40", "norm_groups=3", "depth=9"])

@@ -46,8 +46,9 @@ SIZES = [
 ]
 _WORTH_OF_CLOSED_VOCABULARY = 0.25  # an hour of digits or commands holds less to learn
 _BATCH_PER_ROOT_SECOND, _LEAST_BATCH, _LEAST_BATCHES_IN_EPOCH = 0.15, 24.0, 50
-_PLAIN_LR, _U_NET_LR = 8e-3, 1.2e-2
-_PIECES_PER_ROOT_HOUR, _MOST_PIECES = 45, 500
+_LR = 8e-3
+_SUBWORDS_PER_ROOT_HOUR, _LEAST_SUBWORDS, _MOST_PIECES = 10, 5, 500
+_LEAST_EPOCHS_TO_REGULARISE = 10
 _MOST_VALIDATIONS, _SHARE_FOR_VALIDATION, _LEAST_STEPS_BETWEEN = 8, 0.03, 250
 _LEAST_CACHE_MB, _MOST_CACHE_MB = 512, 2048
 
@@ -82,11 +83,9 @@ def usual_lr(config: AsrConfig) -> float | None:
     if isinstance(model := config.model, HubModelConfig):
         return None
     if not isinstance(model, ConformerConfig):
-        return _PLAIN_LR
+        return _LR
     # Wide and deep models need less. Muon's steps are even, and so may be longer than AdamW's.
-    lr = (_U_NET_LR if model.outer_depth else _PLAIN_LR) * min(
-        3 / model.depth * 192 / model.width, 1
-    ) ** 0.5
+    lr = _LR * min(3 / model.depth * 192 / model.width, 1) ** 0.5
     return float(f"{lr if isinstance(config.optim, MuonConfig) else lr / 4:.2g}")
 
 
@@ -97,10 +96,13 @@ def _choose_for_conformer(
     assert isinstance(model, ConformerConfig)
     chosen: dict[str, Any] = {}
 
+    is_spelt = tokens == "char"
     if not tokens:
         chosen |= _choose_tokens(config, train)
         tokens = config.tokenizer.kind_for(train)
-    if tokens == "char" and _is_too_fast(train, 4) and not _is_too_fast(train, 2):
+        has_few_subwords = config.tokenizer.vocab_size < 2 * len(train.characters())
+        is_spelt = tokens == "char" or (tokens == "sentencepiece" and has_few_subwords)
+    if is_spelt and _is_too_fast(train, 4) and not _is_too_fast(train, 2):
         chosen |= config.choose({"model.subsampling": 2})
 
     def allows(size: Size) -> bool:
@@ -117,12 +119,14 @@ def _choose_for_conformer(
     # A model needs regularising only as far as it hears the same speech again.
     heard = _heard_seconds(config, model, config.features.mels, seconds)
     epochs, is_tiny = heard / seconds, size is SIZES[0]
+    repeats = is_tiny or epochs >= _LEAST_EPOCHS_TO_REGULARISE
     values: dict[str, Any] = {
-        "model.dropout": 0.1 if is_tiny or epochs >= 10 else 0.0,
+        "model.dropout": 0.1 * repeats,
+        "augment.frequency_masks": 2 * repeats,
         "data.batch_seconds": _batch_seconds(config, heard, seconds),
     }
     if not is_tiny:
-        values["augment.time_masks_per_second"] = round(_clip(epochs / 10, 0, 2.5), 1)
+        values["augment.time_masks_per_second"] = round(min(epochs / 10, 2.5) * repeats, 1)
     if not is_tiny and type(model) is ConformerConfig:  # another's model takes no warped bins
         values["augment.frequency_warp"] = round(_clip(epochs / 200, 0, 0.06), 2)
     return chosen | config.choose(values)
@@ -130,9 +134,9 @@ def _choose_for_conformer(
 
 def _choose_tokens(config: AsrConfig, train: Utterances) -> dict[str, Any]:
     """Subwords are misspelt less than letters are, if there is the speech to learn each from."""
-    pieces = _PIECES_PER_ROOT_HOUR * (train.seconds.sum() / 3600) ** 0.5
-    pieces = min(round(pieces / 10) * 10, _MOST_PIECES)
-    if pieces < 2 * len(train.characters()) or config.tokenizer.kind_for(train) == "word":
+    letters, hours = len(train.characters()), float(train.seconds.sum()) / 3600
+    pieces = min(letters + round(_SUBWORDS_PER_ROOT_HOUR * hours**0.5), _MOST_PIECES)
+    if pieces < letters + _LEAST_SUBWORDS or config.tokenizer.kind_for(train) == "word":
         return {}
     chosen = config.choose({"tokenizer.kind": "sentencepiece"})
     is_used = config.tokenizer.kind == "sentencepiece"
