@@ -157,7 +157,7 @@ class AsrCtc(AsrRecipe[AsrConfig]):
 
     def score(self, records: list[dict[str, Any]]) -> Scores:
         if (scores := super().score(records)).is_empty:
-            log.warning("The model emits only blanks. That is normal early in a run.")
+            log.warning("The model emits only blanks. That is normal only early in a run.")
         return scores
 
     def transcribe(self, model: nn.Module, audio: Recording) -> Iterator[Word]:
