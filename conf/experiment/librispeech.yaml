@@ -42,6 +42,7 @@ tokenizer:
 
 augment:
   masks_after_epochs: 0
+  distortion: 0 # it is for small corpora
   frequency_mask_share: 0.34
   time_masks_per_second: 0.75 # about 37% of the frames, before the masks overlap
   time_mask_frames: 100

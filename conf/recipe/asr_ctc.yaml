@@ -34,6 +34,7 @@ augment:
   frequency_masks: auto
   time_masks_per_second: auto
   frequency_warp: auto
+  distortion: auto
 
 features:
   mels: auto

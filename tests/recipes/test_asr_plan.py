@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 import steadytrain
@@ -13,6 +14,7 @@ from steadytrain.data import Clip
 from steadytrain.data.speech.utterances import Listed, Utterances, packed
 from steadytrain.recipe import load_recipe
 from steadytrain_recipes.asr.augment import warp_frequencies
+from steadytrain_recipes.asr.distortion import distort, draw_distortion
 from steadytrain_recipes.asr_ctc import plan
 
 U_NET = ["model.outer_depth=3", "model.norm_groups=0", "model.extra_convolutions=1"]
@@ -44,6 +46,7 @@ def test_only_a_run_that_repeats_its_data_is_regularised():
     assert short.model.dropout == 0 < long.model.dropout
     assert short.augment.frequency_masks == 0 < long.augment.frequency_masks
     assert short.augment.time_masks_per_second == 0 < long.augment.time_masks_per_second
+    assert short.augment.distortion == 0 < planned(5, "trainer.max_epochs=60").augment.distortion
     assert short.data.batch_seconds < long.data.batch_seconds
 
 
@@ -102,15 +105,35 @@ def test_padding_never_reaches_a_real_frame_of_the_u_net(tones):
         torch.testing.assert_close(together[row, : frames[row]], alone[0], rtol=0, atol=1e-4)
 
 
-def test_a_warp_moves_the_bins_and_only_in_training(tones):
+def test_a_warp_moves_the_bins():
     ramp = torch.arange(4.0).expand(1, 2, 4)
     assert warp_frequencies(ramp, bins := torch.tensor([[0, 0.5, 2.25, 3]]))[0, 1].equal(bins[0])
-    recipe, model, [batch] = build("asr_ctc", tones, "augment.frequency_warp=0.1")
+
+
+@pytest.mark.parametrize("frames", [1, 2, 30, 250])
+def test_a_distortion_keeps_the_frames_in_order_and_leaves_the_padding(frames):
+    drawn = torch.tensor(draw_distortion(frames, 3, np.random.default_rng(0)))
+    ramp, drawn = (
+        functional.pad(x, (0, 0, 0, 3))[None]
+        for x in (torch.arange(frames + 0.0)[:, None].expand(-1, 8), drawn)
+    )
+    assert distort(ramp, drawn)[0, frames:].eq(0).all()
+    drawn[..., 1:] = 0
+    read = distort(ramp, drawn)[0, :frames, 0]
+    assert read.diff().gt(0).all() and (read[0], read[-1]) == (0, frames - 1)
+    assert read.equal(ramp[0, :frames, 0]) == (frames <= 2)
+
+
+@pytest.mark.parametrize(
+    ("key", "name"), [("frequency_warp", "warped_bins"), ("distortion", "distortion")]
+)
+def test_features_are_changed_only_in_training(tones, key, name):
+    recipe, model, [batch] = build("asr_ctc", tones, f"augment.{key}=0.2")
     warped = recipe.losses(model.eval(), batch).values
-    del batch.tensors["warped_bins"]
+    del batch.tensors[name]
     assert not warped.allclose(recipe.losses(model, batch).values)
     rng = np.random.default_rng(0)
-    assert "warped_bins" not in recipe.dataset("train").batch([0], [rng], False).tensors
+    assert name not in recipe.dataset("train").batch([0], [rng], False).tensors
 
 
 def test_consistency_costs_nothing_until_the_views_differ(tones):

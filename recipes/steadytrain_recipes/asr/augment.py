@@ -9,6 +9,7 @@ from torch import Tensor
 
 from steadytrain import Section
 from steadytrain.fields import AbsolutePath
+from steadytrain_recipes.asr.distortion import draw_distortion
 
 
 class AugmentConfig(Section):
@@ -66,6 +67,9 @@ class LateMasksConfig(AugmentConfig):
     learning."""
     frequency_warp: float = Field(0, ge=0, le=0.25)
     """Moves mel bins by up to this share of the spectrum, as another voice would."""
+    distortion: float = Field(0, ge=0, le=3)
+    """The strength, such as 1, of smooth changes to the tempo and to each band's contrast and
+    level. It pays only over many epochs."""
 
     def warped_bins(self, mels: int, rng: np.random.Generator) -> np.ndarray:
         """Where each bin reads from. All move together, and each part of the spectrum a little."""
@@ -74,6 +78,9 @@ class LateMasksConfig(AugmentConfig):
         bins = np.arange(mels)
         moved = bins + np.interp(bins, np.linspace(0, mels - 1, len(moves)), moves)
         return moved.clip(0, mels - 1).astype(np.float32)
+
+    def distorted_frames(self, frames: int, rng: np.random.Generator) -> np.ndarray:
+        return draw_distortion(frames, self.distortion, rng)
 
     def steps_without_masks(self, steps_in_epoch: float) -> float:
         return max(self.masks_after_steps, self.masks_after_epochs * steps_in_epoch)

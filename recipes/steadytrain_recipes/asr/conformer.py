@@ -25,6 +25,7 @@ from steadytrain.nn import (
     rotary_angles,
 )
 from steadytrain_recipes.asr.augment import spec_augment, warp_frequencies
+from steadytrain_recipes.asr.distortion import distort
 from steadytrain_recipes.asr.features import FeatureConfig, LogMel
 
 Length = TypeVar("Length", int, Tensor)
@@ -115,11 +116,14 @@ class Conformer(nn.Module):
         kept_frames: Tensor | None = None,
         kept_bins: Tensor | None = None,
         warped_bins: Tensor | None = None,
+        distortion: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return (batch, frames, width), and each utterance's number of frames."""
         x, frames = self.features(audio, samples)
         if warped_bins is not None:
             x = warp_frequencies(x, warped_bins)
+        if distortion is not None:
+            x = distort(x, distortion)
         if kept_frames is not None and kept_bins is not None:
             x = spec_augment(x, kept_frames, kept_bins)
         x, frames = self.subsampling(x, frames)

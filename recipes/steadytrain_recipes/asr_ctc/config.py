@@ -21,7 +21,8 @@ class AsrConfig(AsrRecipeConfig):
         *("features.mels", "tokenizer.kind", "tokenizer.vocab_size", "text.punctuation"),
         *("optim.lr", "optim.lr_factors.output", "trainer.validate_every"),
         *("data.batch_seconds", "data.cache_mb"),
-        *("augment.frequency_masks", "augment.time_masks_per_second", "augment.frequency_warp"),
+        *("augment.frequency_masks", "augment.time_masks_per_second"),
+        *("augment.frequency_warp", "augment.distortion"),
     )
     changes_scores = (
         *AsrRecipeConfig.changes_scores,

@@ -45,7 +45,7 @@ class CtcDataset(AsrDataset):
         # The most samples that give these frames, so that the audio has few shapes too.
         longer = range(samples, samples + (multiple + 2) * self._stride)
         lengths = {"audio": longer[bisect_right(longer, frames, key=self._frames) - 1]}
-        for name in tensors.keys() & {"kept_frames", "second_kept_frames"}:
+        for name in tensors.keys() & {"kept_frames", "second_kept_frames", "distortion"}:
             lengths[name] = self._config.features.frames(lengths["audio"])
         return lengths
 
@@ -66,6 +66,8 @@ class CtcDataset(AsrDataset):
                 row[f"{view}kept_bins"] = augment.kept_bins(features.mels, rng)
             if augment.frequency_warp:
                 row["warped_bins"] = augment.warped_bins(features.mels, rng)
+            if augment.distortion:
+                row["distortion"] = augment.distorted_frames(frames, rng)
             audio = self.add_noise(audio, rng)
         inputs, length = self._input_features(audio) or (audio.numpy(), samples)
         lengths = {"samples": length, "token_counts": len(tokens), "frames": self._frames(samples)}

@@ -36,9 +36,10 @@ class CtcConformer(Conformer):
         kept_frames: Tensor | None = None,
         kept_bins: Tensor | None = None,
         warped_bins: Tensor | None = None,
+        distortion: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return logits of (batch, frames, classes), and each utterance's number of frames."""
-        x, frames = super().forward(audio, samples, kept_frames, kept_bins, warped_bins)
+        x, frames = super().forward(audio, samples, kept_frames, kept_bins, warped_bins, distortion)
         return self.output(x), frames
 
 

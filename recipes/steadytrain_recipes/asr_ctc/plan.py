@@ -48,7 +48,7 @@ _WORTH_OF_CLOSED_VOCABULARY = 0.25  # an hour of digits or commands holds less t
 _BATCH_PER_ROOT_SECOND, _LEAST_BATCH, _LEAST_BATCHES_IN_EPOCH = 0.15, 24.0, 50
 _LR = 8e-3
 _SUBWORDS_PER_ROOT_HOUR, _LEAST_SUBWORDS, _MOST_PIECES = 10, 5, 500
-_LEAST_EPOCHS_TO_REGULARISE = 10
+_LEAST_EPOCHS_TO_REGULARISE, _LEAST_EPOCHS_TO_DISTORT = 10, 40
 _MOST_VALIDATIONS, _SHARE_FOR_VALIDATION, _LEAST_STEPS_BETWEEN = 8, 0.03, 250
 _LEAST_CACHE_MB, _MOST_CACHE_MB = 512, 2048
 
@@ -129,6 +129,7 @@ def _choose_for_conformer(
         values["augment.time_masks_per_second"] = round(min(epochs / 10, 2.5) * repeats, 1)
     if not is_tiny and type(model) is ConformerConfig:  # another's model takes no warped bins
         values["augment.frequency_warp"] = round(_clip(epochs / 200, 0, 0.06), 2)
+        values["augment.distortion"] = float(epochs >= _LEAST_EPOCHS_TO_DISTORT)
     return chosen | config.choose(values)
 
 

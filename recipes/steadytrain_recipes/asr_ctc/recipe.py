@@ -270,8 +270,8 @@ class AsrCtc(AsrRecipe[AsrConfig]):
 
     def _view(self, model: nn.Module, batch: Batch, view: str) -> tuple[Tensor, Tensor, CtcLosses]:
         masks = (batch.tensors.get(f"{view}kept_{name}") for name in ("frames", "bins"))
-        warp = {name: batch[name] for name in {"warped_bins"} & batch.tensors.keys()}
-        logits, frames = model(batch["audio"], batch["samples"], *masks, **warp)
+        warps = {name: batch[name] for name in {"warped_bins", "distortion"} & batch.tensors.keys()}
+        logits, frames = model(batch["audio"], batch["samples"], *masks, **warps)
         targets = batch["frames"], batch["tokens"], batch["token_counts"]
         return logits, frames, ctc_loss(logits, *targets, self.config.stability)
 
