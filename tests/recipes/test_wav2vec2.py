@@ -59,6 +59,12 @@ def train(cli, tones, tmp_path):
     return launch
 
 
+@pytest.mark.parametrize("key", ["augment.frequency_warp", "augment.distortion"])
+def test_the_conformers_own_augmentation_is_refused(train, key):
+    run = train(f"{key}=0.1")
+    assert run.status == 2 and f"only the Conformer takes {key}" in run.err
+
+
 STABLE = {"feat_extract_norm": "layer", "do_stable_layer_norm": True}
 
 

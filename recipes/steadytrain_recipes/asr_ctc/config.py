@@ -1,6 +1,8 @@
 """The recipe's config."""
 
-from pydantic import NonNegativeFloat, SerializeAsAny
+from typing import Self
+
+from pydantic import NonNegativeFloat, SerializeAsAny, model_validator
 
 from steadytrain_recipes.asr import (
     AsrRecipeConfig,
@@ -37,3 +39,10 @@ class AsrConfig(AsrRecipeConfig):
     consistency: NonNegativeFloat = 0.0
     """The weight of CR-CTC's loss, such as 0.2. Each utterance is then trained on twice in a step,
     with other masks. It pays only in long runs."""
+
+    @model_validator(mode="after")
+    def _only_a_conformer_is_warped(self) -> Self:
+        for key in ("frequency_warp", "distortion"):
+            if getattr(self.augment, key) and not isinstance(self.model, ConformerConfig):
+                raise ValueError(f"only the Conformer takes augment.{key}, so set it to 0")
+        return self
