@@ -178,6 +178,19 @@ def tiny_whisper(made_once):
 
 
 @pytest.fixture(scope="session")
+def tiny_dino(made_once):
+    def save(folder):
+        import transformers
+
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+        config = transformers.Dinov2Config(**sizes, patch_size=14, initializer_range=0.3)
+        transformers.Dinov2Model(config).save_pretrained(folder)
+
+    return made_once("dino", save)
+
+
+@pytest.fixture(scope="session")
 def captioned(made_once):
     return made_once("captioned", write_captioned)
 

@@ -11,7 +11,7 @@ from torch import nn
 import steadytrain
 from fault_answers import ANSWERS, WIDENED_BY_CUDAS_AUTOCAST
 from faults import BAD_ROW, FAULTS
-from helpers import hook, read_rows, relative_error, tone_words, write_manifest
+from helpers import dit_methods, hook, read_rows, relative_error, tone_words, write_manifest
 from launches import Launches
 from steadytrain._util.tensors import map_tensors
 from steadytrain.nn import SelfAttention
@@ -90,6 +90,16 @@ def test_a_resumed_run_goes_on_as_an_unbroken_one(cli, recipe):
     assert (whole.status, resumed.status) == (0, 0), whole.err + resumed.err
     assert "Resuming after step 3" in resumed.err and "valid/loss" in whole.summary["metrics"]
     assert resumed.summary["metrics"] == pytest.approx(whole.summary["metrics"], rel=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_the_dits_methods_train_and_sample_as_on_the_cpu(cli, tiny_dino, precision):
+    settings = [*dit_methods(tiny_dino), "sampling.sampler=sde", "trainer.log_every=1"]
+    run = cli.train("dit", *settings, ON_GPU, f"trainer.precision={precision}", steps=3)
+    assert run.status == 0 and list(run.dir.glob("previews/*.png")), run.err
+    on_cpu = cli.train("dit", *settings, steps=3)
+    for name in ("train/loss", "train/repa"):
+        assert run.metrics[0][name] == pytest.approx(on_cpu.metrics[0][name], rel=0.02)
 
 
 def test_a_loaded_model_takes_tensors_from_the_cpu(cli):

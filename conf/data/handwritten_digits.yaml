@@ -3,4 +3,3 @@ train: null
 valid: null
 test: null
 root: null
-batch_size: 64

@@ -1,6 +1,6 @@
 # @package _global_
-# DiT-XL/2 on Stable Diffusion's latents, by flow matching, for the 400,000 steps at which papers
-# compare models. Not yet trained to the end, and so not tuned.
+# SiT-XL/2 with REPA (Yu and others, 2025) on Stable Diffusion's latents, for the 400,000 steps at
+# which papers compare models. Not yet trained to the end, and so not tuned.
 defaults:
   - override /recipe: dit
   - override /model: dit_xl
@@ -19,6 +19,10 @@ checkpoint:
 vae:
   pretrained: stabilityai/sd-vae-ft-ema
 
+repa:
+  teacher: facebook/dinov2-base # its features take 250 GB of disk
+  weight: 0.5 # on block 8 of 28
+
 optim:
   lr: 1.0e-4
   weight_decay: 0.0
@@ -32,9 +36,13 @@ ema:
   decay: 0.9999
 
 diffusion:
+  objective: flow
   timesteps: uniform
+  shift: 1.0
 
 sampling:
+  sampler: sde
   steps: 250
-  guidance: 1.5
-  guidance_below: 1000
+  shift: 1.0
+  guidance: 1.8
+  guidance_below: 700

@@ -1,8 +1,9 @@
 # @package _global_
+# Each `auto` follows from the images, the run's length and the machine, and is logged.
 defaults:
   - _self_
   - /optim: muon
-  - /model: dit_tiny
+  - /model: dit
   - /data: handwritten_digits
 
 recipe:
@@ -11,25 +12,33 @@ recipe:
 
 trainer:
   max_steps: 1400
-  validate_every: 350
+  validate_every: auto
+  precision: auto
+
+data:
+  batch_size: auto
+  flip: auto
+  workers: auto
 
 optim:
-  lr: 6.0e-3
-  weight_decay: 0.01
+  lr: auto
+  weight_decay: auto
 
 schedule:
   warmup: 0.05
   decay: linear
 
 ema:
-  decay: 0.999
+  decay: auto
 
 diffusion:
-  objective: flow # flow, epsilon or v
+  objective: auto # clean, flow, epsilon or v
   timesteps: logit_normal # or uniform
+  shift: auto
+  sigma_floor: auto
 
 sampling:
-  sampler: multistep # multistep, ode or ddim
+  sampler: multistep # multistep, ode, ddim or sde
   steps: 16
-  guidance: 1.0
-  guidance_below: 750 # 1000 guides every step
+  shift: auto
+  guidance: auto

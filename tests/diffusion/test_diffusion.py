@@ -12,7 +12,14 @@ SPREAD = 0.5
 
 
 @pytest.fixture(
-    params=[("flow", "linear"), ("epsilon", "linear"), ("v", "linear"), ("v", "cosine")], ids=str
+    params=[
+        ("flow", "linear"),
+        ("clean", "linear"),
+        ("epsilon", "linear"),
+        ("v", "linear"),
+        ("v", "cosine"),
+    ],
+    ids=str,
 )
 def objective(request):
     return DiffusionConfig(objective=request.param[0], betas=request.param[1]).build()
@@ -70,22 +77,54 @@ def test_samplers_reach_the_data_and_those_of_second_order_sooner(objective):
     assert max(error("ode", 25), error("multistep", 50)) < error("ddim", 50)
 
 
+def test_the_sde_reaches_the_data_and_forgets_its_start(objective):
+    start = torch.randn(4000, 1)
+    found = sample_gaussian(objective, start, sampler="sde", steps=400)
+    assert [found.mean(), found.std()] == pytest.approx([1, SPREAD], abs=0.03)
+    assert abs(torch.cat([start, found], 1).T.corrcoef()[0, 1]) < 0.1
+
+
+@pytest.mark.parametrize("shift", [0.02, 2.3, 50])
+def test_shifted_steps_fall_from_pure_noise_and_reach_the_data(objective, shift):
+    plain, shifted = (objective.sampling_timesteps(200, s) for s in (1, shift))
+    assert shifted.diff().max() < 0 and plain[0] - 0.01 < shifted[0] <= plain[0]
+    assert (shifted.median() > plain.median()) == (shift > 1)
+    found = sample_gaussian(
+        objective, torch.zeros(1, 1), sampler="multistep", steps=200, shift=shift
+    )
+    assert found.item() == pytest.approx(1, abs=0.05)
+
+
+def test_clean_prediction_has_the_loss_of_its_velocity_down_to_the_floor():
+    clean, noise, guess = torch.randn(3, 2, 5)
+    at = torch.tensor([600.0, 100.0])
+    objective = DiffusionConfig(objective="clean", sigma_floor=0.2).build()
+    noised, target = objective.noised_and_target(clean, noise, at)
+    of_velocity = ((noised - guess) / (at[:, None] / 1000) - (noise - clean)).square()
+    expected = of_velocity * torch.tensor([[1], [0.25]])
+    torch.testing.assert_close(
+        objective.squared_errors(guess, target, at), expected, atol=1e-3, rtol=1e-4
+    )
+
+
 @pytest.mark.parametrize("guidance", [0, 1, 3])
 def test_guidance_moves_from_the_unconditional_mean_past_the_conditional(objective, guidance):
     found = sample_gaussian(objective, torch.zeros(1, 1), guidance=guidance, steps=100)
     assert found.item() == pytest.approx(guidance, abs=0.03)
 
 
-def test_guidance_spares_the_noisiest_steps():
+def test_guidance_keeps_to_its_interval():
     unconditioned = []
 
     def predict(noised, timesteps, conditioned):
         unconditioned.extend([] if conditioned else timesteps.tolist())
         return noised
 
-    config = SamplingConfig(sampler="multistep", steps=4, guidance=2, guidance_below=600)
+    config = SamplingConfig(
+        sampler="multistep", steps=5, guidance=2, guidance_below=700, guidance_above=300
+    )
     sample(predict, torch.ones(1, 1), DiffusionConfig().build(), config)
-    assert unconditioned == [500, 250]
+    assert unconditioned == [600, 400]
 
 
 @pytest.mark.parametrize("limit", [None, 1.0])

@@ -1,8 +1,10 @@
 """Real processes under torchrun, with DDP and FSDP2."""
 
 import json
+import os
 import shutil
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from safetensors.torch import load_file
 
 import plain_loops
 from fault_answers import ANSWERS
-from helpers import REPO, Result, assert_same, fine_tune, hook, relative_error, small
+from helpers import REPO, Result, assert_same, dit_methods, fine_tune, hook, relative_error, small
 from launching import finished, on_loopback, torchrun, without_crashes
 from steadytrain.cli import main
 from steadytrain.distributed import process_group
@@ -48,6 +50,7 @@ DIT_SETTINGS = {
     "counted": [*hook("Collectives"), "trainer.max_steps=5", "trainer.log_every=2"],
     "thawed": [*THAWED, "trainer.max_steps=3"],
     "hook_stops": [*THAWED, *hook("Stop", step=1, rank=1), "trainer.max_steps=9"],
+    "methods": [*ONE_STEP, *dit_methods("${oc.env:TINY_DINO}")],
     "lone_sample": [*ONE_STEP, "data.batch_size=1"],
 }
 DIT_SETTINGS["counted"] += ["doctor.watch_every=2", "model.depth=3", "model.swiglu=true"]
@@ -135,6 +138,12 @@ def launch_all(folder, tones, lora, device):
     assert [agent.returncode for agent in agents] == [0, 0], "\n".join(outputs)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _teacher(tiny_dino):
+    with mock.patch.dict(os.environ, TINY_DINO=str(tiny_dino)):
+        yield
+
+
 @pytest.fixture(scope="module")
 def lora(pipeline, captioned):
     settings = ["trainer.max_steps=3", "ema.decay=0.9", "sampling.previews=true", "optim.eps=1e-3"]
@@ -177,7 +186,13 @@ def assert_same_step(two, one):
 
 @pytest.mark.parametrize(
     ("recipe", "name"),
-    [("asr_ctc", "step"), ("asr_ctc", "uneven"), ("dit", "step"), ("dit", "clamped")],
+    [
+        ("asr_ctc", "step"),
+        ("asr_ctc", "uneven"),
+        ("dit", "step"),
+        ("dit", "clamped"),
+        ("dit", "methods"),
+    ],
 )
 def test_a_step_on_two_ranks_equals_that_on_one(on_two, on_one, recipe, name):
     two, one = on_two(recipe, name), on_one(recipe, name)

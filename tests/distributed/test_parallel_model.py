@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from helpers import build, hook, relative_error, stepper_for
+from helpers import build, dit_methods, hook, relative_error, stepper_for
 
 RECOMPUTE, COMPILE = "trainer.activation_checkpointing=true", "trainer.compile=true"
 FLAGS = ["stability=debug", "stability.grad_clamp=1e-3", "stability.fp32_modules=[blocks.1]"]
@@ -72,10 +72,22 @@ def test_compiled_blocks_take_new_lengths_without_recompiling(cli, graphs):
     ["fp32_modules=[blocks.*.attention]", "fp32_modules=[blocks.*]", "attention_backend=math"],
 )
 def test_a_cure_in_every_block_is_compiled_once(tones, graphs, cure):
-    settings = [COMPILE, "trainer.precision=bf16", "model.depth=4", f"stability.{cure}"]
+    settings = [
+        COMPILE,
+        "trainer.precision=bf16",
+        "model.depth=4",
+        "model.stem_channels=0",
+        f"stability.{cure}",
+    ]
     built, model, micro_batches = build("dit", tones, *settings)
     assert stepper_for(built, model).step(micro_batches, 1).updated
     assert len(graphs) <= 2  # the first block's stream comes in half precision
+
+
+def test_the_dits_methods_give_the_same_gradient_when_compiled(cli, graphs, tiny_dino):
+    methods = dit_methods(tiny_dino)
+    found = [first_gradient(cli, "dit", *methods, *more) for more in ([COMPILE, RECOMPUTE], [])]
+    assert graphs and relative_error(*found) < 1e-4
 
 
 def test_a_compiled_model_is_healed_and_the_hosts_compiled_code_is_kept(cli, graphs):

@@ -7,34 +7,60 @@ import numpy as np
 import pytest
 import scipy.linalg
 import torch
-import transformers
+import torchvision
+from safetensors.torch import save_file
 
 from helpers import CPU
-from steadytrain_recipes.dit.frechet import FrechetDistance
+from steadytrain_recipes.dit import frechet
+from steadytrain_recipes.dit.frechet import FrechetConfig, Judges
+from steadytrain_recipes.dit.inception import Inception
 
 pytestmark = pytest.mark.frechet
 
 
 @pytest.fixture
-def dino(cli):
-    sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 56}
-    config = transformers.Dinov2Config(**sizes, initializer_range=0.3)
-    transformers.Dinov2Model(config).save_pretrained("dino")
-    return "dino"
+def dino(tiny_dino):
+    return str(tiny_dino)
 
 
-@torch.no_grad()
 def test_the_distance_is_that_of_the_features_gaussians(dino):
-    distance, real = FrechetDistance(dino), torch.rand(40, 1, 8, 8) * 2 - 1
+    judges, real = Judges(FrechetConfig(features=dino)), torch.rand(50, 1, 8, 8) * 2 - 1
     other = real.flip(-1) * 0.3 + 0.4
-    a, b = (distance._metric.inception(images).double().numpy() for images in (real, other))
+    a, b = (
+        judges.features(iter(x), CPU)["frechet_distance"].double().numpy() for x in (real, other)
+    )
     root = scipy.linalg.sqrtm(np.cov(a.T) @ np.cov(b.T)).real
     expected = np.square(a.mean(0) - b.mean(0)).sum() + np.trace(
         np.cov(a.T) + np.cov(b.T) - 2 * root
     )
     assert expected > 0.01
-    assert distance.between(iter(real), iter(other), CPU) == pytest.approx(expected, rel=1e-3)
-    assert distance.between(iter(real), iter(real), CPU) == pytest.approx(0, abs=1e-3)
+
+    def distance(generated):
+        return judges.compare(iter(real), iter(generated), CPU)["frechet_distance"]
+
+    assert distance(other) == pytest.approx(expected, rel=1e-3)
+    assert distance(real) == pytest.approx(0, abs=1e-3)
+    assert np.isnan(distance(other / 0))
+
+
+def test_a_collapsed_model_has_precision_and_no_recall(dino, monkeypatch):
+    monkeypatch.setattr(frechet, "Inception", lambda name: torch.nn.Flatten())
+    judges = Judges(FrechetConfig(features=dino, inception="any"))
+    real = torch.rand(60, 1, 1, 2) * 2 - 1
+    found = judges.compare(iter(real), iter(real[:1] + 0.01 * torch.randn(60, 1, 1, 2)), CPU)
+    assert found["precision"] > 0.9 and found["recall"] < 0.1 and found["fid"] > 0.3
+
+
+@pytest.mark.parametrize("classes", [1000, 1008])
+def test_inception_loads_both_kinds_of_weights_without_pickle(tmp_path, monkeypatch, classes):
+    monkeypatch.setattr(torch, "load", None)
+    model = torchvision.models.Inception3(classes, aux_logits=False, init_weights=False).eval()
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    inception = Inception(str(tmp_path)).eval()
+    assert type(inception.model).__module__.startswith("torch_fidelity") == (classes == 1008)
+    assert inception.model.Conv2d_1a_3x3.conv.weight.equal(model.Conv2d_1a_3x3.conv.weight)
+    with torch.no_grad():
+        assert inception(torch.rand(1, 1, 8, 8)).shape == (1, 2048)
 
 
 def test_eval_gives_it_and_validation_does_if_asked(cli, dino):
@@ -67,7 +93,7 @@ def test_a_signal_does_not_wait_for_it(cli, dino, monkeypatch):
         signal.raise_signal(signal.SIGTERM)
         went_on.append(True)
 
-    monkeypatch.setattr(FrechetDistance, "between", signalled)
+    monkeypatch.setattr(Judges, "compare", signalled)
     run = cli.train(
         "dit", f"frechet.features={dino}", "frechet.at_validation=true", "data.valid_share=0.1"
     )

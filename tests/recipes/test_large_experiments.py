@@ -35,7 +35,7 @@ def test_librispeech(cli, tmp_path):
     assert millions_of_parameters(14, "cpu") == pytest.approx(103, rel=0.02)
 
 
-def test_imagenet256(cli, tmp_path):
+def test_imagenet256(cli, tmp_path, tiny_dino):
     for number in range(3):
         (folder := tmp_path / "train" / "n01440764").mkdir(parents=True, exist_ok=True)
         pixels = np.random.default_rng(number).integers(256, size=(300, 400, 3), dtype=np.uint8)
@@ -46,6 +46,7 @@ def test_imagenet256(cli, tmp_path):
     }
     AutoencoderKL(block_out_channels=[2] * 4, norm_num_groups=1, **blocks).save_pretrained("vae")
     given = ["data.root=train", "vae.pretrained=vae", "sampling.steps=1", "sampling.guidance=1"]
+    given += [f"repa.teacher={tiny_dino}"]
     result = cli("train", "experiment=imagenet256", *given, *ONE_STEP)
     result.dir = tmp_path / "run"
     assert result.metrics[0]["train/grad_norm"] > 0

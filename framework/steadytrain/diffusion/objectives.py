@@ -6,29 +6,41 @@ from 0 to 1,000.
 
 import math
 from abc import ABC, abstractmethod
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 import torch
+from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from steadytrain.config.section import Section
 
 TIMESTEPS = 1000
 
+_Level = TypeVar("_Level", float, Tensor)
+
 
 class DiffusionConfig(Section):
-    objective: Literal["flow", "epsilon", "v"] = "flow"
-    """What the model predicts. `flow` is noise minus image, on a straight path. `epsilon` and `v`
-    are the noise and the velocity of DDPM with 1,000 steps."""
+    objective: Literal["flow", "clean", "epsilon", "v"] = "flow"
+    """What the model predicts. On the straight path of flow matching, `flow` is noise minus data,
+    and `clean` is the data itself. `epsilon` and `v` are the noise and the velocity of DDPM with
+    1,000 steps."""
     betas: Literal["linear", "cosine"] = "linear"
     """The noise schedule of DDPM."""
     timesteps: Literal["uniform", "logit_normal"] = "uniform"
     """How flow matching draws timesteps. `logit_normal` favours the middle of the path."""
+    shift: PositiveFloat = 1.0
+    """Multiplies the ratio of noise to data at each timestep that flow matching draws. Under 1,
+    more of training goes to fine detail."""
+    sigma_floor: float = Field(0.05, gt=0, le=1)
+    """For `clean`, the squared error is divided by the square of the noise level, or of this if
+    the level is lower. A higher floor makes the gradient less noisy."""
 
     def build(self) -> "Objective":
         if self.objective == "flow":
-            return FlowMatching(self.timesteps)
+            return FlowMatching(self)
+        if self.objective == "clean":
+            return CleanPrediction(self)
         return EpsilonDdpm(self.betas) if self.objective == "epsilon" else VelocityDdpm(self.betas)
 
 
@@ -37,7 +49,7 @@ class Objective(ABC):
     def draw_timestep(self, rng: np.random.Generator) -> float: ...
 
     @abstractmethod
-    def sampling_timesteps(self, steps: int) -> Tensor:
+    def sampling_timesteps(self, steps: int, shift: float = 1.0) -> Tensor:
         """Falling, from pure noise. From the last of them a sampler steps to no noise."""
 
     @abstractmethod
@@ -58,6 +70,10 @@ class Objective(ABC):
         of_clean, of_noise = self._target_mix(alpha, sigma)
         return alpha * clean + sigma * noise, of_clean * clean + of_noise * noise
 
+    def squared_errors(self, prediction: Tensor, target: Tensor, timesteps: Tensor) -> Tensor:
+        """The loss of each value, in fp32."""
+        return (prediction.float() - target).square()
+
     def clean_from(self, noised: Tensor, prediction: Tensor, timesteps: Tensor) -> Tensor:
         """The clean data that a prediction implies."""
         alpha, sigma = self.levels(timesteps, noised)
@@ -68,20 +84,39 @@ class Objective(ABC):
 class FlowMatching(Objective):
     """A straight path from data to noise; the target is its direction."""
 
-    def __init__(self, timesteps: str) -> None:
-        self._is_uniform = timesteps == "uniform"
+    def __init__(self, config: DiffusionConfig) -> None:
+        self._config = config
 
     def draw_timestep(self, rng: np.random.Generator) -> float:
-        return TIMESTEPS * (rng.random() if self._is_uniform else 1 / (1 + math.exp(rng.normal())))
+        is_uniform = self._config.timesteps == "uniform"
+        sigma = rng.random() if is_uniform else 1 / (1 + math.exp(rng.normal()))
+        return _shifted(TIMESTEPS * sigma, self._config.shift)
 
-    def sampling_timesteps(self, steps: int) -> Tensor:
-        return torch.linspace(TIMESTEPS, 0, steps + 1)[:-1]
+    def sampling_timesteps(self, steps: int, shift: float = 1.0) -> Tensor:
+        return _falling(steps, shift)
 
     def _levels(self, timesteps: Tensor) -> tuple[Tensor, Tensor]:
         return 1 - timesteps / TIMESTEPS, timesteps / TIMESTEPS
 
     def _target_mix(self, alpha: Tensor, sigma: Tensor) -> tuple[int, int]:
         return -1, 1
+
+
+class CleanPrediction(FlowMatching):
+    """JiT (Li and He, 2025): predict the data, and score the velocity that it implies.
+
+    Data has far fewer degrees of freedom than its noise, so a narrow model can output it.
+    """
+
+    def _target_mix(self, alpha: Tensor, sigma: Tensor) -> tuple[int, int]:
+        return 1, 0
+
+    def clean_from(self, noised: Tensor, prediction: Tensor, timesteps: Tensor) -> Tensor:
+        return prediction
+
+    def squared_errors(self, prediction: Tensor, target: Tensor, timesteps: Tensor) -> Tensor:
+        sigma = self.levels(timesteps, target)[1].clamp(min=self._config.sigma_floor)
+        return ((prediction.float() - target) / sigma).square()
 
 
 class _Ddpm(Objective):
@@ -97,8 +132,8 @@ class _Ddpm(Objective):
     def draw_timestep(self, rng: np.random.Generator) -> float:
         return float(rng.integers(TIMESTEPS))
 
-    def sampling_timesteps(self, steps: int) -> Tensor:
-        return torch.linspace(TIMESTEPS, 0, steps + 1)[:-1].round() - 1
+    def sampling_timesteps(self, steps: int, shift: float = 1.0) -> Tensor:
+        return (_falling(steps, shift).round().clamp(min=1) - 1).unique_consecutive()
 
     def _levels(self, timesteps: Tensor) -> tuple[Tensor, Tensor]:
         self._table = self._table.to(timesteps.device)
@@ -114,3 +149,12 @@ class EpsilonDdpm(_Ddpm):
 class VelocityDdpm(_Ddpm):
     def _target_mix(self, alpha: Tensor, sigma: Tensor) -> tuple[Tensor, Tensor]:
         return -sigma, alpha
+
+
+def _falling(steps: int, shift: float) -> Tensor:
+    return _shifted(torch.linspace(TIMESTEPS, 0, steps + 1)[:-1], shift).clamp(max=TIMESTEPS)
+
+
+def _shifted(timestep: _Level, shift: float) -> _Level:
+    """The shift of Stable Diffusion 3 (Esser and others, 2024)."""
+    return shift * timestep / (1 + (shift - 1) * timestep / TIMESTEPS)

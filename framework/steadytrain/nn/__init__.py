@@ -2,7 +2,14 @@
 
 from steadytrain.distributed.cpu import fast_inference
 from steadytrain.nn.ctc import CtcLosses, ctc_loss
-from steadytrain.nn.dit import DiTBlock, DiTOutput, Modulation, TimestepEmbedding, modulate
+from steadytrain.nn.dit import (
+    DiTBlock,
+    DiTOutput,
+    Modulation,
+    TimestepEmbedding,
+    modulate,
+    modulate_into,
+)
 from steadytrain.nn.fused import cast_together
 from steadytrain.nn.layers import (
     Dropout,
@@ -40,5 +47,6 @@ __all__ = [
     "find_blocks",
     "length_mask",
     "modulate",
+    "modulate_into",
     "rotary_angles",
 ]

@@ -82,14 +82,19 @@ class TimestepEmbedding(nn.Module):
 
 
 class Modulation(nn.Module):
-    """From a (batch, width) condition to `count` tensors of (batch, 1, width), zero at first."""
+    """From a (batch, width) condition to `count` tensors of (batch, 1, size), zero at first.
+
+    Their `size` is `width`, unless it is given.
+    """
 
     stability_flag = "fp32_modulation"
 
-    def __init__(self, width: int, count: int, stability: Stability) -> None:
+    def __init__(
+        self, width: int, count: int, stability: Stability, size: int | None = None
+    ) -> None:
         super().__init__()
         self.stability, self.count = stability, count
-        self.project = nn.Linear(width, count * width)
+        self.project = nn.Linear(width, count * (size or width))
         nn.init.zeros_(self.project.weight)
         nn.init.zeros_(self.project.bias)
 
@@ -107,7 +112,10 @@ def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
 
 
 def modulate_into(dtype: torch.dtype | None, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    """`modulate`, for a layer that would begin by casting to `dtype`, if that is known."""
+    """`modulate`, for a layer that would begin by casting to `dtype`, if that is known.
+
+    `cast_together` yields that dtype.
+    """
     if not may_fuse():
         return modulate(x, shift, scale)
     is_usual = x.ndim == 3 and shift.shape == scale.shape == (x.shape[0], 1, x.shape[2])

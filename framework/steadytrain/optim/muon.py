@@ -61,10 +61,12 @@ class Muon(torch.optim.Optimizer):
         nesterov = torch.stack(torch._foreach_lerp(gradients, averages, group["momentum"]))
         in_bf16 = (self.is_bf16_run or nesterov.is_cuda) and has_bf16_units(nesterov.device)
         work = partial(_orthogonalised, torch.bfloat16 if in_bf16 else nesterov.dtype)
-        updates = map_stack(work, nesterov, matrices[0], self.ranks)
-        rate = group["lr"] * _ADAMW_UPDATE_RMS * math.sqrt(max(matrices[0].shape))
+        # A convolution's kernel counts as a matrix with a row for each output channel.
+        updates = map_stack(work, nesterov.flatten(2), matrices[0], self.ranks)
+        rows, columns = len(matrices[0]), math.prod(matrices[0].shape[1:])
+        rate = group["lr"] * _ADAMW_UPDATE_RMS * math.sqrt(max(rows, columns))
         torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-        torch._foreach_sub_(weights, list(updates.contiguous()), alpha=rate)
+        torch._foreach_sub_(weights, list(updates.contiguous().view_as(nesterov)), alpha=rate)
 
 
 def _orthogonalised(dtype: torch.dtype, stack: Tensor) -> Tensor:
@@ -89,10 +91,10 @@ def map_stack(work: Work, stack: Tensor, like: Any, ranks: Ranks) -> Tensor:
         return _map_sharded(work, stack, len(like), Ranks.of(mesh.get_group(), stack.device))
     # A layout of the user's own: every rank does all the work.
     layout = {"shape": like.shape, "stride": like.stride()}
-    wholes = [
-        type(like).from_local(part, mesh, placements, **layout).full_tensor() for part in stack
-    ]
-    return torch.stack([local_shard(sharded_like(m, like)) for m in work(torch.stack(wholes))])
+    parts = (part.view_as(local_shard(like)) for part in stack)
+    wholes = [type(like).from_local(p, mesh, placements, **layout).full_tensor() for p in parts]
+    results = (m.reshape(like.shape) for m in work(torch.stack(wholes).flatten(2)))
+    return torch.stack([local_shard(sharded_like(m, like)) for m in results]).flatten(2)
 
 
 def _map_replicated(work: Work, stack: Tensor, ranks: Ranks) -> Tensor:

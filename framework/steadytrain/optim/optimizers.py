@@ -13,7 +13,7 @@ from steadytrain.config.section import Component
 from steadytrain.errors import InputError
 from steadytrain.fields import Names, Share
 from steadytrain.optim.muon import Muon
-from steadytrain.stability.layout import BLOCKS_ADVICE, find_blocks
+from steadytrain.stability.layout import BLOCKS_ADVICE, find_matrices
 
 
 class OptimizerConfig(Component):
@@ -74,15 +74,15 @@ class AdamWConfig(OptimizerConfig):
 
 
 class MuonConfig(AdamWConfig):
-    """Muon for the linear layers inside blocks, and AdamW for every other parameter."""
+    """Muon for the linear layers inside blocks, or those that a `ModelLayout` states. AdamW for
+    every other parameter."""
 
     target: str | None = Field("steadytrain.optim.MuonConfig", alias="_target_")
     momentum: Share = 0.95
     """Muon's momentum."""
 
     def build(self, model: nn.Module) -> list[Optimizer]:
-        blocks = find_blocks(model).values()
-        hidden = {m.weight for block in blocks for m in block.modules() if isinstance(m, nn.Linear)}
+        hidden = {layer.weight for layer in find_matrices(model)}
         trained = [p for p in model.parameters() if p.requires_grad]
         matrices = [p for p in trained if p in hidden]
         if not matrices:

@@ -24,6 +24,7 @@ from steadytrain.stability.structure import (
 
 BLOCKS_ADVICE = "Keep them in an nn.ModuleList, or name them in a steadytrain.ModelLayout."
 _NEVER_CALLED = (nn.ModuleList, nn.ModuleDict)
+_MATRIX_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ class ModelLayout:
     conditioning: Sequence[str] | None = None
     """Modules that see only conditioning: the timestep embedding, and AdaLN's projections."""
     norms: Sequence[str] | None = None
+    matrices: Sequence[str] | None = None
+    """Modules whose linear layers and convolutions Muon trains, in place of the linear layers
+    of the blocks."""
 
 
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
@@ -54,6 +58,14 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
     blocks = set(_as_stated(model, "blocks", found))
     named = {name: module for name, module in model.named_modules() if name and module in blocks}
     return {name: named[name] for name in _outermost(named)}
+
+
+def find_matrices(model: nn.Module) -> list[nn.Module]:
+    """The layers whose weights Muon trains."""
+    blocks = find_blocks(model).values()
+    found = [layer for block in blocks for layer in block.modules() if isinstance(layer, nn.Linear)]
+    inner = (layer for part in _as_stated(model, "matrices", [*found]) for layer in part.modules())
+    return [layer for layer in inner if isinstance(layer, _MATRIX_LAYERS)]
 
 
 class Parts:

@@ -1,7 +1,7 @@
 """Images as batches that carry their noise, timesteps and dropped labels."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,9 +22,8 @@ from steadytrain.diffusion import Autoencoder, Objective
 from steadytrain.errors import abridge
 from steadytrain_recipes.dit.config import DitDataConfig
 from steadytrain_recipes.dit.latents import Latents
-
-_LARGEST_DEFAULT_SIZE = 32  # of what the model sees
-_IMAGES_INSPECTED = 64
+from steadytrain_recipes.dit.repa import TeacherFeatures
+from steadytrain_recipes.dit.survey import Survey
 
 
 @dataclass(frozen=True)
@@ -37,23 +36,21 @@ class ImageFormat:
 
     @classmethod
     def of(
-        cls, corpus: ImageCorpus, config: DitDataConfig, vae: Autoencoder | None
+        cls,
+        corpus: ImageCorpus,
+        seen: Survey,
+        largest: int,
+        config: DitDataConfig,
+        vae: Autoencoder | None,
     ) -> "ImageFormat":
-        spread = range(0, len(corpus.ids), len(corpus.ids) // _IMAGES_INSPECTED + 1)
-        seen = []
-        for index in spread:
-            try:
-                picture = corpus.picture(index)
-                seen.append((min(picture.size), picture.mode))
-            except InputError:  # training will leave it out, and name it
-                if not seen and index == spread[-1]:
-                    raise
+        """`largest` limits the side of what the model sees, unless the user has set one."""
         reduction = vae.reduction if vae else 1
-        side = min(int(np.median([side for side, _ in seen])) // reduction, _LARGEST_DEFAULT_SIZE)
-        size = config.image_size or (side - side % 4 or side or 1) * reduction  # 4 suits patches
+        side = min(seen.side // reduction, largest)
+        unit = 4 if side <= 32 else 16  # so that patches of a usual size fit
+        size = config.image_size or (side - side % unit or side or 1) * reduction
         if vae and vae.only_side and (size := config.image_size or vae.only_side) != vae.only_side:
             raise InputError(f"The VAE takes only data.image_size={vae.only_side}.")
-        channels = vae.channels if vae else 1 if all(mode == "L" for _, mode in seen) else 3
+        channels = vae.channels if vae else 1 if seen.is_grey else 3
         if size % reduction:
             raise InputError(
                 f"data.image_size={size} should be a multiple of the VAE's {reduction}."
@@ -82,7 +79,11 @@ class ImageDataset(Dataset):
         config: DitDataConfig,
         latents: Latents | None,
         is_train: bool,
+        features: TeacherFeatures | None = None,
+        draw_kept: Callable[[np.random.Generator], np.ndarray] | None = None,
     ) -> None:
+        """Training batches also get REPA's `features`, and the tokens that routing keeps."""
+        self._features, self._draw_kept = features, draw_kept
         self._corpus, self._images, self._latents = corpus, images, latents
         self._objective, self._config = objective, config
         self._paths = corpus.paths or corpus.ids
@@ -111,8 +112,8 @@ class ImageDataset(Dataset):
         return image_contents(self._corpus)
 
     def prepare(self, device: torch.device) -> None:
-        if self._latents:
-            self._latents.prepare(device, self._config.disk_cache_gb)
+        for cached in filter(None, (self._latents, self._features)):
+            cached.prepare(device, self._config.disk_cache_gb)
 
     def batch(
         self, indices: Sequence[int], rngs: Sequence[np.random.Generator], training: bool
@@ -139,9 +140,14 @@ class ImageDataset(Dataset):
             pixels = self._pixels.get(index, lambda: self._read(index))[
                 ..., :: -1 if flipped else 1
             ]
-        return {
+        row = {
             "images": pixels,
             "labels": label,
             "timesteps": self._objective.draw_timestep(rng),
             "noise": rng.standard_normal(pixels.shape, np.float32),
         }
+        if training and self._features:
+            row["features"] = self._features.read(index, flipped)
+        if training and self._draw_kept:
+            row["kept_tokens"] = self._draw_kept(rng)
+        return row

@@ -1,4 +1,4 @@
-"""The Frechet distance between real and generated images, on DINOv2's features."""
+"""Compare generated images with real ones: Frechet distances, precision and recall."""
 
 import logging
 import math
@@ -8,19 +8,19 @@ from itertools import islice
 import torch
 from pydantic import NonNegativeInt
 from torch import Tensor, nn
-from torch.nn.functional import interpolate
 
-from steadytrain import InputError, Section
+from steadytrain import Section
 from steadytrain.errors import import_extra
 from steadytrain.fields import FolderOrHubName
-from steadytrain.pretrained import check_unused, loading
+from steadytrain.nn import fast_inference
+from steadytrain_recipes.dit.dino import Dino
+from steadytrain_recipes.dit.inception import Inception
 
 log = logging.getLogger(__name__)
 
-_KEY, _IMAGES_AT_ONCE, _SIDE = "frechet.features", 16, 224
+_KEY, _IMAGES_AT_ONCE = "frechet.features", 16
 FEWEST_IMAGES = 100
 """With fewer, the distance says more about their number than about the model."""
-_MEAN_AND_DEVIATION = [[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]  # of ImageNet
 
 
 class FrechetConfig(Section):
@@ -31,47 +31,54 @@ class FrechetConfig(Section):
     """Compute the distance whenever training scores a split, and not only in `steadytrain eval`."""
     features: FolderOrHubName = "facebook/dinov2-small"
     """The DINOv2 model whose class token describes an image."""
+    inception: FolderOrHubName | None = None
+    """An Inception v3, such as `timm/inception_v3.tv_in1k`, with which to give the FID, precision
+    and recall too."""
 
 
-class FrechetDistance:
-    def __init__(self, name: str) -> None:
-        library = import_extra("torchmetrics.image.fid", "frechet", _KEY)
-        transformers = import_extra("transformers", "frechet", _KEY)
-        with loading(_KEY, name), torch.random.fork_rng(devices=[]):
-            model, found = transformers.AutoModel.from_pretrained(
-                name, use_safetensors=True, dtype=torch.float32, output_loading_info=True
-            )
-        check_unused(found["unexpected_keys"], model, name, _KEY)
-        if "dino" not in model.config.model_type:
-            raise InputError(f"{name} is not a DINOv2 model. Fix {_KEY}.")
-        # One process scores all the images, so the metric must not wait for the others.
-        self._metric = library.FrechetInceptionDistance(_Features(model), sync_on_compute=False)
+class Judges:
+    def __init__(self, config: FrechetConfig) -> None:
+        self._fid = import_extra("torch_fidelity.metric_fid", "frechet", _KEY)
+        self._prc = import_extra("torch_fidelity.metric_prc", "frechet", _KEY)
+        self._networks = nn.ModuleDict({"frechet_distance": Dino(config.features, _KEY, "frechet")})
+        if config.inception:
+            self._networks["fid"] = Inception(config.inception)
 
-    def between(
+    def compare(
         self, real: Iterator[Tensor], generated: Iterator[Tensor], device: torch.device
-    ) -> float | None:
-        """Of images from -1 to 1. The real ones are read first. None if there are under two."""
+    ) -> dict[str, float]:
+        """Of images from -1 to 1. The real ones are read first. Empty if too few are readable."""
         log.info("Computing the Frechet distance. frechet.samples=0 leaves it out.")
-        metric = self._metric.to(device).eval()
+        self._networks.to(device).eval()
         try:
-            for images in (real, generated):
-                while part := list(islice(images, _IMAGES_AT_ONCE)):
-                    if not (pixels := torch.stack(part).to(device)).isfinite().all():
-                        return math.nan
-                    with torch.autocast(device.type, enabled=False):
-                        metric.update(pixels, real=images is real)
-            return float(metric.cpu().compute()) if metric.real_features_num_samples > 1 else None
+            of_real, of_generated = self.features(real, device), self.features(generated, device)
         finally:
-            metric.cpu().reset()
+            self._networks.cpu()
+        if not of_real or len(of_real["frechet_distance"]) < FEWEST_IMAGES // 2:
+            return {}
+        if not all(features.isfinite().all() for features in of_generated.values()):
+            return dict.fromkeys(of_real, math.nan)
+        scores = {name: self._distance(of_real[name], of_generated[name]) for name in of_real}
+        if "fid" in scores:
+            found = self._prc.prc_features_to_metric(
+                of_generated["fid"], of_real["fid"], save_cpu_ram=True, verbose=False
+            )
+            scores |= {"precision": found["precision"], "recall": found["recall"]}
+        return scores
 
+    @torch.no_grad()
+    def features(self, images: Iterator[Tensor], device: torch.device) -> dict[str, Tensor]:
+        """By the name of the distance that is computed on them."""
+        found: dict[str, list[Tensor]] = {}
+        while part := list(islice(images, _IMAGES_AT_ONCE)):
+            pixels = torch.stack(part).to(device).float()
+            as_in_a_file = ((pixels.clamp(-1, 1) + 1) * 127.5).round() / 127.5 - 1
+            as_in_a_file = as_in_a_file.where(pixels.isfinite(), math.nan)
+            for name, network in self._networks.items():
+                with torch.autocast(device.type, enabled=False), fast_inference():
+                    found.setdefault(name, []).append(network(as_in_a_file).cpu())
+        return {name: torch.cat(parts) for name, parts in found.items()}
 
-class _Features(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model, self.num_features = model, model.config.hidden_size  # type: ignore[union-attr]
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        levels = ((pixels.float().clamp(-1, 1) + 1) * 127.5).round() / 255  # as a file would hold
-        resized = interpolate(levels, (_SIDE, _SIDE), mode="bicubic", antialias=True).clamp(0, 1)
-        mean, deviation = levels.new_tensor(_MEAN_AND_DEVIATION)[..., None, None]
-        return self.model((resized - mean) / deviation).pooler_output
+    def _distance(self, first: Tensor, second: Tensor) -> float:
+        gaussians = (self._fid.fid_features_to_statistics(f.double()) for f in (first, second))
+        return self._fid.fid_statistics_to_metric(*gaussians, False)[self._fid.KEY_METRIC_FID]

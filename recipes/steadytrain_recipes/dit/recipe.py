@@ -3,10 +3,10 @@
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice, product
 from pathlib import Path
 from typing import Any
@@ -32,11 +32,16 @@ from steadytrain.data import (
 )
 from steadytrain.diffusion import Autoencoder, Objective, sample
 from steadytrain.errors import suggest
+from steadytrain_recipes.dit import plan
 from steadytrain_recipes.dit.config import DitConfig
 from steadytrain_recipes.dit.dataset import ImageDataset, ImageFormat
-from steadytrain_recipes.dit.frechet import FEWEST_IMAGES, FrechetDistance
+from steadytrain_recipes.dit.dino import Dino
+from steadytrain_recipes.dit.frechet import FEWEST_IMAGES, Judges
 from steadytrain_recipes.dit.latents import Latents
-from steadytrain_recipes.dit.model import DiTModelConfig, coarse_patch
+from steadytrain_recipes.dit.model import coarse_patch
+from steadytrain_recipes.dit.repa import TeacherFeatures, build_projector
+from steadytrain_recipes.dit.routing import Route
+from steadytrain_recipes.dit.survey import survey
 from steadytrain_recipes.dit.vae import LatentFormat
 from steadytrain_recipes.images import LatentEncoder, save_grid
 
@@ -48,6 +53,7 @@ _GRID_CLASSES, _GRID_ROWS, _GRID_CELL = 10, 4, 64
 
 class Dit(Recipe[DitConfig]):
     config_type = DitConfig
+    _inherited_size = 0
 
     @cached_property
     def images(self) -> ImageFormat:
@@ -81,9 +87,9 @@ class Dit(Recipe[DitConfig]):
         return vae
 
     @cached_property
-    def _frechet(self) -> FrechetDistance | None:
+    def _frechet(self) -> Judges | None:
         try:
-            return FrechetDistance(self.config.frechet.features)
+            return Judges(self.config.frechet)
         except InputError as error:
             if self.config.frechet.at_validation and not self.loaded_from:
                 raise
@@ -102,11 +108,21 @@ class Dit(Recipe[DitConfig]):
     def _patch_size(self) -> int | None:
         return self.config.model.patch_size or self.assets.get("patch_size")
 
+    @property
+    def _grid(self) -> int:
+        """The tokens along a side."""
+        return self.shape[1] // (self._patch_size or coarse_patch(self.shape[1]))
+
+    def inherit_from_run(self, config: Mapping[str, Any], assets: Mapping[str, Any]) -> None:
+        self._inherited_size = assets.get("images", {}).get("size", 0)
+
     def dataset(self, split: SplitName) -> Dataset | None:
         """`ImageDataset` draws each sample's noise and timestep, and puts them in the batch."""
         if (corpus := self._read(split)) is None:
             return None
         self._choose_format(corpus)
+        if split == "train":
+            plan.choose(self.config, self._inputs(corpus), corpus)
         if self.config.frechet.at_validation and self.config.frechet.samples:
             _ = self._frechet  # load its model now, so that a failure comes before training
         if split == "train" and (fault := self._patch_fault()):
@@ -117,7 +133,15 @@ class Dit(Recipe[DitConfig]):
             encoder = LatentEncoder(self.vae, scale, shift, data.skip_bad_samples)
             shape = self.images.size, self.vae.channels
             latents = Latents(corpus, encoder, shape, flips=data.flip and split == "train")
-        return ImageDataset(corpus, self.images, self.objective, data, latents, split == "train")
+        features = draw_kept = None
+        if split == "train" and not self.loaded_from:
+            features = self._teacher_features(corpus)
+            if (routing := self.config.routing).share:
+                draw_kept = partial(routing.draw_kept, self._grid**2)
+        is_train = split == "train"
+        return ImageDataset(
+            corpus, self.images, self.objective, data, latents, is_train, features, draw_kept
+        )
 
     def inspect(self, split: SplitName) -> Inspection | None:
         problems = Problems(self.config.data.skip_bad_samples)
@@ -125,6 +149,7 @@ class Dit(Recipe[DitConfig]):
         if corpus and corpus.ids and split == "train":
             with suppress(InputError):  # `dataset` raises it again, once the files are listed
                 self._choose_format(corpus)
+                plan.choose(self.config, self._inputs(corpus), corpus)
                 if fault := self._patch_fault():
                     problems.add(Problem("", "large_patch", fault))
         return inspect_images(corpus, problems, split) if corpus else None
@@ -134,6 +159,11 @@ class Dit(Recipe[DitConfig]):
         model = config.model.model_copy(update={"patch_size": self._patch_size})
         return model.build(size, channels, len(self.images.classes), config.stability)
 
+    def build_helpers(self) -> dict[str, nn.Module]:
+        if not self.config.repa.teacher:
+            return {}
+        return {"projector": build_projector(self.config.model.width, self.assets["teacher_width"])}
+
     def row_labels(self) -> dict[str, list[str]]:
         return {"label.weight": [*self.images.classes, ""]}
 
@@ -142,13 +172,31 @@ class Dit(Recipe[DitConfig]):
         noised, target = self.objective.noised_and_target(
             batch["images"], batch["noise"], timesteps
         )
-        prediction = model(noised, timesteps, batch["labels"])
-        return Losses((prediction.float() - target).square().flatten(1).mean(1))
+        config, inputs = self.config, [noised, timesteps, batch["labels"]]
+        options: dict[str, Any] = {}
+        if "kept_tokens" in batch.tensors:
+            skipped = config.routing.skipped_blocks(config.model.depth)
+            options["route"] = Route(skipped, batch["kept_tokens"])
+        if model.training and (config.repa.teacher or config.layer_sync.weight):
+            prediction, hidden = model(*inputs, **options, return_hidden=True)
+        else:  # validation leaves alignment out, so that its loss compares between runs
+            prediction, hidden = model(*inputs, **options), None
+        loss = self.objective.squared_errors(prediction, target, timesteps).flatten(1).mean(1)
+
+        metrics = {}
+        if hidden and "features" in batch.tensors:
+            projector = model.get_submodule("helpers.projector")
+            metrics["repa"] = config.repa.distance(projector, hidden, batch["features"])
+            loss = loss + config.repa.weight * metrics["repa"]
+        if hidden and config.layer_sync.weight:
+            metrics["layer_sync"] = config.layer_sync.distance(hidden)
+            loss = loss + config.layer_sync.weight * metrics["layer_sync"]
+        return Losses(loss, metrics=metrics)
 
     def score_model(
         self, model: nn.Module, dataset: Dataset, indices: np.ndarray
     ) -> dict[str, float]:
-        """The Frechet distance between the split's images and as many generated images."""
+        """Compare the split's images with as many generated images."""
         config = self.config.frechet
         is_wanted = config.samples and (self.loaded_from or config.at_validation)
         if is_wanted and (count := min(config.samples, len(indices))) < FEWEST_IMAGES:
@@ -173,10 +221,8 @@ class Dit(Recipe[DitConfig]):
             wanted = [(label, n) for label in sorted(counts) for n in range(counts[label])]
             yield from (pixels for _, _, pixels in self._generate(model, wanted))
 
-        distance = self._frechet.between(real(), generated(), next(model.parameters()).device)
-        if distance is None:
-            return {}
-        return {"frechet_distance": distance, "frechet_samples": counts.total()}
+        scores = self._frechet.compare(real(), generated(), next(model.parameters()).device)
+        return scores and scores | {"frechet_samples": counts.total()}
 
     def preview(self, model: nn.Module, stem: Path) -> Path:
         """A grid with a column for each of the first classes."""
@@ -230,18 +276,34 @@ class Dit(Recipe[DitConfig]):
         """Choose the image size, the channels and the classes, from a new run's training data."""
         if "images" in self.assets:
             return
-        self.assets["images"] = asdict(ImageFormat.of(corpus, self.config.data, self.vae))
+        config, seen, vae = self.config, survey(corpus), self.vae
+        reduction = vae.reduction if vae else 1
+        whole = plan.Inputs(len(corpus.ids), 1, 3, seen.side // reduction or 1, bool(vae))
+        largest = max(plan.largest_side(config, whole), self._inherited_size // reduction)
+        self.assets["images"] = asdict(ImageFormat.of(corpus, seen, largest, config.data, vae))
         size, colour = self.images.size, "grey" if self.images.channels == 1 else "RGB"
         log.info("Images: %d x %d, %s, %d classes", size, size, colour, len(self.images.classes))
-        if not self.config.model.patch_size:
+        if not (config.model.patch_size or config.is_open("model.patch_size")):
             channels, side, _ = self.shape
-            self.assets["patch_size"] = self.config.model.fitting_patch(side, channels)
+            self.assets["patch_size"] = config.model.fitting_patch(side, channels)
+
+    def _inputs(self, corpus: ImageCorpus) -> plan.Inputs:
+        channels, side, _ = self.shape
+        classes = len(self.images.classes)
+        return plan.Inputs(len(corpus.ids), classes, channels, side, bool(self.latent))
+
+    def _teacher_features(self, corpus: ImageCorpus) -> TeacherFeatures | None:
+        if not (name := self.config.repa.teacher):
+            return None
+        teacher = Dino(name, "repa.teacher", "transformers")
+        self.assets["teacher_width"] = teacher.width
+        return TeacherFeatures(corpus, teacher, self.images.size, self._grid)
 
     def _patch_fault(self) -> str | None:
         model, (channels, size, _) = self.config.model, self.shape
         patch = self._patch_size or coarse_patch(size)
-        is_our_model = type(model).build is DiTModelConfig.build
-        if not is_our_model or (values := channels * patch**2) <= model.width:
+        outputs_noise = self.config.diffusion.objective != "clean" and not model.stem_channels
+        if not (model.is_ours and outputs_noise) or (values := channels * patch**2) <= model.width:
             return None
         return (
             f"A patch of {patch} x {patch} has {values} values, and model.width is {model.width}, "
@@ -267,16 +329,19 @@ class Dit(Recipe[DitConfig]):
     def _denoise(self, model: nn.Module, wanted: list[tuple[int, int]]) -> Tensor:
         device = next(model.parameters()).device
         shape, sampling = self.shape, self.config.sampling
-        rngs = (np.random.default_rng([self.config.seed, *image]) for image in wanted)
-        noise = torch.from_numpy(np.array([rng.standard_normal(shape, np.float32) for rng in rngs]))
+        rngs = [np.random.default_rng([self.config.seed, *image]) for image in wanted]
         labels = torch.tensor([label for label, _ in wanted], device=device)
         no_labels = torch.full_like(labels, self.images.no_label)
 
         def predict(noised: Tensor, timesteps: Tensor, conditioned: bool) -> Tensor:
             return model(noised, timesteps, labels if conditioned else no_labels)
 
+        def noise() -> Tensor:
+            drawn = np.array([rng.standard_normal(shape, np.float32) for rng in rngs])
+            return torch.from_numpy(drawn).to(device)
+
         if not (self.vae and self.latent):
-            return sample(predict, noise.to(device), self.objective, sampling, limit=1.0)
+            return sample(predict, noise(), self.objective, sampling, 1.0, noise)
         scale, shift = (tensor.to(device) for tensor in self.latent.per_channel())
-        latents = sample(predict, noise.to(device), self.objective, sampling)
+        latents = sample(predict, noise(), self.objective, sampling, None, noise)
         return self.vae.decode(latents / scale + shift)

@@ -78,7 +78,8 @@ class SpeechDit(Recipe[SpeechDitConfig]):
     def losses(self, model: nn.Module, batch: Batch) -> Losses:
         timesteps, lengths = batch["timesteps"], batch["lengths"]
         noised, target = self.objective.noised_and_target(batch["mel"], batch["noise"], timesteps)
-        errors = (model(noised, timesteps, batch["text"], lengths).float() - target).square()
+        prediction = model(noised, timesteps, batch["text"], lengths)
+        errors = self.objective.squared_errors(prediction, target, timesteps)
         return Losses((errors.mean(2) * length_mask(lengths, errors.shape[1])).sum(1))
 
     def speak(self, model: nn.Module, text: str) -> Speech:
@@ -146,12 +147,14 @@ class SpeechDit(Recipe[SpeechDitConfig]):
         seconds = max(float(np.polyval(self.assets["seconds_by_characters"], len(text))), 0)
         tokens = config.features.tokens(seconds)
         rng = np.random.default_rng([config.seed, zlib.crc32(text.encode())])
-        noise = torch.from_numpy(rng.standard_normal((1, tokens, config.features.values), "f"))
         symbols = torch.from_numpy(self.alphabet.spread(text, tokens))[None].to(device)
         no_text, lengths = torch.full_like(symbols, NO_TEXT), torch.tensor([tokens], device=device)
 
         def predict(noised: Tensor, timesteps: Tensor, conditioned: bool) -> Tensor:
             return model(noised, timesteps, symbols if conditioned else no_text, lengths)
 
-        mel = sample(predict, noise.to(device), self.objective, config.sampling, LIMIT)[0]
+        def noise() -> Tensor:
+            return torch.from_numpy(rng.standard_normal((1, tokens, config.features.values), "f"))
+
+        mel = sample(predict, noise().to(device), self.objective, config.sampling, LIMIT, noise)[0]
         return Speech(Mel(config.features).decode(mel).numpy(), config.features.sample_rate)

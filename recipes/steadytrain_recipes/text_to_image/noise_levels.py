@@ -17,7 +17,7 @@ TIMESTEPS = 1000
 class NoiseLevels:
     def __init__(self, config: FlowConfig, scheduler: Mapping[str, Any], token_side: int) -> None:
         """`scheduler` has the keys of a scheduler's config, and `token_side` is in pixels."""
-        self._flow = DiffusionConfig(objective="flow", timesteps=config.timesteps).build()
+        self._timesteps = config.timesteps
         self._shift, self._scheduler, self._token_side = config.shift, scheduler, token_side
 
     def shift(self, size: Size) -> float:
@@ -31,8 +31,8 @@ class NoiseLevels:
         return f"{shift}, so {low:.0%} are below 0.5"
 
     def draw(self, rng: np.random.Generator, size: Size) -> float:
-        shift, sigma = self.shift(size), self._flow.draw_timestep(rng) / TIMESTEPS
-        return shift * sigma / (1 + (shift - 1) * sigma)
+        flow = DiffusionConfig(timesteps=self._timesteps, shift=self.shift(size)).build()
+        return flow.draw_timestep(rng) / TIMESTEPS
 
 
 def scheduler_shift(config: Mapping[str, Any], tokens: int) -> float:

@@ -1,0 +1,139 @@
+"""Score generated images for `image_race` and `image_methods`. What OUT holds is not made again."""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+import steadytrain
+from steadytrain.data import read_images, to_pixels
+from steadytrain_recipes.dit.dino import Dino
+
+SAMPLES, REAL_IMAGES, IMAGES_SEARCHED = 2000, 5000, 500
+# The defaults were tuned with the first two. DINOv2 is REPA's teacher, so no fair judge of that.
+NETWORKS = {
+    "ResNet-18": "resnet18.a1_in1k",
+    "DINOv2": "facebook/dinov2-small",
+    "ResNet-50": "resnet50.a1_in1k",
+}
+Scores = dict[str, Any]
+
+
+def load_images(folder: Path, size: int, most: int | None = None) -> tuple[Tensor, Tensor]:
+    """The pixels of a folder's images, from -1 to 1, and the numbers of their classes."""
+    corpus = read_images(folder, "train")
+    assert corpus
+    rows = np.random.default_rng(0).permutation(len(corpus.ids))[:most].tolist()
+    pixels = np.array([to_pixels(corpus.picture(row), size, 3) for row in rows])
+    labels = np.unique(corpus.labels, return_inverse=True)[1][rows]
+    return torch.from_numpy(pixels), torch.from_numpy(labels)
+
+
+class Judge:
+    """`images` has the folders `train` and `test`. Only distances to `train` may decide a try."""
+
+    def __init__(self, images: Path, size: int, out: Path, networks: Sequence[str]) -> None:
+        self.images, self.size, self.out, self.networks = images, size, out, networks
+        out.mkdir(parents=True, exist_ok=True)
+
+    def score(self, name: str, draw: Callable[[], Tensor]) -> Scores:
+        """The Frechet distance by split and network, as `scores["test"]["ResNet-18"]`."""
+        if not (file := self.out / f"{name}.json").exists():
+            pixels, scores = draw(), dict[str, Any](train={}, test={})
+            for network in self.networks:
+                features = _features(network, pixels)
+                for split, found in scores.items():
+                    found[network] = _distance(features, self._real(split, network))
+            file.write_text(json.dumps(scores))
+        return json.loads(file.read_text())
+
+    def train(self, name: str, overrides: Sequence[str], code: Path | None = None) -> float:
+        """Run the command, from this checkout or from `code`. Returns the minutes that it took."""
+        if not (file := self.out / f"{name}.minutes").exists():
+            path = [f"PYTHONPATH={code}/framework:{code}/recipes"] if code else []
+            command = ["env", *path, sys.executable, "-m", "steadytrain", "train", "recipe=dit"]
+            given = [f"data.train={self.images / 'train'}", f"run.dir={self.out / name}"]
+            started = time.monotonic()
+            subprocess.run([*command, *given, *overrides], check=True, stdout=sys.stderr)
+            file.write_text(str((time.monotonic() - started) / 60))
+        return float(file.read_text())
+
+    def draw(self, run: str, count: int = SAMPLES, **sampling: float | str) -> Tensor:
+        overrides = [f"sampling.{key}={value}" for key, value in sampling.items()]
+        model = steadytrain.load(self.out / run, *overrides)
+        classes = len(list((self.images / "train").iterdir()))
+        pictures = model.each_sample(per_class=-(-count // classes))
+        return torch.from_numpy(np.array([to_pixels(p, self.size, 3) for _, p in pictures]))
+
+    def score_run(self, run: str, **sampling: float | str) -> Scores:
+        name = "-".join([run, *(f"{key}={value}" for key, value in sampling.items())])
+        return self.score(name, lambda: self.draw(run, SAMPLES, **sampling))
+
+    def score_real(self) -> Scores:
+        """Training images in the place of samples: the least distance that can be measured."""
+        return self.score("real", lambda: load_images(self.images / "train", self.size, SAMPLES)[0])
+
+    def nearest_training_image(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """The distances in pixels to the nearest one or its mirror, for these and for test images.
+
+        Each is over the distance to the tenth nearest, since a plain image is near to many.
+        """
+        known = load_images(self.images / "train", self.size)[0].flatten(1)
+        unseen = load_images(self.images / "test", self.size, len(pixels))[0]
+
+        def ratios(images: Tensor) -> Tensor:
+            views = (torch.cdist(view.flatten(1), known) for view in (images, images.flip(-1)))
+            nearest = torch.minimum(*views).topk(10, largest=False).values
+            return nearest[:, 0] / nearest[:, -1]
+
+        return ratios(pixels), ratios(unseen)
+
+    def _real(self, split: str, network: str) -> Tensor:
+        if not (file := self.out / f"{split}-{network}.safetensors").exists():
+            pixels = load_images(self.images / split, self.size, REAL_IMAGES)[0]
+            save_file({"features": _features(network, pixels)}, file)
+        return load_file(file)["features"]
+
+
+@cache
+def _network(name: str) -> Callable[[Tensor], Tensor]:
+    """At about half of its usual resolution, which is still finer than the images."""
+    if name == "DINOv2":
+        dino = Dino(NETWORKS[name], "the judge", "benchmarks").eval()
+        return lambda pixels: dino(pixels, 112)
+    model = timm.create_model(NETWORKS[name], pretrained=True, num_classes=0).eval()
+    levels = [model.pretrained_cfg[key] for key in ("mean", "std")]
+    mean, deviation = torch.tensor(levels)[..., None, None]
+
+    def features(pixels: Tensor) -> Tensor:
+        resized = interpolate((pixels + 1) / 2, 128, mode="bilinear")
+        return model(((resized - mean) / deviation).contiguous(memory_format=torch.channels_last))
+
+    return features
+
+
+@torch.no_grad()
+def _features(network: str, pixels: Tensor) -> Tensor:
+    as_in_a_file = ((pixels.clamp(-1, 1) + 1) * 127.5).round() / 127.5 - 1
+    with torch.autocast("cpu", torch.bfloat16):
+        return torch.cat([_network(network)(part).float() for part in as_in_a_file.split(25)])
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    """The trace of the matrix root is the sum of the singular values of the factors' product."""
+    a, b = ((x - x.mean(0)).double() / (len(x) - 1) ** 0.5 for x in (first, second))
+    factors = [torch.linalg.qr(x, mode="r")[1] for x in (a, b)]
+    shared = torch.linalg.svdvals(factors[0] @ factors[1].T).sum()
+    means = (first.mean(0) - second.mean(0)).square().sum()
+    return float(means + a.square().sum() + b.square().sum() - 2 * shared)
