@@ -175,7 +175,12 @@ def test_the_shipped_path_keys_are_found_by_type():
         return {name for name, key in recipe_keys(compose(overrides)).items() if key.is_path}
 
     shared = paths("recipe=speech_dit")
-    assert paths("recipe=dit") - shared == {"vae.pretrained", "frechet.features"}
+    assert paths("recipe=dit") - shared == {
+        "vae.pretrained",
+        "repa.teacher",
+        "frechet.features",
+        "frechet.inception",
+    }
     assert paths("recipe=asr_ctc", "model=wav2vec2") - shared == {
         *("model.pretrained", "decoding.lm", "tokenizer.file", "scoring.spellings"),
         *("augment.noise", "augment.reverb"),

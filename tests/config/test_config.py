@@ -73,7 +73,7 @@ def test_presets():
         ("optim._target_=null", "optim"),
         ("optim={_target_:steadytrain.optim.OptimizerConfig}", "needs these methods: build"),
         ("recipe._target_=steadytrain.Recipe", "build_model, dataset, losses"),
-        ("model.heads=5", "multiple of 4 and of heads"),
+        ("model={width:96,heads:5}", "multiple of 4 and of heads"),
         ("model.patch_size=3", "Choose from 1, 2, 4, 8"),
         ("model=conformer_s", "must be a subclass of DiTModelConfig"),
         ("stability.grad_clamp=[5,-1]", "lower one below the upper"),

@@ -31,6 +31,8 @@ def gpu(monkeypatch):
         monkeypatch.setattr(torch.cuda, "device", lambda device: nullcontext())
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
         monkeypatch.setattr(torch.cuda, "is_bf16_supported", supports_bf16)
+        properties = SimpleNamespace(multi_processor_count=100)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
 
     return of_capability
 
@@ -71,7 +73,9 @@ def test_a_rank_gets_workers_for_its_share_of_the_cores(
 def test_ranks_on_different_gpus_agree(gpu):
     gpu(9)
     config = load_recipe(compose(["recipe=dit", *AUTO])).config
-    config.resolve_auto(SimpleNamespace(gather=lambda mine: [mine, ["fp16", 0]]))
+    others = iter([2.0, ["fp16", 0]])
+    config.resolve_auto(SimpleNamespace(gather=lambda mine: [mine, next(others)], size=2))
+    assert config.machine_speed == 4
     assert (config.trainer.precision, config.data.workers) == ("fp16", 0)
 
 

@@ -147,7 +147,7 @@ def test_cfg(cli, train, tmp_path):
     assert train("--cfg", "job", "--resolve").out == train("--cfg", "job").out
     assert train("-c", "job", "-p", "optim.lr").out == "0.005\n"
     assert yaml.safe_load(train("--cfg", "job").out)["run"]["dir"] is None
-    assert train("-c", "job", "--package", "ema").out.startswith("# @package ema\ndecay: 0.999")
+    assert train("-c", "job", "--package", "ema").out.startswith("# @package ema\ndecay: auto")
     both = yaml.safe_load(train("--cfg", "all", "hydra.run.dir=a/${seed}").out)
     assert (both["hydra"]["run"]["dir"], both["seed"]) == ("a/${seed}", 0)
     resolved = yaml.safe_load(train("-c", "hydra", "--resolve", "hydra.run.dir=a/${seed}").out)

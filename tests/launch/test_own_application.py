@@ -61,7 +61,7 @@ def test_a_config_from_the_compose_api(script, tmp_path):
     with hydra.initialize_config_dir(str(tmp_path / "my_app/conf"), version_base="1.3"):
         config = hydra.compose("config", [*script, "+notes=mine"])
         experiment = hydra.compose("config", ["+experiment=fashion_mnist"])
-    assert experiment.sampling.guidance == 1.8
+    assert experiment.trainer.max_minutes == 9
     with pytest.raises(steadytrain.InputError, match="Unknown config key 'notes'"):
         steadytrain.train(config)
     run = steadytrain.train(config, "~notes", "trainer.max_steps=1")

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import steadytrain
-from helpers import CPU, assert_same, build, relative_error
+from helpers import CPU, PLAIN_DIT, assert_same, build, relative_error
 from steadytrain import Config
 from steadytrain.distributed.parallel_model import ParallelModel, wrap_blocks
 from steadytrain.optim.muon import Muon
@@ -35,7 +35,7 @@ def test_muon_agrees_with_torchs_to_its_bf16_rounding():
 
 
 def test_muon_takes_the_blocks_linear_layers_and_adamw_all_the_rest(recipe, tones):
-    built, model, _ = build(recipe, tones, "optim=muon")
+    built, model, _ = build(recipe, tones, "optim=muon", *PLAIN_DIT * (recipe == "dit"))
     names = {parameter: name for name, parameter in model.named_parameters()}
     muon, adamw = (
         [names[p] for group in optimizer.param_groups for p in group["params"]]

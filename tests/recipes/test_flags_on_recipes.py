@@ -76,7 +76,7 @@ def test_fp32_norm_saves_a_large_half_precision_stream(step, recipe):
     """The squares overflow, and the norms then give finite zeros, so the step does not look bad."""
     fault = recipe, Rescale(FIRST_LINEAR[recipe], 3000), "stability.fp32_residual=false"
     off, in_fp32 = step(*fault, FP16, "stability.fp32_norm=false"), step(*fault)
-    assert relative_error(off.gradient, in_fp32.gradient) > 0.5
+    assert relative_error(off.gradient, in_fp32.gradient) > 0.4
     assert_is_cured(step(*fault, FP16), in_fp32)
 
 

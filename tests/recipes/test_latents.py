@@ -90,7 +90,8 @@ def test_latents_are_computed_once_in_fp32_and_again_when_anything_changes(
 ):
     def computed(*overrides):
         encoded.clear()
-        assert cli.train("dit", *LATENT, "trainer.precision=fp16", *overrides).status == 0
+        given = ["trainer.precision=fp16", "data.flip=false", *overrides]
+        assert cli.train("dit", *LATENT, *given).status == 0
         assert all(dtype == torch.float32 for dtype, _ in encoded)
         return sum(count for _, count in encoded)
 

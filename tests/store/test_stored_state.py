@@ -117,7 +117,7 @@ class AdaptiveConfig(OptimizerConfig):
 
 def test_state_outside_the_parameters_is_resumed_and_settings_are_not(cli):
     own = ["optim=adamw", "~optim.betas", "~optim.eps", f"optim._target_={__name__}.AdaptiveConfig"]
-    own += ["checkpoint.every_steps=3"]
+    own += ["checkpoint.every_steps=3", "optim.weight_decay=0.01"]
     whole = cli.train("dit", *own, steps=6)
     cli.train("dit", *own, *hook("Crash", step=5), steps=6, into="run")
     shutil.copytree("run", "decayed", symlinks=True)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from helpers import assert_same, hook
+from helpers import PLAIN_DIT, assert_same, hook
 
-SMALL = ["model.depth=1", "optim=adamw", "trainer.log_every=10"]
+SMALL = [*PLAIN_DIT, "model.depth=1", "optim=adamw", "trainer.log_every=10"]
 TOO_HIGH, HEAL = [*SMALL, "optim.lr=0.3"], "stability.heal=true"
 
 

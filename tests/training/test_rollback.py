@@ -3,7 +3,7 @@
 import pytest
 
 import poison
-from helpers import assert_same, hook, small
+from helpers import PLAIN_DIT, assert_same, hook, small
 
 OFTEN = ["checkpoint.every_steps=10", "trainer.log_every=5", "model.depth=1"]
 
@@ -29,7 +29,7 @@ def test_a_lasting_change_is_adapted_to(cli):
 
 @pytest.mark.parametrize(("factor", "reason"), [(1e20, "in a row were bad"), (20, "has diverged")])
 def test_wrecked_weights_are_rolled_back(cli, factor, reason):
-    fault = [*OFTEN, *hook("Wreck", step=40, factor=factor)]
+    fault = [*OFTEN, *PLAIN_DIT, *hook("Wreck", step=40, factor=factor)]
     off = cli.train("dit", *fault, "stability.max_rollbacks=0", steps=90)
     assert off.status == 3 or off.summary["metrics"]["valid/loss"] > 5
     run = cli.train("dit", *fault, steps=90)

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import steadytrain
-from helpers import REPO, assert_same, hook, read_rows, small, write_manifest
+from helpers import PLAIN_DIT, REPO, assert_same, hook, read_rows, small, write_manifest
 from steadytrain.data import Clip, read_audio
 from steadytrain.store.weights import Weights
 from steadytrain_recipes.dit import DiTModelConfig
@@ -31,12 +31,14 @@ def test_new_runs_get_it_and_stored_models_keep_theirs(cli, tmp_path):
     for number in range(4):
         Image.new("RGB", (32, 32), (number, 9, 0)).save(tmp_path / f"in/{number}.png")
     new, given = (
-        cli.train("dit", "data.train=in", f"model.patch_size={p}", steps=1) for p in ("null", 4)
+        cli.train("dit", "data.train=in", *PLAIN_DIT, f"model.patch_size={p}", steps=1)
+        for p in ("null", 4)
     )
     assert (new.weights["embed.weight"].shape[1], "cannot learn" in new.err) == (12, False)
     assert "48 values, and model.width is 32" in given.err
     assert (
-        "48 values" in cli("check", *small("dit", None), "data.train=in", "model.patch_size=4").out
+        "48 values"
+        in cli("check", *small("dit", None), *PLAIN_DIT, "data.train=in", "model.patch_size=4").out
     )
     old = Weights.load(given.dir / "model.safetensors")
     old.config["model"]["patch_size"] = None
