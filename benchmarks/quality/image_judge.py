@@ -73,7 +73,7 @@ class Judge:
         overrides = [f"sampling.{key}={value}" for key, value in sampling.items()]
         model = steadytrain.load(self.out / run, *overrides)
         classes = len(list((self.images / "train").iterdir()))
-        pictures = model.each_sample(per_class=-(-count // classes))
+        pictures: Any = model.each_sample(per_class=-(-count // classes))
         return torch.from_numpy(np.array([to_pixels(p, self.size, 3) for _, p in pictures]))
 
     def score_run(self, run: str, **sampling: float | str) -> Scores:
@@ -112,7 +112,7 @@ def _network(name: str) -> Callable[[Tensor], Tensor]:
     if name == "DINOv2":
         dino = Dino(NETWORKS[name], "the judge", "benchmarks").eval()
         return lambda pixels: dino(pixels, 112)
-    model = timm.create_model(NETWORKS[name], pretrained=True, num_classes=0).eval()
+    model: Any = timm.create_model(NETWORKS[name], pretrained=True, num_classes=0).eval()
     levels = [model.pretrained_cfg[key] for key in ("mean", "std")]
     mean, deviation = torch.tensor(levels)[..., None, None]
 

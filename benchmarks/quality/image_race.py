@@ -75,8 +75,8 @@ def peer(judge: Judge, minutes: int, most_tries: int | None) -> Result:
     runs = {f"peer-{minutes}-{n}": each for n, each in enumerate(PEER_TRIES[minutes][:most_tries])}
     for run, options in runs.items():
         if not (judge.out / run).exists():
-            command = [sys.executable, "-m", diffusers_dit.__name__, judge.images / "train"]
-            command += [judge.out / run, f"--minutes={minutes}", f"--size={judge.size}"]
+            command = [sys.executable, "-m", diffusers_dit.__name__, f"{judge.images}/train"]
+            command += [str(judge.out / run), f"--minutes={minutes}", f"--size={judge.size}"]
             subprocess.run([*command, *options.split()], check=True, stdout=sys.stderr)
     return best(PEER, minutes, tuned([*runs], [partial(score, *each) for each in PEER_SAMPLING]))
 

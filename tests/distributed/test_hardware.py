@@ -73,9 +73,9 @@ def test_a_rank_gets_workers_for_its_share_of_the_cores(
 def test_ranks_on_different_gpus_agree(gpu):
     gpu(9)
     config = load_recipe(compose(["recipe=dit", *AUTO])).config
-    others = iter([2.0, ["fp16", 0]])
+    others = iter([0.1, ["fp16", 0]])
     config.resolve_auto(SimpleNamespace(gather=lambda mine: [mine, next(others)], size=2))
-    assert config.machine_speed == 4
+    assert config.machine_speed == 0.2
     assert (config.trainer.precision, config.data.workers) == ("fp16", 0)
 
 

@@ -112,8 +112,9 @@ class ImageDataset(Dataset):
         return image_contents(self._corpus)
 
     def prepare(self, device: torch.device) -> None:
-        for cached in filter(None, (self._latents, self._features)):
-            cached.prepare(device, self._config.disk_cache_gb)
+        for cached in (self._latents, self._features):
+            if cached:
+                cached.prepare(device, self._config.disk_cache_gb)
 
     def batch(
         self, indices: Sequence[int], rngs: Sequence[np.random.Generator], training: bool

@@ -48,7 +48,7 @@ _VALIDATIONS, _LEAST_STEPS_BETWEEN = 4, 350
 class Inputs(NamedTuple):
     """What the model is given: pixels, or latents."""
 
-    count: int
+    images: int
     classes: int
     channels: int
     side: int
@@ -72,19 +72,19 @@ def choose(config: DitConfig, inputs: Inputs, corpus: ImageCorpus) -> None:
     seen = _images_seen(config, config.model, inputs)
     chosen |= config.choose({"data.batch_size": _batch_size(config, seen)})
     if config.is_open("data.flip"):  # an image that is seen once gains nothing from it
-        chosen |= config.choose({"data.flip": seen > inputs.count and may_mirror(corpus)})
+        chosen |= config.choose({"data.flip": seen > inputs.images and may_mirror(corpus)})
     chosen |= _choose_diffusion(config, inputs)
     chosen |= _choose_schedule(config, seen / config.data.batch_size)
     if chosen:
         listed = " ".join(f"{key}={str(value).lower()}" for key, value in chosen.items())
-        log.info("Chose for %s images: %s", f"{inputs.count:,}", listed)
+        log.info("Chose for %s images: %s", f"{inputs.images:,}", listed)
 
 
 def _size(config: DitConfig, inputs: Inputs) -> Size:
     def allows(size: Size) -> bool:
         model = config.model.model_copy(update=_model_keys(config, size, inputs))
         seen = _images_seen(config, model, inputs)
-        return inputs.count >= size.least_images and seen >= size.least_seen
+        return inputs.images >= size.least_images and seen >= size.least_seen
 
     return next(filter(allows, reversed(SIZES)))
 
@@ -142,9 +142,9 @@ def _images_seen(config: DitConfig, model: DiTModelConfig, inputs: Inputs) -> fl
         batch = config.data.batch_size
         if config.is_open("data.batch_size"):  # the one that this many steps will be given
             batch = _batch_size(config, steps**2 / _STEPS_PER_IMAGE_IN_BATCH)
-        limits.append(float(steps * min(batch, inputs.count)))
+        limits.append(float(steps * min(batch, inputs.images)))
     if trainer.max_epochs:
-        limits.append(trainer.max_epochs * inputs.count)
+        limits.append(trainer.max_epochs * inputs.images)
     if trainer.max_minutes:
         limits.append(trainer.max_minutes * 60 * config.machine_speed / _cost(model, inputs.side))
     return min(limits)
