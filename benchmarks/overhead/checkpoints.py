@@ -11,7 +11,8 @@ import steadytrain
 from benchmarks.timing import machine
 
 # With AdamW's state, the EMA and the inference weights, 25 million parameters make 500 MB.
-MODEL = ["recipe=dit", "model.width=480", "model.depth=6", "model.mlp_ratio=4", "optim=adamw"]
+MODEL = ["recipe=dit", "model=dit_tiny", "model.width=480", "model.depth=6", "model.mlp_ratio=4"]
+MODEL += ["optim=adamw"]
 SMALL = ["data.batch_size=8", "data.valid_share=0.005", "sampling.steps=1", "ema.decay=0.99"]
 EVERY, SAVES = 20, 5
 

@@ -133,6 +133,7 @@ def _overrides(recipe: str, device: str) -> list[str]:
     ):  # 256 tokens, as of 256-pixel images after the VAE, with one channel for four
         batch = 64 if gigabytes > 70 else 16 if gigabytes > 35 else 4
         sizes = ["model=dit_xl", "model.swiglu=false", "data.image_size=32"]
+        sizes += ["diffusion.objective=flow"]
         sizes += ["model.depth=12"] if 0 < gigabytes < 30 else []  # all 28 would not fit
         return [*sizes, *shared, f"data.batch_size={batch}"]
     seconds = 400 if gigabytes > 35 else 100 if gigabytes else 40

@@ -24,6 +24,7 @@ from steadytrain_recipes import SPOKEN_DIGITS
 
 # diffusers fixes the MLP: ungated, and four times the width.
 DIT = ["model=dit_mini", "model.mlp_ratio=4", "model.swiglu=false", "data.image_size=28"]
+DIT += ["data.batch_size=64", "diffusion.objective=flow"]
 ASR = ["model=conformer_tiny", "data.batch_seconds=24"]
 # Each contender is a script and its arguments.
 RACES = {

@@ -111,6 +111,12 @@ class TrainerConfig(ParallelConfig):
             raise ValueError("set trainer.max_steps or trainer.max_minutes or trainer.max_epochs")
         return self
 
+    def data_until_limit(self, per_step: float, per_epoch: float, per_second: float) -> float:
+        """How much data the run trains on, with repeats, in the unit of the arguments."""
+        limits = self.max_steps, self.max_epochs, self.max_minutes
+        rates = per_step, per_epoch, 60 * per_second
+        return min(limit * rate for limit, rate in zip(limits, rates, strict=True) if limit)
+
 
 class CheckpointConfig(Section):
     every_steps: PositiveInt = 500

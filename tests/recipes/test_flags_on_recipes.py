@@ -8,6 +8,7 @@ import torch
 
 from cuda_stand_ins import cuda_autocast
 from helpers import (
+    PLAIN_DIT,
     assert_same,
     build,
     hook,
@@ -75,8 +76,9 @@ def test_large_gates_need_fp32_residual_and_fp32_modulation(step):
 def test_fp32_norm_saves_a_large_half_precision_stream(step, recipe):
     """The squares overflow, and the norms then give finite zeros, so the step does not look bad."""
     fault = recipe, Rescale(FIRST_LINEAR[recipe], 3000), "stability.fp32_residual=false"
+    fault += tuple(PLAIN_DIT) * (recipe == "dit")  # the stem's gradients pass through no norm
     off, in_fp32 = step(*fault, FP16, "stability.fp32_norm=false"), step(*fault)
-    assert relative_error(off.gradient, in_fp32.gradient) > 0.4
+    assert relative_error(off.gradient, in_fp32.gradient) > 0.5
     assert_is_cured(step(*fault, FP16), in_fp32)
 
 

@@ -27,9 +27,20 @@ def test_heal_lowers_the_rate_of_a_run_that_would_diverge(cli):
     assert not (run.dir / "checkpoints/start").exists()
 
 
-def test_an_overflow_that_is_a_symptom_is_not_healed_by_wider_layers(cli):
+@pytest.mark.parametrize("optim", ["optim=adamw", "optim=muon"])
+def test_the_default_model_is_rescued(cli, optim):
+    usual, dead, run = (
+        cli.train("dit", optim, *given, steps=40)
+        for given in ([], ["optim.lr=1"], ["optim.lr=1", HEAL])
+    )
+    assert (dead.summary["outcome"], run.summary["outcome"]) == ("diverged", "learned")
+    assert run.summary["metrics"]["valid/loss"] < 1.2 * usual.summary["metrics"]["valid/loss"]
+
+
+@pytest.mark.parametrize("model", [SMALL, ["optim=adamw", "schedule.warmup_steps=70"]])
+def test_an_overflow_that_is_a_symptom_is_not_healed_by_wider_layers(cli, model):
     half = ["trainer.precision=fp16", "stability=none"]
-    run = cli.train("dit", *SMALL, *half, "optim.lr=1", HEAL, steps=12)
+    run = cli.train("dit", *model, *half, "optim.lr=1", HEAL, steps=12 if model is SMALL else 80)
     assert (run.summary["healed"], len(run.summary["rescues"]) > 0) == ([], True)
     assert "This is a symptom" in run.err
 

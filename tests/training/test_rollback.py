@@ -27,9 +27,12 @@ def test_a_lasting_change_is_adapted_to(cli):
     assert run.summary["metrics"]["valid/loss"] < 1.2
 
 
-@pytest.mark.parametrize(("factor", "reason"), [(1e20, "in a row were bad"), (20, "has diverged")])
-def test_wrecked_weights_are_rolled_back(cli, factor, reason):
-    fault = [*OFTEN, *PLAIN_DIT, *hook("Wreck", step=40, factor=factor)]
+@pytest.mark.parametrize(
+    ("model", "factor", "reason"),
+    [([], 1e20, "in a row were bad"), ([], 3, "has diverged"), (PLAIN_DIT, 20, "has diverged")],
+)
+def test_wrecked_weights_are_rolled_back(cli, model, factor, reason):
+    fault = [*OFTEN, *model, *hook("Wreck", step=40, factor=factor)]
     off = cli.train("dit", *fault, "stability.max_rollbacks=0", steps=90)
     assert off.status == 3 or off.summary["metrics"]["valid/loss"] > 5
     run = cli.train("dit", *fault, steps=90)

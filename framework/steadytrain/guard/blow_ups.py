@@ -92,7 +92,11 @@ class BlowUpWatch:
         last = self.recent[-3:]
         usual = statistics.median(self.recent) if len(self.recent) == WINDOW else None
         before = self.opening[0] if usual is None and last else usual
-        if before is not None and len(self.recent) > 3 and min(last) - before > 4 * abs(before):
+        if before is None:
+            return None
+        # Layers without norms can overflow within two steps, before most weights have grown.
+        is_steep = last[-1] - before > 49 * abs(before)
+        if is_steep or (len(self.recent) > 3 and min(last) - before > 4 * abs(before)):
             reason = f"the loss rose from {before:.3g} to {last[-1]:.3g}, and a step was not finite"
             return of_loss(reason, before, rates.peak / 10)
         return None

@@ -168,18 +168,11 @@ def _is_too_fast(train: Utterances, subsampling: int) -> bool:
 
 def _heard_seconds(config: AsrConfig, model: ConformerSettings, mels: int, corpus: float) -> float:
     """The audio that the run trains on before it meets a limit, with repeats."""
-    trainer, limits = config.trainer, []
-    if steps := trainer.max_steps:
-        batch = config.data.batch_seconds
-        if config.is_open("data.batch_seconds"):  # the one that this many steps will be given
-            batch = _batch_seconds(config, (_BATCH_PER_ROOT_SECOND * steps) ** 2, corpus)
-        limits.append(steps * batch)
-    if trainer.max_epochs:
-        limits.append(trainer.max_epochs * corpus)
-    if trainer.max_minutes:
-        cost = _cost(model, mels) * (2 if config.consistency else 1)
-        limits.append(trainer.max_minutes * 60 * config.machine_speed / cost)
-    return min(limits)
+    batch, steps = config.data.batch_seconds, config.trainer.max_steps
+    if steps and config.is_open("data.batch_seconds"):  # the one that this many steps will be given
+        batch = _batch_seconds(config, (_BATCH_PER_ROOT_SECOND * steps) ** 2, corpus)
+    cost = _cost(model, mels) * (2 if config.consistency else 1)
+    return config.trainer.data_until_limit(batch, corpus, config.machine_speed / cost)
 
 
 def _batch_seconds(config: AsrConfig, heard: float, corpus: float) -> float:

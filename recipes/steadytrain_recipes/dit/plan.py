@@ -125,7 +125,7 @@ def _choose_schedule(config: DitConfig, steps: float) -> dict[str, Any]:
     lr *= min(4000 / steps, 1) ** 0.25 / (1 if isinstance(config.optim, MuonConfig) else 4)
     chosen = config.choose({"optim.lr": float(f"{lr:.2g}")})
     # The weights should forget their start about twice over, whatever the run's length.
-    decay = min(max(2 / (lr * steps), 0.01), 0.1)
+    decay = max(2 / max(config.optim.lr * steps, 20), 0.01)
     between = max(math.ceil(steps / _VALIDATIONS / 50) * 50, _LEAST_STEPS_BETWEEN)
     values = {
         "optim.weight_decay": float(f"{decay:.2g}"),
@@ -136,18 +136,11 @@ def _choose_schedule(config: DitConfig, steps: float) -> dict[str, Any]:
 
 
 def _images_seen(config: DitConfig, model: DiTModelConfig, inputs: Inputs) -> float:
-    """Before the run meets a limit, with repeats."""
-    trainer, limits = config.trainer, []
-    if steps := trainer.max_steps:
-        batch = config.data.batch_size
-        if config.is_open("data.batch_size"):  # the one that this many steps will be given
-            batch = _batch_size(config, steps**2 / _STEPS_PER_IMAGE_IN_BATCH)
-        limits.append(float(steps * min(batch, inputs.images)))
-    if trainer.max_epochs:
-        limits.append(trainer.max_epochs * inputs.images)
-    if trainer.max_minutes:
-        limits.append(trainer.max_minutes * 60 * config.machine_speed / _cost(model, inputs.side))
-    return min(limits)
+    batch, steps = config.data.batch_size, config.trainer.max_steps
+    if steps and config.is_open("data.batch_size"):  # the one that this many steps will be given
+        batch = _batch_size(config, steps**2 / _STEPS_PER_IMAGE_IN_BATCH)
+    speed = config.machine_speed / _cost(model, inputs.side)
+    return config.trainer.data_until_limit(min(batch, inputs.images), inputs.images, speed)
 
 
 def _batch_size(config: DitConfig, seen: float) -> int:

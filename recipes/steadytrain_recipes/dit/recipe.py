@@ -121,24 +121,22 @@ class Dit(Recipe[DitConfig]):
         if (corpus := self._read(split)) is None:
             return None
         self._choose_format(corpus)
-        if split == "train":
-            plan.choose(self.config, self._inputs(corpus), corpus)
+        is_train = split == "train"
+        if is_train and (fault := self._choose_settings(corpus)):
+            log.warning("%s", fault)
         if self.config.frechet.at_validation and self.config.frechet.samples:
             _ = self._frechet  # load its model now, so that a failure comes before training
-        if split == "train" and (fault := self._patch_fault()):
-            log.warning("%s", fault)
         data, latents = self.config.data, None
         if self.vae and self.latent:
             scale, shift = self.latent.scale, self.latent.shift
             encoder = LatentEncoder(self.vae, scale, shift, data.skip_bad_samples)
             shape = self.images.size, self.vae.channels
-            latents = Latents(corpus, encoder, shape, flips=data.flip and split == "train")
+            latents = Latents(corpus, encoder, shape, flips=data.flip and is_train)
         features = draw_kept = None
-        if split == "train" and not self.loaded_from:
+        if is_train and not self.loaded_from:
             features = self._teacher_features(corpus)
             if (routing := self.config.routing).share:
                 draw_kept = partial(routing.draw_kept, self._grid**2)
-        is_train = split == "train"
         return ImageDataset(
             corpus, self.images, self.objective, data, latents, is_train, features, draw_kept
         )
@@ -149,8 +147,7 @@ class Dit(Recipe[DitConfig]):
         if corpus and corpus.ids and split == "train":
             with suppress(InputError):  # `dataset` raises it again, once the files are listed
                 self._choose_format(corpus)
-                plan.choose(self.config, self._inputs(corpus), corpus)
-                if fault := self._patch_fault():
+                if fault := self._choose_settings(corpus):
                     problems.add(Problem("", "large_patch", fault))
         return inspect_images(corpus, problems, split) if corpus else None
 
@@ -287,10 +284,12 @@ class Dit(Recipe[DitConfig]):
             channels, side, _ = self.shape
             self.assets["patch_size"] = config.model.fitting_patch(side, channels)
 
-    def _inputs(self, corpus: ImageCorpus) -> plan.Inputs:
-        channels, side, _ = self.shape
-        classes = len(self.images.classes)
-        return plan.Inputs(len(corpus.ids), classes, channels, side, bool(self.latent))
+    def _choose_settings(self, corpus: ImageCorpus) -> str | None:
+        """Returns what is wrong with the patch that the user has set, if anything."""
+        (channels, side, _), classes = self.shape, len(self.images.classes)
+        inputs = plan.Inputs(len(corpus.ids), classes, channels, side, bool(self.latent))
+        plan.choose(self.config, inputs, corpus)
+        return self._patch_fault()
 
     def _teacher_features(self, corpus: ImageCorpus) -> TeacherFeatures | None:
         if not (name := self.config.repa.teacher):
