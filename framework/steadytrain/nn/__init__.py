@@ -1,6 +1,7 @@
 """Blocks and losses that read the stability flags at run time. Each works in plain PyTorch."""
 
 from steadytrain.distributed.cpu import fast_inference
+from steadytrain.distributed.device import has_bf16_units
 from steadytrain.nn.ctc import CtcLosses, ctc_loss
 from steadytrain.nn.dit import (
     DiTBlock,
@@ -45,6 +46,7 @@ __all__ = [
     "ctc_loss",
     "fast_inference",
     "find_blocks",
+    "has_bf16_units",
     "length_mask",
     "modulate",
     "modulate_into",

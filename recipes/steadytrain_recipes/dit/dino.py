@@ -8,6 +8,7 @@ from torch.nn.functional import interpolate
 
 from steadytrain import InputError
 from steadytrain.errors import import_extra
+from steadytrain.nn import fast_inference, has_bf16_units
 from steadytrain.pretrained import check_unused, loading
 
 _MEAN_AND_DEVIATION = [[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]  # of ImageNet
@@ -35,7 +36,9 @@ class Dino(nn.Module):
     @torch.no_grad()
     def patches(self, pixels: Tensor, grid: int) -> Tensor:
         """(images, grid, grid, width)."""
-        tokens = self._outputs(pixels, grid * self.model.config.patch_size).last_hidden_state
+        device, side = pixels.device, grid * self.model.config.patch_size
+        with torch.autocast(device.type, torch.bfloat16, has_bf16_units(device)), fast_inference():
+            tokens = self._outputs(pixels, side).last_hidden_state
         return tokens[:, -(grid**2) :].unflatten(1, (grid, grid)).float()
 
     def _outputs(self, pixels: Tensor, side: int) -> Any:
