@@ -125,7 +125,7 @@ def _choose_schedule(config: DitConfig, steps: float) -> dict[str, Any]:
     lr *= min(4000 / steps, 1) ** 0.25 / (1 if isinstance(config.optim, MuonConfig) else 4)
     chosen = config.choose({"optim.lr": float(f"{lr:.2g}")})
     # The weights should forget their start about twice over, whatever the run's length.
-    decay = max(2 / max(config.optim.lr * steps, 20), 0.01)
+    decay = max(2 / max(float(config.optim.lr) * steps, 20), 0.01)
     between = max(math.ceil(steps / _VALIDATIONS / 50) * 50, _LEAST_STEPS_BETWEEN)
     values = {
         "optim.weight_decay": float(f"{decay:.2g}"),
