@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from steadytrain.diffusion import DiffusionConfig
+from steadytrain.diffusion import DiffusionConfig, Objective
 from steadytrain_recipes.text_to_image.buckets import Size
 from steadytrain_recipes.text_to_image.config import FlowConfig
 
@@ -17,7 +17,7 @@ TIMESTEPS = 1000
 class NoiseLevels:
     def __init__(self, config: FlowConfig, scheduler: Mapping[str, Any], token_side: int) -> None:
         """`scheduler` has the keys of a scheduler's config, and `token_side` is in pixels."""
-        self._timesteps = config.timesteps
+        self._timesteps, self._flows = config.timesteps, dict[Size, Objective]()
         self._shift, self._scheduler, self._token_side = config.shift, scheduler, token_side
 
     def shift(self, size: Size) -> float:
@@ -31,8 +31,10 @@ class NoiseLevels:
         return f"{shift}, so {low:.0%} are below 0.5"
 
     def draw(self, rng: np.random.Generator, size: Size) -> float:
-        flow = DiffusionConfig(timesteps=self._timesteps, shift=self.shift(size)).build()
-        return flow.draw_timestep(rng) / TIMESTEPS
+        if size not in self._flows:
+            config = DiffusionConfig(timesteps=self._timesteps, shift=self.shift(size))
+            self._flows[size] = config.build()
+        return self._flows[size].draw_timestep(rng) / TIMESTEPS
 
 
 def scheduler_shift(config: Mapping[str, Any], tokens: int) -> float:
