@@ -1,7 +1,7 @@
 """diffusers' DiT, trained by flow matching for some minutes. It is the peer in `image_race`.
 
-It has what a careful user would add: bf16, an EMA, flips, logit-normal timesteps, and a rate that
-decays to zero. Its images are decoded before its clock starts.
+It has what a careful user would add: bf16 where it is faster, an EMA, flips, logit-normal timesteps,
+and a rate that decays to zero. Its images are decoded before its clock starts.
 """
 
 import argparse
@@ -14,10 +14,10 @@ import torch
 from diffusers.training_utils import EMAModel
 from torch import Tensor
 
-from benchmarks.quality.image_judge import SAMPLES, load_images
+from benchmarks.quality.image_judge import autocast, load_images
 from steadytrain.distributed.cpu import tune_process
 
-SAMPLER_STEPS = 24
+SAMPLER_STEPS, SAMPLER_SHIFT = 24, 3  # the shift that was best for our own models
 _diffusers: Any = diffusers
 
 
@@ -49,7 +49,7 @@ def train(args: argparse.Namespace) -> None:
         clean = images[rows].flip(-1).where(is_flipped, images[rows])
         shown = labels[rows].where(torch.rand(args.batch) > 0.1, classes)
         times, noise = torch.randn(args.batch).sigmoid(), torch.randn_like(clean)
-        with torch.autocast("cpu", torch.bfloat16):
+        with autocast():
             noised = clean.lerp(noise, times[:, None, None, None])
             prediction = model(noised, 1000 * times, shown).sample
         torch.nn.functional.mse_loss(prediction.float(), noise - clean).backward()
@@ -64,17 +64,17 @@ def train(args: argparse.Namespace) -> None:
 
 
 @torch.inference_mode()
-def draw(folder: Path, guidance: float, shift: float) -> Tensor:
+def draw(folder: Path, count: int, guidance: float) -> Tensor:
     """Equally many images of each class, by diffusers' Euler sampler."""
     model = _diffusers.DiTTransformer2DModel.from_pretrained(folder)
     classes, size = model.config.num_embeds_ada_norm, model.config.sample_size
-    scheduler = _diffusers.FlowMatchEulerDiscreteScheduler(shift=shift)
+    scheduler = _diffusers.FlowMatchEulerDiscreteScheduler(shift=SAMPLER_SHIFT)
     rng, drawn = torch.Generator().manual_seed(0), []
-    for labels in (torch.arange(SAMPLES) % classes).split(100):
+    for labels in (torch.arange(count) % classes).split(100):
         x = torch.randn(len(labels), 3, size, size, generator=rng)
         scheduler.set_timesteps(SAMPLER_STEPS)
         for timestep in scheduler.timesteps:
-            with torch.autocast("cpu", torch.bfloat16):
+            with autocast():
                 free, led = (
                     model(x, timestep.expand(len(x)), shown).sample.float()
                     for shown in (torch.full_like(labels, classes), labels)
@@ -91,7 +91,7 @@ def main() -> None:
     sizes = {"size": 32, "patch": 4, "width": 128, "head-width": 32, "depth": 4, "batch": 64}
     for name, default in (sizes | {"lr": 2e-3, "minutes": 16.0}).items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
-    tune_process("bf16", has_varying_shapes=False)
+    tune_process("auto", has_varying_shapes=False)
     train(parser.parse_args())
 
 

@@ -1,11 +1,10 @@
 """Score generated images for `image_race` and `image_methods`. What OUT holds is not made again."""
 
-import json
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from torch.nn.functional import interpolate
 
 import steadytrain
 from steadytrain.data import read_images, to_pixels
+from steadytrain.nn import has_bf16_units
 from steadytrain_recipes.dit.dino import Dino
 
 SAMPLES, REAL_IMAGES, IMAGES_SEARCHED = 2000, 5000, 500
@@ -27,7 +27,12 @@ NETWORKS = {
     "DINOv2": "facebook/dinov2-small",
     "ResNet-50": "resnet50.a1_in1k",
 }
-Scores = dict[str, Any]
+# Takes a network and a split. It draws the samples and their features only when they are needed.
+Distance = Callable[[str, str], float]
+
+
+def autocast() -> torch.autocast:
+    return torch.autocast("cpu", torch.bfloat16, enabled=has_bf16_units(torch.device("cpu")))
 
 
 def load_images(folder: Path, size: int, most: int | None = None) -> tuple[Tensor, Tensor]:
@@ -43,20 +48,19 @@ def load_images(folder: Path, size: int, most: int | None = None) -> tuple[Tenso
 class Judge:
     """`images` has the folders `train` and `test`. Only distances to `train` may decide a try."""
 
-    def __init__(self, images: Path, size: int, out: Path, networks: Sequence[str]) -> None:
-        self.images, self.size, self.out, self.networks = images, size, out, networks
+    def __init__(self, images: Path, size: int, out: Path, samples: int = SAMPLES) -> None:
+        self.images, self.size, self.out, self.samples = images, size, out, samples
         out.mkdir(parents=True, exist_ok=True)
 
-    def score(self, name: str, draw: Callable[[], Tensor]) -> Scores:
-        """The Frechet distance by split and network, as `scores["test"]["ResNet-18"]`."""
-        if not (file := self.out / f"{name}.json").exists():
-            pixels, scores = draw(), dict[str, Any](train={}, test={})
-            for network in self.networks:
-                features = _features(network, pixels)
-                for split, found in scores.items():
-                    found[network] = _distance(features, self._real(split, network))
-            file.write_text(json.dumps(scores))
-        return json.loads(file.read_text())
+    def score(self, name: str, draw: Callable[[], Tensor]) -> Distance:
+        def distance(network: str, split: str) -> float:
+            def real() -> Tensor:
+                return load_images(self.images / split, self.size, REAL_IMAGES)[0]
+
+            drawn = self._features(name, network, lambda: self._kept(name, draw))
+            return _distance(drawn, self._features(split, network, real))
+
+        return distance
 
     def train(self, name: str, overrides: Sequence[str], code: Path | None = None) -> float:
         """Run the command, from this checkout or from `code`. Returns the minutes that it took."""
@@ -69,20 +73,21 @@ class Judge:
             file.write_text(str((time.monotonic() - started) / 60))
         return float(file.read_text())
 
-    def draw(self, run: str, count: int = SAMPLES, **sampling: float | str) -> Tensor:
+    def draw(self, run: str, count: int, **sampling: float | str) -> Tensor:
         overrides = [f"sampling.{key}={value}" for key, value in sampling.items()]
         model = steadytrain.load(self.out / run, *overrides)
         classes = len(list((self.images / "train").iterdir()))
         pictures: Any = model.each_sample(per_class=-(-count // classes))
         return torch.from_numpy(np.array([to_pixels(p, self.size, 3) for _, p in pictures]))
 
-    def score_run(self, run: str, **sampling: float | str) -> Scores:
+    def score_run(self, run: str, **sampling: float | str) -> Distance:
         name = "-".join([run, *(f"{key}={value}" for key, value in sampling.items())])
-        return self.score(name, lambda: self.draw(run, SAMPLES, **sampling))
+        return self.score(name, lambda: self.draw(run, self.samples, **sampling))
 
-    def score_real(self) -> Scores:
+    def score_real(self) -> Distance:
         """Training images in the place of samples: the least distance that can be measured."""
-        return self.score("real", lambda: load_images(self.images / "train", self.size, SAMPLES)[0])
+        load = partial(load_images, self.images / "train", self.size, self.samples)
+        return self.score("real", lambda: load()[0])
 
     def nearest_training_image(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """The distances in pixels to the nearest one or its mirror, for these and for test images.
@@ -99,11 +104,13 @@ class Judge:
 
         return ratios(pixels), ratios(unseen)
 
-    def _real(self, split: str, network: str) -> Tensor:
-        if not (file := self.out / f"{split}-{network}.safetensors").exists():
-            pixels = load_images(self.images / split, self.size, REAL_IMAGES)[0]
-            save_file({"features": _features(network, pixels)}, file)
-        return load_file(file)["features"]
+    def _features(self, name: str, network: str, pixels: Callable[[], Tensor]) -> Tensor:
+        return self._kept(f"{name}-{network}", lambda: _features(network, pixels()))
+
+    def _kept(self, name: str, make: Callable[[], Tensor]) -> Tensor:
+        if not (file := self.out / f"{name}.safetensors").exists():
+            save_file({"values": make().contiguous()}, file)
+        return load_file(file)["values"]
 
 
 @cache
@@ -126,7 +133,7 @@ def _network(name: str) -> Callable[[Tensor], Tensor]:
 @torch.no_grad()
 def _features(network: str, pixels: Tensor) -> Tensor:
     as_in_a_file = ((pixels.clamp(-1, 1) + 1) * 127.5).round() / 127.5 - 1
-    with torch.autocast("cpu", torch.bfloat16):
+    with autocast():
         return torch.cat([_network(network)(part).float() for part in as_in_a_file.split(25)])
 
 

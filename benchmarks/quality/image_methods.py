@@ -38,17 +38,17 @@ def main() -> None:
     parser.add_argument("images", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--size", type=int, default=32, help="the images' side")
-    parser.add_argument("--minutes", type=float, default=3)
+    parser.add_argument("--minutes", type=float, default=2)
     parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     args = parser.parse_args()
-    judge = Judge(args.images, args.size, args.out, list(NETWORKS))
+    judge = Judge(args.images, args.size, args.out)
 
     print(f"| Model | Steps | {' | '.join(NETWORKS)} |\n{'|---' * (len(NETWORKS) + 2)}|")
     for name in args.only:
         run = f"{name.lower().replace(',', '').replace(' ', '-')}-{args.minutes:g}"
         judge.train(run, [f"trainer.max_minutes={args.minutes}", *VARIANTS[name].split()])
         steps = json.loads((args.out / run / "summary.json").read_text())["step"]
-        distances = (f"{distance:.1f}" for distance in judge.score_run(run)["train"].values())
+        distances = (f"{judge.score_run(run)(network, 'train'):.1f}" for network in NETWORKS)
         print(f"| {name} | {steps:,} | {' | '.join(distances)} |", flush=True)
 
 

@@ -1,15 +1,15 @@
 """Race the defaults of dit against diffusers' DiT, a SiT with REPA, and release 0.2.0.
 
-IMAGES has `train` and `test`, each with a folder for each class. Every rival has several tries at
-training and at sampling, and each judge takes the try that it likes best on training images. Prints
-a Markdown table of distances to the test images, and draws a plot and samples in OUT. What OUT
-already holds is not run again.
+IMAGES has `train` and `test`, each with a folder for each class. A rival has several tries at
+training and at sampling, and keeps the one that is nearest to the training images on ResNet-18.
+Prints a Markdown table of distances to the test images, and draws a plot and samples in OUT. What
+OUT already holds is not run again.
 """
 
 import argparse
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -17,93 +17,95 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from benchmarks.quality import diffusers_dit
-from benchmarks.quality.image_judge import IMAGES_SEARCHED, NETWORKS, Judge, Scores
+from benchmarks.quality.image_judge import IMAGES_SEARCHED, NETWORKS, SAMPLES, Distance, Judge
 from steadytrain_recipes.images import save_grid
 
 OURS, PEER, SIT, RELEASE = "steadytrain's defaults", "diffusers' DiT", "SiT with REPA", "0.2.0"
 SEEDS = {2: 3, 7.5: 1, 60: 1}  # by minutes
-PEER_TRIES = {
-    16: [
-        "--head-width 64",
-        "--head-width 64 --width 192 --lr 1.5e-3 --batch 32",
-        "--head-width 48 --width 96 --lr 3e-3 --batch 32",
-        "--head-width 64 --depth 3 --lr 4e-3",
-        "--head-width 64 --depth 6 --lr 1e-3 --batch 32",
-        "--head-width 32 --width 64 --depth 3 --patch 2 --lr 3e-3 --batch 32",
-    ],
-    60: ["--head-width 48 --width 192 --lr 1.5e-3", "--head-width 64 --depth 5 --lr 2e-3"],
-}
-PEER_SAMPLING = [(2.5, 2), (1.5, 2), (3.5, 2), (2.5, 1), (2.5, 4)]  # guidance and shift
-SIT_MINUTES, RELEASE_MINUTES = 16, 10
+PEER_TRIES = [  # the most promising first
+    "--head-width 64 --depth 3 --lr 4e-3",
+    "--head-width 48 --width 96 --lr 3e-3 --batch 32",
+    "--head-width 64",
+    "--head-width 48 --width 192 --lr 1.5e-3",
+    "--head-width 64 --width 192 --lr 1.5e-3 --batch 32",
+    "--head-width 64 --depth 6 --lr 1e-3 --batch 32",
+    "--head-width 32 --width 64 --depth 3 --patch 2 --lr 3e-3 --batch 32",
+]
 PLAIN_SIT = "model=dit_mini model.heads=2 optim=adamw diffusion.objective=flow data.flip=true"
 SIT_TRIES = ["optim.lr=2e-3", "optim.lr=3e-3 data.batch_size=32 model.depth=6 repa.weight=0.1"]
-GUIDANCES = [2.5, 1.5, 3.5]
+GUIDANCE, HIGHER, LOWER = 2.5, [3.5, 5, 7], [1.5, 1]
 
 
 class Result(NamedTuple):
     trainer: str
     minutes: float
-    distances: dict[str, float]
+    distance: Distance
 
 
-def best(trainer: str, minutes: float, tries: Sequence[Scores]) -> Result:
-    networks = tries[0]["test"]
-    chosen = {name: min(tries, key=lambda scores: scores["train"][name]) for name in networks}
-    return Result(trainer, minutes, {name: s["test"][name] for name, s in chosen.items()})
+def tuned(runs: Iterable[str], score: Callable[..., Distance]) -> tuple[str, float]:
+    """The best run, and its guidance, which is raised or else lowered for as long as that helps."""
 
+    def distance(run: str, guidance: float) -> float:
+        return score(run, guidance=guidance)("ResNet-18", "train")
 
-def tuned(runs: Sequence[str], samplers: Sequence[Callable[[str], Scores]]) -> list[Scores]:
-    """Score each run with the first sampler, and the best run with the others too."""
-    first = {run: samplers[0](run) for run in runs}
-    leader = min(runs, key=lambda run: first[run]["train"]["ResNet-18"])
-    return [*first.values(), *(sampler(leader) for sampler in samplers[1:])]
+    run, best = min(runs, key=lambda run: distance(run, GUIDANCE)), GUIDANCE
+    for guidances in (HIGHER, LOWER):
+        for guidance in guidances if best == GUIDANCE else []:
+            if distance(run, guidance) > distance(run, best):
+                break
+            best = guidance
+    return run, best
 
 
 def ours(judge: Judge, minutes: float, seed: int) -> Result:
     """With images and minutes, and nothing else."""
-    judge.train(
-        run := f"ours-{minutes:g}-{seed}", [f"trainer.max_minutes={minutes}", f"seed={seed}"]
-    )
-    return best(OURS, minutes, [judge.score_run(run)])
+    run = f"ours-{minutes:g}-{seed}"
+    judge.train(run, [f"trainer.max_minutes={minutes}", f"seed={seed}"])
+    return Result(OURS, minutes, judge.score_run(run))
 
 
-def peer(judge: Judge, minutes: int, most_tries: int | None) -> Result:
-    def score(guidance: float, shift: float, run: str) -> Scores:
-        draw = partial(diffusers_dit.draw, judge.out / run, guidance, shift)
-        return judge.score(f"{run}-{guidance:g}-{shift:g}", draw)
+def peer(judge: Judge, minutes: float, tries: int | None) -> Result:
+    def score(run: str, guidance: float) -> Distance:
+        draw = partial(diffusers_dit.draw, judge.out / run, judge.samples, guidance)
+        return judge.score(f"{run}-guidance={guidance}", draw)
 
-    runs = {f"peer-{minutes}-{n}": each for n, each in enumerate(PEER_TRIES[minutes][:most_tries])}
+    runs = {f"peer-{minutes:g}-{n}": each for n, each in enumerate(PEER_TRIES[:tries])}
     for run, options in runs.items():
         if not (judge.out / run).exists():
             command = [sys.executable, "-m", diffusers_dit.__name__, f"{judge.images}/train"]
             command += [str(judge.out / run), f"--minutes={minutes}", f"--size={judge.size}"]
             subprocess.run([*command, *options.split()], check=True, stdout=sys.stderr)
-    return best(PEER, minutes, tuned([*runs], [partial(score, *each) for each in PEER_SAMPLING]))
+    return Result(PEER, minutes, score(*tuned(runs, score)))
 
 
-def sit(judge: Judge) -> Result:
+def sit(judge: Judge, minutes: float, tries: int | None) -> Result:
     """The teacher's time is that of the first try's start, which fills the cache of features."""
     given = [*PLAIN_SIT.split(), f"repa.teacher={NETWORKS['DINOv2']}"]
-    given += [f"trainer.max_minutes={SIT_MINUTES}"]
-    minutes = [judge.train(f"sit-{n}", [*given, *each.split()]) for n, each in enumerate(SIT_TRIES)]
-    samplers = [partial(judge.score_run, guidance=guidance) for guidance in GUIDANCES]
-    return best(SIT, minutes[0], tuned([f"sit-{n}" for n in range(len(SIT_TRIES))], samplers))
+    given += [f"trainer.max_minutes={minutes}"]
+    runs = {f"sit-{n}": [*given, *each.split()] for n, each in enumerate(SIT_TRIES[:tries])}
+    taken = [judge.train(run, overrides) for run, overrides in runs.items()]
+    run, guidance = tuned(runs, judge.score_run)
+    return Result(SIT, taken[0], judge.score_run(run, guidance=guidance))
 
 
-def release(judge: Judge, code: Path, seed: int) -> Result:
-    given = ["model=dit_mini", "trainer.precision=auto", "data.flip=true", f"seed={seed}"]
-    judge.train(run := f"release-{seed}", [*given, f"trainer.max_minutes={RELEASE_MINUTES}"], code)
-    return best(RELEASE, RELEASE_MINUTES, [judge.score_run(run, guidance=g) for g in GUIDANCES])
+def release(judge: Judge, code: Path, minutes: float) -> list[Result]:
+    """Its best model, on three seeds. The first of them chooses the guidance."""
+    given = ["model=dit_mini", "trainer.precision=auto", "data.flip=true"]
+    runs = [f"release-{seed}" for seed in range(3)]
+    for seed, run in enumerate(runs):
+        judge.train(run, [*given, f"trainer.max_minutes={minutes}", f"seed={seed}"], code)
+    _, best = tuned(runs[:1], judge.score_run)
+    return [Result(RELEASE, minutes, judge.score_run(run, guidance=best)) for run in runs]
 
 
-def plot(results: Sequence[Result], file: Path) -> None:
+def plot(results: Sequence[Result], network: str, file: Path) -> None:
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.add_subplot(xlabel="Minutes on one core", xscale="log")
     for trainer in dict.fromkeys(result.trainer for result in results):
-        points = [(r.minutes, r.distances["ResNet-50"]) for r in results if r.trainer == trainer]
+        points = [(r.minutes, r.distance(network, "test")) for r in results if r.trainer == trainer]
         axes.plot(*zip(*points, strict=True), "o-", label=trainer)
     ticks = [2, 4, 8, 16, 30, 60]
-    axes.set(ylabel="Frechet distance on ResNet-50", ylim=(0, None))
+    axes.set(ylabel=f"Frechet distance on {network}", ylim=(0, None))
     axes.set_xticks(ticks, list(map(str, ticks)))
     axes.grid(alpha=0.3)
     axes.legend(title="Each point is one run")
@@ -128,24 +130,26 @@ def main() -> None:
     parser.add_argument("images", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--size", type=int, default=32, help="the images' side")
+    parser.add_argument("--samples", type=int, default=SAMPLES, help="how many are judged")
+    parser.add_argument("--judges", nargs="+", choices=NETWORKS, default=list(NETWORKS))
     parser.add_argument("--ours", nargs="*", type=float, default=list(SEEDS), help="minutes")
-    parser.add_argument("--peer", nargs="*", type=int, choices=PEER_TRIES, default=list(PEER_TRIES))
-    parser.add_argument("--tries", type=int, help="run only this many of the peer's")
-    parser.add_argument("--sit", action="store_true", help="race a SiT with REPA too")
+    parser.add_argument("--peer", nargs="*", type=float, default=[16, 60], help="minutes")
+    parser.add_argument("--tries", type=int, help="train only this many of each rival's tries")
+    parser.add_argument("--sit", type=float, help="race a SiT with REPA too, for these minutes")
     parser.add_argument("--release", type=Path, help="a checkout of 0.2.0, to race too")
+    parser.add_argument("--release-minutes", type=float, default=6)
     args = parser.parse_args()
-    judge = Judge(args.images, args.size, args.out, list(NETWORKS))
+    judge = Judge(args.images, args.size, args.out, args.samples)
 
     results = [ours(judge, m, seed) for m in args.ours for seed in range(SEEDS.get(m, 1))]
     results += [peer(judge, minutes, args.tries) for minutes in args.peer]
-    results += [sit(judge)] if args.sit else []
-    results += [release(judge, args.release, seed) for seed in range(3) if args.release]
-    print(f"| Trainer | Minutes | {' | '.join(NETWORKS)} |\n{'|---' * (len(NETWORKS) + 2)}|")
-    for trainer, minutes, distances in [*results, best("Real images", 0, [judge.score_real()])]:
-        print(
-            f"| {trainer} | {minutes:.3g} | {' | '.join(f'{d:.1f}' for d in distances.values())} |"
-        )
-    plot(results, args.out / "image_race.png")
+    results += [sit(judge, args.sit, args.tries)] if args.sit else []
+    results += release(judge, args.release, args.release_minutes) if args.release else []
+    print(f"| Trainer | Minutes | {' | '.join(args.judges)} |\n{'|---' * (len(args.judges) + 2)}|")
+    for trainer, minutes, distance in [*results, Result("Real images", 0, judge.score_real())]:
+        cells = " | ".join(f"{distance(network, 'test'):.1f}" for network in args.judges)
+        print(f"| {trainer} | {minutes:.3g} | {cells} |", flush=True)
+    plot(results, args.judges[-1], args.out / "image_race.png")
     if args.ours:
         check_for_copies(judge, f"ours-{max(args.ours):g}-0")
 

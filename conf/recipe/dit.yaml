@@ -37,6 +37,9 @@ diffusion:
   shift: auto
   sigma_floor: auto
 
+edges:
+  weight: auto
+
 sampling:
   sampler: multistep # multistep, ode, ddim or sde
   steps: 16

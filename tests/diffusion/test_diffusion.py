@@ -103,7 +103,7 @@ def test_clean_prediction_has_the_loss_of_its_velocity_down_to_the_floor():
     of_velocity = ((noised - guess) / (at[:, None] / 1000) - (noise - clean)).square()
     expected = of_velocity * torch.tensor([[1], [0.25]])
     torch.testing.assert_close(
-        objective.squared_errors(guess, target, at), expected, atol=1e-3, rtol=1e-4
+        objective.errors(guess, target, at).square(), expected, atol=1e-3, rtol=1e-4
     )
 
 

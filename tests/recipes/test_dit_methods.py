@@ -1,4 +1,4 @@
-"""The stem, rotary positions, routing, and alignment with and without a teacher."""
+"""The stem, the edge loss, rotary positions, routing, and alignment with and without a teacher."""
 
 import json
 
@@ -11,6 +11,7 @@ from helpers import assert_same, build, dit_methods, hook, relative_error, small
 from steadytrain.nn import SelfAttention
 from steadytrain.testing import check_recipe
 from steadytrain_recipes.dit.dino import Dino
+from steadytrain_recipes.dit.edges import EdgesConfig
 from steadytrain_recipes.dit.positions import rotary_positions
 from steadytrain_recipes.dit.routing import Route
 
@@ -34,6 +35,21 @@ def test_clean_prediction_learns_patches_that_are_wider_than_the_model(cli):
         return run.summary["metrics"]["valid/loss"]
 
     assert error("clean") < 0.9 < error("flow")
+
+
+def test_the_edge_loss_minds_a_fine_error_more_than_a_broad_one_of_the_same_size():
+    broad = torch.ones(1, 3, 4, 4)
+    stripes = broad * torch.tensor([1, -1, 1, -1])
+    errors = torch.cat([broad, stripes, stripes.mT])
+    assert EdgesConfig().loss(errors).tolist() == [1, 1, 1]
+    assert EdgesConfig(weight=1).loss(errors).tolist() == [0.5, 2.5, 2.5]
+    assert EdgesConfig(weight=1).loss(errors[..., :1, :1]).tolist() == [1, 1, 1]
+
+
+def test_the_edge_loss_is_on_by_default_in_training_alone(tones):
+    (on, model, (batch,)), (off, _, _) = build("dit", tones), build("dit", tones, "edges.weight=0")
+    assert not torch.allclose(on.losses(model, batch).values, off.losses(model, batch).values)
+    assert_same(*(recipe.losses(model.eval(), batch).values for recipe in (on, off)))
 
 
 def test_muon_trains_the_stems_convolutions_but_for_the_last(tones):

@@ -70,9 +70,9 @@ class Objective(ABC):
         of_clean, of_noise = self._target_mix(alpha, sigma)
         return alpha * clean + sigma * noise, of_clean * clean + of_noise * noise
 
-    def squared_errors(self, prediction: Tensor, target: Tensor, timesteps: Tensor) -> Tensor:
-        """The loss of each value, in fp32."""
-        return (prediction.float() - target).square()
+    def errors(self, prediction: Tensor, target: Tensor, timesteps: Tensor) -> Tensor:
+        """The error of each value, in fp32. Its square is the loss."""
+        return prediction.float() - target
 
     def clean_from(self, noised: Tensor, prediction: Tensor, timesteps: Tensor) -> Tensor:
         """The clean data that a prediction implies."""
@@ -114,9 +114,9 @@ class CleanPrediction(FlowMatching):
     def clean_from(self, noised: Tensor, prediction: Tensor, timesteps: Tensor) -> Tensor:
         return prediction
 
-    def squared_errors(self, prediction: Tensor, target: Tensor, timesteps: Tensor) -> Tensor:
+    def errors(self, prediction: Tensor, target: Tensor, timesteps: Tensor) -> Tensor:
         sigma = self.levels(timesteps, target)[1].clamp(min=self._config.sigma_floor)
-        return ((prediction.float() - target) / sigma).square()
+        return (prediction.float() - target) / sigma
 
 
 class _Ddpm(Objective):

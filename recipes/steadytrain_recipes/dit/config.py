@@ -7,6 +7,7 @@ from pydantic import Field, PositiveInt, SerializeAsAny, model_validator
 from steadytrain import Config
 from steadytrain.data import ImageDataConfig
 from steadytrain.diffusion import DiffusionConfig, SamplingConfig
+from steadytrain_recipes.dit.edges import EdgesConfig
 from steadytrain_recipes.dit.frechet import FrechetConfig
 from steadytrain_recipes.dit.layer_sync import LayerSyncConfig
 from steadytrain_recipes.dit.model import DiTModelConfig
@@ -44,7 +45,7 @@ class DitConfig(Config):
         *("model.stem_channels", "model.stem_depth", "data.batch_size", "data.flip"),
         *("optim.lr", "optim.weight_decay", "ema.decay", "trainer.validate_every"),
         *("diffusion.objective", "diffusion.shift", "diffusion.sigma_floor"),
-        *("sampling.shift", "sampling.guidance"),
+        *("sampling.shift", "sampling.guidance", "edges.weight"),
     )
     not_exported = (*Config.not_exported, "repa")
 
@@ -54,6 +55,7 @@ class DitConfig(Config):
     diffusion: DiffusionConfig = DiffusionConfig()
     sampling: SamplingConfig = SamplingConfig()
     frechet: FrechetConfig = FrechetConfig()
+    edges: EdgesConfig = EdgesConfig()
     repa: RepaConfig = RepaConfig()
     layer_sync: LayerSyncConfig = LayerSyncConfig()
     routing: RoutingConfig = RoutingConfig()

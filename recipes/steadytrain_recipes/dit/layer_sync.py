@@ -14,7 +14,7 @@ from steadytrain import InputError, Section
 
 class LayerSyncConfig(Section):
     weight: NonNegativeFloat = 0.0
-    """The weight of the loss, such as 0.2."""
+    """The weight of the loss, such as 0.02. Its paper has 0.2, beside a larger loss."""
     block: PositiveInt | None = None
     """The block that is pulled, counted from 1. Null: the one at 30% of the depth."""
     target_block: PositiveInt | None = None

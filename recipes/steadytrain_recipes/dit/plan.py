@@ -114,6 +114,8 @@ def _choose_diffusion(config: DitConfig, inputs: Inputs) -> dict[str, Any]:
         values |= {"diffusion.sigma_floor": 0.25, "diffusion.shift": 0.75}
     if config.diffusion.objective in ("clean", "flow"):
         values["sampling.shift"] = 3.0
+    is_for_the_eye = config.diffusion.objective == "clean" and not inputs.are_latents
+    values["edges.weight"] = 1.5 if is_for_the_eye else 0.0
     is_guided = inputs.classes > 1 and config.data.label_dropout
     values["sampling.guidance"] = 2.5 if is_guided else 1.0
     return chosen | config.choose(values)

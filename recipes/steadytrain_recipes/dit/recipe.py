@@ -176,9 +176,10 @@ class Dit(Recipe[DitConfig]):
             options["route"] = Route(skipped, batch["kept_tokens"])
         if model.training and (config.repa.teacher or config.layer_sync.weight):
             prediction, hidden = model(*inputs, **options, return_hidden=True)
-        else:  # validation leaves alignment out, so that its loss compares between runs
+        else:  # validation leaves the methods out, so that its loss compares between runs
             prediction, hidden = model(*inputs, **options), None
-        loss = self.objective.squared_errors(prediction, target, timesteps).flatten(1).mean(1)
+        errors = self.objective.errors(prediction, target, timesteps)
+        loss = config.edges.loss(errors) if model.training else errors.square().flatten(1).mean(1)
 
         metrics = {}
         if hidden and "features" in batch.tensors:

@@ -79,7 +79,7 @@ class SpeechDit(Recipe[SpeechDitConfig]):
         timesteps, lengths = batch["timesteps"], batch["lengths"]
         noised, target = self.objective.noised_and_target(batch["mel"], batch["noise"], timesteps)
         prediction = model(noised, timesteps, batch["text"], lengths)
-        errors = self.objective.squared_errors(prediction, target, timesteps)
+        errors = self.objective.errors(prediction, target, timesteps).square()
         return Losses((errors.mean(2) * length_mask(lengths, errors.shape[1])).sum(1))
 
     def speak(self, model: nn.Module, text: str) -> Speech:
