@@ -1,7 +1,7 @@
 """diffusers' DiT, trained by flow matching for some minutes. It is the peer in `image_race`.
 
-It has what a careful user would add: bf16 where it is faster, an EMA, flips, logit-normal timesteps,
-and a rate that decays to zero. Its images are decoded before its clock starts.
+It has what a careful user would add: bf16 where it is faster, an EMA, flips, logit-normal
+timesteps, and a rate that decays to zero. Its images are decoded before its clock starts.
 """
 
 import argparse
