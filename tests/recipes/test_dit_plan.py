@@ -14,7 +14,7 @@ from steadytrain.data import ImageCorpus, read_images
 from steadytrain.recipe import load_recipe
 from steadytrain_recipes.dit import Dit, plan
 from steadytrain_recipes.dit.recipe import EMBEDDED
-from steadytrain_recipes.dit.survey import may_mirror
+from steadytrain_recipes.dit.survey import may_mirror, thumbnails
 
 
 class Noise(ImageCorpus):
@@ -70,9 +70,16 @@ def test_a_long_run_has_a_lower_rate_and_a_longer_average(planned):
 
 
 def test_samples_are_guided_if_they_can_be(planned):
-    assert planned(5).config.sampling.guidance > 1
+    assert planned(5).config.sampling.guidance == 2.5
+    assert planned(5, count=10).config.sampling.guidance == 2.5  # no class has two images
     assert planned(5, classes=1).config.sampling.guidance == 1
     assert planned(5, "data.label_dropout=0").config.sampling.guidance == 1
+
+
+def test_classes_whose_images_are_alike_are_guided_less():
+    recipe = load_recipe(compose(["recipe=dit"]))
+    recipe.dataset("train")
+    assert 1.2 <= recipe.config.sampling.guidance <= 1.5
 
 
 def test_only_images_that_pass_for_their_mirror_images_are_flipped(planned):
@@ -84,8 +91,9 @@ def test_only_images_that_pass_for_their_mirror_images_are_flipped(planned):
             return Image.fromarray((np.asarray(super().picture(index)) / 2 + ramp).astype(np.uint8))
 
     assert planned(5).config.data.flip
-    assert not may_mirror(read_images(EMBEDDED, "train"))
-    assert not may_mirror(Arrows(400, 8, classes=2)) and may_mirror(Arrows(250, 8, classes=1))
+    assert not may_mirror(thumbnails(read_images(EMBEDDED, "train")))
+    assert not may_mirror(thumbnails(Arrows(400, 8, classes=2)))
+    assert may_mirror(thumbnails(Arrows(250, 8, classes=1)))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from steadytrain.data import ImageCorpus
 from steadytrain.optim import MuonConfig
 from steadytrain_recipes.dit.config import DitConfig
 from steadytrain_recipes.dit.model import DiTModelConfig, coarse_patch
-from steadytrain_recipes.dit.survey import may_mirror
+from steadytrain_recipes.dit.survey import class_likeness, may_mirror, thumbnails
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,7 @@ SIZES = [
 _LARGEST_PATCH, _LARGEST_LATENT_PATCH = 8, 2
 _STEPS_PER_IMAGE_IN_BATCH, _LEAST_BATCH = 25, 32
 _LR = 8e-3
+_GUIDANCE_TIMES_LIKENESS, _LIKENESS_OF_PHOTOS = 0.15, 0.1
 _VALIDATIONS, _LEAST_STEPS_BETWEEN = 4, 350
 
 
@@ -71,9 +72,13 @@ def choose(config: DitConfig, inputs: Inputs, corpus: ImageCorpus) -> None:
     config.check_blocks()
     seen = _images_seen(config, config.model, inputs)
     chosen |= config.choose({"data.batch_size": _batch_size(config, seen)})
-    if config.is_open("data.flip"):  # an image that is seen once gains nothing from it
-        chosen |= config.choose({"data.flip": seen > inputs.images and may_mirror(corpus)})
     chosen |= _choose_diffusion(config, inputs)
+    if config.is_open("data.flip") or config.is_open("sampling.guidance"):
+        classes = thumbnails(corpus)
+        flips = seen > inputs.images and may_mirror(classes)  # one sight gains nothing from it
+        is_guided = inputs.classes > 1 and config.data.label_dropout
+        guidance = _guidance(class_likeness(classes)) if is_guided else 1.0
+        chosen |= config.choose({"data.flip": flips, "sampling.guidance": guidance})
     chosen |= _choose_schedule(config, seen / config.data.batch_size)
     if chosen:
         listed = " ".join(f"{key}={str(value).lower()}" for key, value in chosen.items())
@@ -116,9 +121,12 @@ def _choose_diffusion(config: DitConfig, inputs: Inputs) -> dict[str, Any]:
         values["sampling.shift"] = 3.0
     is_for_the_eye = config.diffusion.objective == "clean" and not inputs.are_latents
     values["edges.weight"] = 1.5 if is_for_the_eye else 0.0
-    is_guided = inputs.classes > 1 and config.data.label_dropout
-    values["sampling.guidance"] = 2.5 if is_guided else 1.0
     return chosen | config.choose(values)
+
+
+def _guidance(likeness: float) -> float:
+    """Where the class already says much of an image, guidance soon makes them all alike."""
+    return round(1 + _GUIDANCE_TIMES_LIKENESS / max(likeness, _LIKENESS_OF_PHOTOS), 1)
 
 
 def _choose_schedule(config: DitConfig, steps: float) -> dict[str, Any]:

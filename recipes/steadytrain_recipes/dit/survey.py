@@ -1,4 +1,4 @@
-"""What a few hundred images say of a corpus: their size, their colours and their symmetry."""
+"""What a few hundred images say of a corpus: their size, colours, symmetry and likeness."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -34,29 +34,44 @@ def survey(corpus: ImageCorpus) -> Survey:
     return Survey(int(np.median(sides)), set(modes) == {"L"})
 
 
-def may_mirror(corpus: ImageCorpus) -> bool:
+def thumbnails(corpus: ImageCorpus) -> list[np.ndarray]:
+    """For some of the classes, some of their images, as (images, 3, side, side)."""
+    by_class = defaultdict(list)
+    for index, label in enumerate(corpus.labels):
+        by_class[label].append(index)
+    classes, found = _spread(list(by_class.values()), _CLASSES_COMPARED), defaultdict(list)
+    for number, indices in enumerate(classes):
+        for index in _spread(indices, _IMAGES_COMPARED // len(classes)):
+            with suppress(InputError):
+                found[number].append(to_pixels(corpus.picture(index), _THUMBNAIL, 3))
+    return [np.array(images) for images in found.values()]
+
+
+def may_mirror(classes: list[np.ndarray]) -> bool:
     """Whether a mirrored image would pass for one of its class.
 
     It would not if the images of a class differ from their mirror images in the same way, as
     letters do, or shoes that all point left.
     """
-    by_class = defaultdict(list)
-    for index, label in enumerate(corpus.labels):
-        by_class[label].append(index)
-    classes = _spread(list(by_class.values()), _CLASSES_COMPARED)
-    agreement, pairs = 0.0, 0
-    for indices in classes:
-        directions = []
-        for index in _spread(indices, _IMAGES_COMPARED // len(classes)):
-            with suppress(InputError):
-                pixels = to_pixels(corpus.picture(index), _THUMBNAIL, 1)
-                difference = (pixels - pixels[..., ::-1]).ravel()
-                directions.append(difference / max(float(np.linalg.norm(difference)), 1e-6))
-        if (count := len(directions)) > 1:
-            cosines = np.array(directions) @ np.array(directions).T
-            agreement += float(cosines.sum() - cosines.trace())
-            pairs += count * (count - 1)
-    return agreement < _MOST_SHARED_ASYMMETRY * pairs
+    return _agreement([images - images[..., ::-1] for images in classes]) < _MOST_SHARED_ASYMMETRY
+
+
+def class_likeness(classes: list[np.ndarray]) -> float:
+    """Roughly, the share of the pixels' variance that the class explains."""
+    mean = np.concatenate(classes).mean(0) if classes else 0
+    return _agreement([images - mean for images in classes])
+
+
+def _agreement(groups: list[np.ndarray]) -> float:
+    """The mean cosine between two arrays of the same group."""
+    total, pairs = 0.0, 0
+    for group in groups:
+        rows = group.reshape(len(group), -1)
+        rows = rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-6)
+        cosines = rows @ rows.T
+        total += float(cosines.sum() - cosines.trace())
+        pairs += len(rows) * (len(rows) - 1)
+    return total / max(pairs, 1)
 
 
 def _spread(items: list, most: int) -> list:
