@@ -16,6 +16,7 @@ from torch import Tensor
 
 from benchmarks.quality.image_judge import autocast, load_images
 from steadytrain.distributed.cpu import tune_process
+from steadytrain.distributed.device import best_precision
 
 SAMPLER_STEPS, SAMPLER_SHIFT = 24, 3  # the shift that was best for our own models
 _diffusers: Any = diffusers
@@ -91,7 +92,7 @@ def main() -> None:
     sizes = {"size": 32, "patch": 4, "width": 128, "head-width": 32, "depth": 4, "batch": 64}
     for name, default in (sizes | {"lr": 2e-3, "minutes": 16.0}).items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
-    tune_process("auto", has_varying_shapes=False)
+    tune_process(best_precision(torch.device("cpu")), has_varying_shapes=False)
     train(parser.parse_args())
 
 

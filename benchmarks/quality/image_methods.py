@@ -10,11 +10,12 @@ from pathlib import Path
 
 from benchmarks.quality.image_judge import NETWORKS, Judge
 
-PLAIN = "model.width=128 model.depth=4 model.stem_channels=0 diffusion.objective=flow"
+NO_EDGES = "edges.weight=0"
+PLAIN = f"model.width=128 model.depth=4 model.stem_channels=0 diffusion.objective=flow {NO_EDGES}"
 CLEAN, STEM = "diffusion.objective=clean", "model.stem_channels=32"
 ROPE, ROUTING, SYNC = "model.rope=true", "routing.share=0.5", "layer_sync.weight=0.02"
 REPA = f"repa.teacher={NETWORKS['DINOv2']} repa.weight=0.05"
-DEEPER = "model.depth=4"
+DEEPER = f"model.depth=4 {NO_EDGES}"
 VARIANTS = {
     "A plain DiT": PLAIN,
     "Plain, with clean prediction": f"{PLAIN} {CLEAN}",
@@ -23,6 +24,7 @@ VARIANTS = {
     "Plain, with routing": f"{PLAIN} {ROUTING}",
     "Plain, with LayerSync": f"{PLAIN} {SYNC}",
     "Plain, with REPA": f"{PLAIN} {REPA}",
+    "The defaults, without the edge loss": NO_EDGES,
     "The defaults": "",
     "Four blocks": DEEPER,
     "Four blocks, with rotary positions": f"{DEEPER} {ROPE}",

@@ -62,6 +62,12 @@ def test_any_size_gets_a_model_that_fits_it(planned, side):
     assert len(recipe.build_model().positions) <= max(64, side**2 * (side % 2))
 
 
+def test_the_noise_grows_with_the_side_of_large_images(planned):
+    configs = [planned(5, side=side, count=50).config for side in (16, 32, 64)]
+    assert [config.diffusion.shift for config in configs] == [0.75, 0.75, 1.5]
+    assert [config.sampling.shift for config in configs] == [3, 3, 6]
+
+
 def test_a_long_run_has_a_lower_rate_and_a_longer_average(planned):
     short, long = (planned(minutes, speed=200).config for minutes in (0.01, 600))
     assert short.optim.lr > long.optim.lr and short.ema.decay < long.ema.decay

@@ -115,10 +115,12 @@ def _model_keys(config: DitConfig, size: Size, inputs: Inputs) -> dict[str, Any]
 def _choose_diffusion(config: DitConfig, inputs: Inputs) -> dict[str, Any]:
     chosen = config.choose({"diffusion.objective": "clean" if config.model.is_ours else "flow"})
     values: dict[str, Any] = {}
+    # Noise averages out over the pixels of a large image, so it takes more to hide the same shapes.
+    fineness = 1 if inputs.are_latents else max(inputs.side / 32, 1)
     if config.diffusion.objective == "clean":
-        values |= {"diffusion.sigma_floor": 0.25, "diffusion.shift": 0.75}
+        values |= {"diffusion.sigma_floor": 0.25, "diffusion.shift": 0.75 * fineness}
     if config.diffusion.objective in ("clean", "flow"):
-        values["sampling.shift"] = 3.0
+        values["sampling.shift"] = 3.0 * fineness
     is_for_the_eye = config.diffusion.objective == "clean" and not inputs.are_latents
     values["edges.weight"] = 1.5 if is_for_the_eye else 0.0
     return chosen | config.choose(values)
