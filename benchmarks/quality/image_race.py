@@ -107,6 +107,7 @@ def plot(results: Sequence[Result], network: str, file: Path) -> None:
     ticks = [2, 4, 8, 16, 30, 60]
     axes.set(ylabel=f"Frechet distance on {network}", ylim=(0, None))
     axes.set_xticks(ticks, list(map(str, ticks)))
+    axes.minorticks_off()
     axes.grid(alpha=0.3)
     axes.legend(title="Each point is one run")
     figure.savefig(file, dpi=110)
