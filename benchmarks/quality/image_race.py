@@ -64,12 +64,12 @@ def ours(judge: Judge, minutes: float, seed: int) -> Result:
     return Result(OURS, minutes, judge.score_run(run))
 
 
-def peer(judge: Judge, minutes: float, tries: int | None) -> Result:
+def peer(judge: Judge, minutes: float, tries: Sequence[int]) -> Result:
     def score(run: str, guidance: float) -> Distance:
         draw = partial(diffusers_dit.draw, judge.out / run, judge.samples, guidance)
         return judge.score(f"{run}-guidance={guidance}", draw)
 
-    runs = {f"peer-{minutes:g}-{n}": each for n, each in enumerate(PEER_TRIES[:tries])}
+    runs = {f"peer-{minutes:g}-{n}": PEER_TRIES[n] for n in tries}
     for run, options in runs.items():
         if not (judge.out / run).exists():
             command = [sys.executable, "-m", diffusers_dit.__name__, f"{judge.images}/train"]
@@ -78,11 +78,11 @@ def peer(judge: Judge, minutes: float, tries: int | None) -> Result:
     return Result(PEER, minutes, score(*tuned(runs, score)))
 
 
-def sit(judge: Judge, minutes: float, tries: int | None) -> Result:
+def sit(judge: Judge, minutes: float, tries: Sequence[int]) -> Result:
     """The teacher's time is that of the first try's start, which fills the cache of features."""
     given = [*PLAIN_SIT.split(), f"repa.teacher={NETWORKS['DINOv2']}"]
     given += [f"trainer.max_minutes={minutes}"]
-    runs = {f"sit-{n}": [*given, *each.split()] for n, each in enumerate(SIT_TRIES[:tries])}
+    runs = {f"sit-{n}": [*given, *each.split()] for n, each in enumerate(SIT_TRIES) if n in tries}
     taken = [judge.train(run, overrides) for run, overrides in runs.items()]
     run, guidance = tuned(runs, judge.score_run)
     return Result(SIT, taken[0], judge.score_run(run, guidance=guidance))
@@ -135,7 +135,8 @@ def main() -> None:
     parser.add_argument("--judges", nargs="+", choices=NETWORKS, default=list(NETWORKS))
     parser.add_argument("--ours", nargs="*", type=float, default=list(SEEDS), help="minutes")
     parser.add_argument("--peer", nargs="*", type=float, default=[16, 60], help="minutes")
-    parser.add_argument("--tries", type=int, help="train only this many of each rival's tries")
+    tries = range(len(PEER_TRIES))
+    parser.add_argument("--tries", nargs="+", type=int, choices=tries, default=tries, help="which")
     parser.add_argument("--sit", type=float, help="race a SiT with REPA too, for these minutes")
     parser.add_argument("--release", type=Path, help="a checkout of 0.2.0, to race too")
     parser.add_argument("--release-minutes", type=float, default=6)
