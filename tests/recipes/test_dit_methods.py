@@ -94,7 +94,7 @@ def test_routed_tokens_skip_the_middle_blocks_and_keep_their_places(tones, rope)
 
 
 def test_layer_sync_moves_only_the_early_block(tones):
-    recipe, model, (batch,) = build("dit", tones, "layer_sync.weight=0.5")
+    recipe, model, (batch,) = build("dit", tones, "layer_sync.weight=0.5", "edges.weight=0")
     synced = recipe.losses(model, batch)
     plain = recipe.losses(model.eval(), batch)
     torch.testing.assert_close(synced.values, plain.values + 0.5 * synced.metrics["layer_sync"])
