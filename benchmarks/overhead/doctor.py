@@ -48,11 +48,11 @@ def unalignable(setup: Setup, batch: Batch) -> None:
 
 
 def overflowing_layer(setup: Setup, batch: Batch) -> None:
-    setup.model.get_parameter("blocks.1.attention.out.bias").data[::2] = 70_000
+    setup.model.get_parameter("blocks.0.attention.out.bias").data[::2] = 70_000
 
 
 def overflowing_gate(setup: Setup, batch: Batch) -> None:
-    setup.model.get_parameter("blocks.1.modulation.project.bias").data.view(6, -1)[5] = 100_000
+    setup.model.get_parameter("blocks.0.modulation.project.bias").data.view(6, -1)[5] = 100_000
 
 
 def infinite_gradient(setup: Setup, batch: Batch) -> None:
@@ -67,7 +67,7 @@ def infinite_gradient(setup: Setup, batch: Batch) -> None:
             x.register_hook(lambda gradient: gradient.masked_fill(rows[:, None, None], torch.inf))
             return x, *inputs[1:]
 
-        with model.get_submodule("blocks.1").register_forward_pre_hook(spoil):
+        with model.get_submodule("blocks.0").register_forward_pre_hook(spoil):
             return losses(model, part)
 
     setup.recipe.losses = spoiled_losses  # type: ignore[method-assign, assignment]
