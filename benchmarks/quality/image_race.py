@@ -123,7 +123,7 @@ def check_for_copies(judge: Judge, run: str) -> None:
             f"the tenth, and at {ratios.min():.2f} for the closest of {len(ratios)}."
         )
     first_of_each = judge.draw(run, 6 * len(list((judge.images / "train").iterdir())))
-    save_grid(list(first_of_each[:60]), 6, judge.out / run, 64)
+    save_grid(list(first_of_each[:60]), 6, judge.out / f"{run}.png", 64)
 
 
 def main() -> None:

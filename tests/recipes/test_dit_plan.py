@@ -77,6 +77,7 @@ def test_a_long_run_has_a_lower_rate_and_a_longer_average(planned):
 
 def test_samples_are_guided_if_they_can_be(planned):
     assert planned(5).config.sampling.guidance == 2.5
+    assert planned(600).config.sampling.guidance == 1.75
     assert planned(5, count=10).config.sampling.guidance == 2.5  # no class has two images
     assert planned(5, classes=1).config.sampling.guidance == 1
     assert planned(5, "data.label_dropout=0").config.sampling.guidance == 1

@@ -42,7 +42,7 @@ SIZES = [
 _LARGEST_PATCH, _LARGEST_LATENT_PATCH = 8, 2
 _STEPS_PER_IMAGE_IN_BATCH, _LEAST_BATCH = 25, 32
 _LR = 8e-3
-_GUIDANCE_TIMES_LIKENESS, _LIKENESS_OF_PHOTOS = 0.15, 0.1
+_GUIDANCE_TIMES_LIKENESS, _LIKENESS_OF_PHOTOS, _SEEN_IN_A_LONG_RUN = 0.15, 0.1, 5e5
 _VALIDATIONS, _LEAST_STEPS_BETWEEN = 4, 350
 
 
@@ -77,7 +77,7 @@ def choose(config: DitConfig, inputs: Inputs, corpus: ImageCorpus) -> None:
         classes = thumbnails(corpus)
         flips = seen > inputs.images and may_mirror(classes)  # one sight gains nothing from it
         is_guided = inputs.classes > 1 and config.data.label_dropout
-        guidance = _guidance(class_likeness(classes)) if is_guided else 1.0
+        guidance = _guidance(class_likeness(classes), seen) if is_guided else 1.0
         chosen |= config.choose({"data.flip": flips, "sampling.guidance": guidance})
     chosen |= _choose_schedule(config, seen / config.data.batch_size)
     if chosen:
@@ -126,9 +126,11 @@ def _choose_diffusion(config: DitConfig, inputs: Inputs) -> dict[str, Any]:
     return chosen | config.choose(values)
 
 
-def _guidance(likeness: float) -> float:
+def _guidance(likeness: float, seen: float) -> float:
     """Where the class already says much of an image, guidance soon makes them all alike."""
-    return round(1 + _GUIDANCE_TIMES_LIKENESS / max(likeness, _LIKENESS_OF_PHOTOS), 1)
+    extra = round(_GUIDANCE_TIMES_LIKENESS / max(likeness, _LIKENESS_OF_PHOTOS), 1)
+    # A well-trained model follows the class with less help.
+    return round(1 + (extra if seen < _SEEN_IN_A_LONG_RUN else extra / 2), 2)
 
 
 def _choose_schedule(config: DitConfig, steps: float) -> dict[str, Any]:
