@@ -44,7 +44,7 @@ def thumbnails(corpus: ImageCorpus) -> list[np.ndarray]:
         for index in _spread(indices, _IMAGES_COMPARED // len(classes)):
             with suppress(InputError):
                 found[number].append(to_pixels(corpus.picture(index), _THUMBNAIL, 3))
-    return [np.array(images) for images in found.values()]
+    return [np.array(images) for images in found.values() if images]
 
 
 def may_mirror(classes: list[np.ndarray]) -> bool:
