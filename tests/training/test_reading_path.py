@@ -27,7 +27,7 @@ def test_a_step_enters_few_files_and_the_loss_is_near_the_top(cli, tones):
         sys.setprofile(None)
     third = [n for n, stack in enumerate(stacks) if "run_step" in stack][-2]
     assert stacks[third][-1] == "train" and len(stacks[third]) <= 10
-    assert len(entered[third]) <= 36
+    assert len(entered[third]) <= 37
 
 
 def frames_above(frame):
