@@ -30,6 +30,7 @@ PEER_TRIES = [  # the most promising first
     "--head-width 64 --width 192 --lr 1.5e-3 --batch 32",
     "--head-width 64 --depth 6 --lr 1e-3 --batch 32",
     "--head-width 32 --width 64 --depth 3 --patch 2 --lr 3e-3 --batch 32",
+    "--head-width 64 --width 256 --depth 3 --patch 8 --lr 1.5e-3 --batch 32",  # for 64 pixels
 ]
 PLAIN_SIT = "model=dit_mini model.heads=2 optim=adamw diffusion.objective=flow data.flip=true"
 SIT_TRIES = ["optim.lr=2e-3", "optim.lr=3e-3 data.batch_size=32 model.depth=6 repa.weight=0.1"]
