@@ -110,7 +110,7 @@ def plot(results: Sequence[Result], network: str, file: Path) -> None:
     axes.set_xticks(ticks, list(map(str, ticks)))
     axes.minorticks_off()
     axes.grid(alpha=0.3)
-    axes.legend(title="Each point is one run")
+    axes.legend(title="Each point is one run", loc="lower left")
     figure.savefig(file, dpi=110)
 
 
