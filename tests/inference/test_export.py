@@ -34,9 +34,8 @@ def test_images_from_python(cli):
     model = steadytrain.load(cli.train("dit", steps=20).dir)
     every = model.sample(2)
     assert list(every) == list("0123456789") and every["3"][1].size == (8, 8)
-    stored = model.config.sampling.guidance
     assert model.sample(2, ["3"], guidance=5)["3"] != every["3"]
-    assert model.config.sampling.guidance == stored != 5
+    assert model.config.sampling.guidance == 1.3  # what the recipe chooses for the digits
     for _ in model.each_sample():
         assert torch.is_grad_enabled()
     with pytest.raises(steadytrain.InputError, match="guidance"):
